@@ -1,0 +1,158 @@
+"""Gluon's dataset methods, and the views that they return.
+
+The views are plain classes with public fields, so that they pickle and a recogniser can look through them.
+"""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Dataset(ABC):
+    """A map-style dataset. No method changes it: each returns a new dataset."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+
+    def __iter__(self) -> Iterator[Any]:
+        # Python's own fallback would take an IndexError inside a transform for the end of the data.
+        for index in range(len(self)):
+            yield self[index]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "transform":
+            self._assign_transform(value)
+        elif name == "target_transform":
+            raise AttributeError(
+                f"{type(self).__name__} has no target_transform: "
+                "use dataset = dataset.transform(lambda image, label: (image, fn(label)))"
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def _assign_transform(self, transform: Any) -> None:
+        """Answer `dataset.transform = ...`, which would otherwise hide the method and do nothing."""
+        raise AttributeError(
+            f"assigning to the transform of a {type(self).__name__} would have no effect: "
+            "use dataset = dataset.transform_first(fn)"
+        )
+
+    def transform(self, fn: Callable[..., Any], lazy: bool = True) -> Dataset:
+        """Apply `fn` to each sample, a tuple being spread into arguments.
+
+        With `lazy=False` it runs once, now, and the results are kept in memory.
+        """
+        mapped = Mapped(self, fn, first_only=False)
+        return mapped if lazy else Materialized(mapped)
+
+    def transform_first(self, fn: Callable[[Any], Any], lazy: bool = True) -> Dataset:
+        """Like `transform`, but `fn` gets only the first field, and the others are kept."""
+        mapped = Mapped(self, fn, first_only=True)
+        return mapped if lazy else Materialized(mapped)
+
+    def filter(self, fn: Callable[[Any], object]) -> Selection:
+        """The samples for which `fn(sample)` is true. Reads every sample now."""
+        return self.sample(index for index, sample in enumerate(self) if fn(sample))
+
+    def shard(self, num_shards: int, index: int) -> Selection:
+        """One of `num_shards` contiguous ranges; the first `len(self) % num_shards` have one sample more."""
+        if not 0 <= index < num_shards:  # The type is Gluon's.
+            raise AssertionError(f"shard needs 0 <= index < num_shards, but got {index=} and {num_shards=}")
+        size, longer = divmod(len(self), num_shards)
+        start = index * size + min(index, longer)
+        return Selection(self, np.arange(start, start + size + (index < longer), dtype=np.int64))
+
+    def take(self, count: int | None) -> Selection:
+        """The first `count` samples; all of them if `count` is None or too large."""
+        stop = len(self) if count is None else min(operator.index(count), len(self))
+        return Selection(self, np.arange(stop, dtype=np.int64))
+
+    def sample(self, sampler: Iterable[SupportsIndex]) -> Selection:
+        """The samples at the indices that `sampler` yields now, in that order."""
+        try:
+            indices = np.fromiter(map(_as_index, sampler), np.int64)
+        except TypeError as error:
+            raise TypeError(f"sample needs a sampler or another iterable of indices: {error}") from error
+        outside = indices[(indices < -len(self)) | (indices >= len(self))]
+        if len(outside):
+            raise IndexError(f"index {outside[0]} is out of range for {len(self)} samples")
+        indices[indices < 0] += len(self)
+        return Selection(self, indices)
+
+
+def _as_index(value: SupportsIndex) -> int:
+    # NumPy's, torch's and Python's booleans would all select samples 0 and 1.
+    if type(value) is not int and "bool" in str(getattr(value, "dtype", type(value).__name__)):
+        raise TypeError("got a mask, so pass numpy.flatnonzero(mask)")
+    return operator.index(value)
+
+
+class Selection(Dataset):
+    """Sample `i` is `base[indices[i]]`. Indices are never negative."""
+
+    def __init__(self, base: Dataset, indices: NDArray[np.int64]) -> None:
+        self.base = base
+        self.indices = indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self.base[int(self.indices[operator.index(index)])]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} samples of {self.base!r}>"
+
+
+class Mapped(Dataset):
+    """`fn` applied, on every read, to each sample of `base` or only to its first field."""
+
+    def __init__(self, base: Dataset, fn: Callable[..., Any], *, first_only: bool) -> None:
+        if not callable(fn):
+            raise TypeError(
+                f"expected a function to apply to each sample, but got {type(fn).__name__}. "
+                "dataset.transform is a method: the constructor's transform is dataset.image_transform"
+            )
+        self.base = base
+        self.fn = fn
+        self.first_only = first_only
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        sample = self.base[index]
+        if not isinstance(sample, tuple):
+            return self.fn(sample)
+        if not self.first_only:
+            return self.fn(*sample)
+        first, *others = sample
+        return (self.fn(first), *others) if others else self.fn(first)
+
+    def __repr__(self) -> str:
+        return f"{self.base!r}.{'transform_first' if self.first_only else 'transform'}({self.fn!r})"
+
+
+class Materialized(Dataset):
+    """Samples computed once and kept in a list."""
+
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self.samples = list(samples)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self.samples[index]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} samples in memory>"

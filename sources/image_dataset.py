@@ -1,0 +1,63 @@
+"""What every dataset of labelled images has in common."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .dataset import Dataset
+
+ImageTransform = Callable[[Any], Any]
+
+
+def absolute_root(root: str | os.PathLike[str]) -> Path:
+    """`root` in a form that survives a change of working folder."""
+    return Path(os.fsdecode(root)).expanduser().absolute()
+
+
+class ImageDataset(Dataset):
+    """Yields `(image, int label)`, the image HWC uint8 before `image_transform`."""
+
+    def __init__(
+        self, root: Path, labels: NDArray[np.int64], classes: Sequence[str], transform: ImageTransform | None
+    ) -> None:
+        self.root = root
+        self.labels = labels
+        self.classes = list(classes)
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self.image_transform: ImageTransform | None
+        self._assign_transform(transform)
+
+    def _assign_transform(self, transform: ImageTransform | None) -> None:
+        if inspect.ismethod(transform) and transform.__func__ is Dataset.transform:
+            raise TypeError("dataset.transform is a method: read dataset.image_transform for the transform")
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"transform must be callable, but got {type(transform).__name__}: "
+                "join several steps with feedline.transforms.Compose"
+            )
+        self.image_transform = transform
+
+    @property
+    def targets(self) -> NDArray[np.int64]:
+        """torchvision's name for `labels`."""
+        return self.labels
+
+    @targets.setter
+    def targets(self, labels: ArrayLike) -> None:
+        replacement = np.asarray(labels).astype(np.int64, casting="same_kind")
+        if replacement.shape != (len(self),):
+            raise ValueError(
+                f"expected {len(self)} labels, one for each image, but got shape {replacement.shape}: "
+                "to select images, use dataset.sample(indices)"
+            )
+        self.labels = replacement
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} images in {len(self.classes)} classes at {self.root}>"
