@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 import numpy as np
 
+from ..transforms.compose import Compose, is_fusable
 from ..transforms.decode import decode_image
 from .folder_scan import LAYOUT_HINT, find_classes, find_images
 from .image_dataset import ImageDataset, ImageTransform, absolute_root
@@ -74,12 +76,26 @@ class ImageFolder(ImageDataset):
         path = self.files[index]
         with open(path, "rb") as file:
             data = file.read()
-        try:
-            image = decode_image(data)
-        except (OSError, ValueError) as error:
-            raise OSError(f"cannot decode {path}: {error}") from error
-        label = int(self.labels[index.__index__()])
-        return (image if self.image_transform is None else self.image_transform(image)), label
+        return _load(path, data, self.image_transform), int(self.labels[operator.index(index)])
+
+
+def _load(path: str, data: bytes, transform: ImageTransform | None) -> Any:
+    if transform is None:
+        return _decode(path, data)
+    if not (is_fusable(transform) or type(transform).__call__ is Compose.__call__):
+        return transform(_decode(path, data))
+    try:
+        return transform(data)  # Feedline's own transforms decode only the window that they crop.
+    except Exception:
+        _decode(path, data)  # Raises instead if the file is at fault, rather than a step.
+        raise
+
+
+def _decode(path: str, data: bytes) -> Any:
+    try:
+        return decode_image(data)
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise OSError(f"cannot decode {path}: {error}") from error
 
 
 def _checked_classes(classes: Iterable[str]) -> list[str]:
