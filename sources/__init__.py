@@ -1,5 +1,8 @@
 """Datasets that keep their index in flat arrays and work with any of the loaders."""
 
+from .array_dataset import ArrayDataset
+from .cifar import CIFAR10, CIFAR100
 from .image_folder import ImageFolder
+from .mnist import MNIST, FashionMNIST
 
-__all__ = ["ImageFolder"]
+__all__ = ["CIFAR10", "CIFAR100", "MNIST", "ArrayDataset", "FashionMNIST", "ImageFolder"]

@@ -1,0 +1,42 @@
+"""Samples drawn from several arrays of one length."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from .dataset import Dataset
+
+
+class ArrayDataset(Dataset):
+    """Sample `i` is `(a[i], b[i], ...)`, or just `a[i]` for one array, as in Gluon.
+
+    An array is anything with a length and indexing: NumPy's, a tensor, a list, another dataset.
+    """
+
+    def __init__(self, *arrays: Any) -> None:
+        lengths = [len(array) for array in arrays]
+        if len(set(lengths)) != 1:  # The type is Gluon's.
+            raise AssertionError(
+                f"ArrayDataset needs one or more arrays of the same length, but got {lengths}"
+            )
+        # An item of MXNet's 1-D NDArray has shape (1,), so labels would be batched as a column.
+        self.arrays = tuple(
+            array.asnumpy() if hasattr(array, "asnumpy") and array.ndim == 1 else array for array in arrays
+        )
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        sample = tuple(_detached(array[index]) for array in self.arrays)
+        return sample if len(sample) > 1 else sample[0]
+
+    def __repr__(self) -> str:
+        return f"<ArrayDataset of {len(self)} samples from {len(self.arrays)} arrays>"
+
+
+def _detached(item: Any) -> Any:
+    """A copy of a NumPy row, so that a transform working in place cannot alter the data."""
+    return item.copy() if isinstance(item, np.ndarray) else item

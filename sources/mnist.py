@@ -1,0 +1,111 @@
+"""MNIST and Fashion-MNIST, from their idx files."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .image_dataset import ImageTransform, absolute_root
+from .in_memory import InMemoryImages
+from .published import check_labels, damaged, first_file, read_unzipped
+
+_UINT8_MAGIC = 0x0800  # Plus the number of dimensions.
+
+
+class _IdxImages(InMemoryImages):
+    _name: ClassVar[str]
+    _gluon_folder: ClassVar[str]
+    _url: ClassVar[str]
+    _class_names: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self, root: str | os.PathLike[str], train: bool = True, transform: ImageTransform | None = None
+    ) -> None:
+        folder = absolute_root(root)
+        image_file, label_file = self._locate(folder, "train" if train else "t10k")
+        images = _read_idx(image_file, item_shape=(28, 28))
+        labels = _read_idx(label_file, item_shape=())
+        if len(images) != len(labels):
+            raise damaged(
+                label_file, f"{len(labels)} labels for the {len(images)} images in {image_file.name}"
+            )
+        check_labels(label_file, labels, len(self._class_names))
+        self.train = train
+        super().__init__(folder, images[..., None], labels, self._class_names, transform)
+
+    def _locate(self, root: Path, split: str) -> tuple[Path, Path]:
+        names = f"{split}-images-idx3-ubyte", f"{split}-labels-idx1-ubyte"
+        # Both datasets use the same file names, so a folder named after this one goes before the root.
+        folders = [
+            root / self._name / "raw",
+            root / self._name,
+            root / self._gluon_folder,
+            root / "raw",
+            root,
+        ]
+        for folder in folders:
+            # Some unzippers restore the stored name, which has a dot before "idx".
+            images, labels = (first_file(folder, [name, name.replace("-idx", ".idx")]) for name in names)
+            if images and labels:
+                return images, labels
+        raise FileNotFoundError(
+            f"{self._name} needs {names[0]} and {names[1]}, gzipped or not, together in {root} or "
+            f"{folders[0]}. Feedline never downloads: get them from {self._url}"
+        )
+
+
+class MNIST(_IdxImages):
+    """Handwritten digits, as `((28, 28, 1) uint8 image, int label)`, from files already under `root`."""
+
+    _name = "MNIST"
+    _gluon_folder = "mnist"
+    _url = "https://github.com/cvdfoundation/mnist"
+    _class_names = tuple(
+        f"{digit} - {word}"
+        for digit, word in enumerate(
+            ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+        )
+    )
+
+
+class FashionMNIST(_IdxImages):
+    """Clothes, as `((28, 28, 1) uint8 image, int label)`, from files already under `root`."""
+
+    _name = "FashionMNIST"
+    _gluon_folder = "fashion-mnist"
+    _url = "https://github.com/zalandoresearch/fashion-mnist"
+    _class_names = (
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
+    )
+
+
+def _read_idx(path: Path, item_shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    data = read_unzipped(path)
+    dimensions = 1 + len(item_shape)
+    header = struct.Struct(f">{1 + dimensions}I")
+    if len(data) < header.size:
+        raise damaged(path, f"{len(data)} bytes are too few for a header")
+    magic, *shape = header.unpack_from(data)
+    if magic != _UINT8_MAGIC + dimensions:
+        raise damaged(path, f"it does not start like an idx file of {'images' if item_shape else 'labels'}")
+    if tuple(shape[1:]) != item_shape:
+        raise damaged(path, f"its images are {tuple(shape[1:])}, not {item_shape}")
+    expected_size = header.size + math.prod(shape)
+    if len(data) != expected_size:
+        raise damaged(path, f"it has {len(data)} bytes, but its header promises {expected_size}")
+    return np.frombuffer(data, np.uint8, offset=header.size).reshape(shape)
