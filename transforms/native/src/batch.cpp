@@ -1,0 +1,134 @@
+#include "batch.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <stdexcept>
+
+#include "jpeg.h"
+
+namespace feedline {
+namespace {
+
+// A thread keeps no buffer larger than this between batches.
+constexpr size_t kKeptBytes = size_t(64) << 20;
+
+thread_local Buffer idle_files;
+thread_local Workspace workspace;
+
+struct OpenFile {
+  explicit OpenFile(const std::string& path) : descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {}
+  ~OpenFile() {
+    if (descriptor >= 0) close(descriptor);
+  }
+  const int descriptor;
+};
+
+template <typename Item>
+void write_items(const Image& in, const void* table, bool planar, void* destination) {
+  const Item* items = static_cast<const Item*>(table);
+  Item* out = static_cast<Item*>(destination);
+  if (planar) return write_planes(in, items, out);
+  const size_t bytes = in.bytes(), channels = in.channels;
+  for (size_t i = 0; i < bytes; i += channels)
+    for (size_t channel = 0; channel < channels; ++channel)
+      out[i + channel] = items[256 * channel + in.data[i + channel]];
+}
+
+void write_out(const Image& in, const Format& format, const Level& level, const Destination& out) {
+  const size_t* size = out.shape + format.planar;
+  const size_t channels = out.shape[format.planar ? 0 : 2];
+  if (size[0] != size_t(in.height) || size[1] != size_t(in.width) || channels != size_t(in.channels) ||
+      (format.table && format.table_channels != channels))
+    throw std::invalid_argument("the kernels made an image of another shape than their steps declared");
+  if (!format.table) return void(std::memcpy(out.data, in.data, in.bytes()));
+  if (format.item_size == 4 && format.planar)
+    return level.write_planes32(in, static_cast<const uint32_t*>(format.table), static_cast<uint32_t*>(out.data));
+  switch (format.item_size) {
+    case 1: return write_items<uint8_t>(in, format.table, format.planar, out.data);
+    case 2: return write_items<uint16_t>(in, format.table, format.planar, out.data);
+    case 4: return write_items<uint32_t>(in, format.table, format.planar, out.data);
+    case 8: return write_items<uint64_t>(in, format.table, format.planar, out.data);
+    default: throw std::invalid_argument("a table's items must have 1, 2, 4 or 8 bytes");
+  }
+}
+
+}  // namespace
+
+Batch::Batch(size_t count, const Level& level) : level_(level), slots_(count), files_(std::move(idle_files)) {}
+
+Batch::~Batch() {
+  if (files_.capacity() <= kKeptBytes) idle_files = std::move(files_);
+  for (Buffer* buffer : {&workspace.images[0], &workspace.images[1], &workspace.between_passes})
+    if (buffer->capacity() > kKeptBytes) *buffer = Buffer();
+}
+
+void Batch::read_file(size_t row, const std::string& path) {
+  if (path.find('\0') != std::string::npos) return;
+  const OpenFile file(path);
+  struct stat status;
+  if (file.descriptor < 0 || fstat(file.descriptor, &status) != 0 || !S_ISREG(status.st_mode)) return;
+  const size_t size = status.st_size;
+  uint8_t* data = files_.reserve(files_size_ + size) + files_size_;
+  for (size_t filled = 0; filled < size;) {
+    const ssize_t count = read(file.descriptor, data + filled, size - filled);
+    if (count <= 0) return;
+    filled += count;
+  }
+  slots_.at(row) = {nullptr, files_size_, size, {}, false};
+  files_size_ += size;
+}
+
+void Batch::set_encoded(size_t row, const uint8_t* data, size_t size) { slots_.at(row) = {data, 0, size, {}, false}; }
+
+void Batch::set_pixels(size_t row, Image pixels) { slots_.at(row) = {nullptr, 0, 0, pixels, false}; }
+
+std::vector<size_t> Batch::measure(int64_t* sizes, double pixel_limit) {
+  std::vector<size_t> declined;
+  for (size_t row = 0; row < size(); ++row, sizes += 2) {
+    const Slot& slot = slots_[row];
+    sizes[0] = slot.pixels.height;
+    sizes[1] = slot.pixels.width;
+    if (slot.pixels.data) continue;
+    try {
+      const JpegSource jpeg(encoded(slot), slot.size);
+      sizes[0] = jpeg.height();
+      sizes[1] = jpeg.width();
+      if (double(sizes[0] * sizes[1]) > pixel_limit) declined.push_back(row);
+    } catch (const Declined&) {
+      declined.push_back(row);
+    }
+  }
+  return declined;
+}
+
+std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call>& calls, const Format& format,
+                                                          const std::vector<Destination>& outs) {
+  std::vector<std::pair<size_t, std::string>> declined;
+  for (size_t row = 0; row < size(); ++row) {
+    Slot& slot = slots_[row];
+    if (slot.done) continue;
+    const auto render_from = [&](Source& source, int height, int width, int channels) {
+      Canvas canvas(source, height, width, channels, level_, workspace);
+      for (const Call& call : calls)
+        if (call.active[row]) call.kernel->run(canvas, call.parameters + row * call.kernel->parameter_count);
+      write_out(canvas.result(), format, level_, outs.at(row));
+      slot.done = true;
+    };
+    try {
+      if (slot.pixels.data) {
+        PixelSource source(slot.pixels);
+        render_from(source, slot.pixels.height, slot.pixels.width, slot.pixels.channels);
+      } else {
+        JpegSource source(encoded(slot), slot.size);
+        render_from(source, source.height(), source.width(), 3);
+      }
+    } catch (const Declined& reason) {
+      declined.emplace_back(row, reason.damage);
+    }
+  }
+  return declined;
+}
+
+}  // namespace feedline

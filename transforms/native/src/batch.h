@@ -1,0 +1,66 @@
+// Some images, from files to finished arrays. Nothing here touches Python.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernel.h"
+
+namespace feedline {
+
+struct Call {
+  const Kernel* kernel;
+  const double* parameters;  // (images, kernel->parameter_count)
+  const bool* active;
+};
+
+// How finished pixels are written.
+struct Format {
+  const void* table;  // (channels, 256), or null to keep the bytes.
+  size_t table_channels;
+  size_t item_size;
+  bool planar;
+};
+
+struct Destination {
+  void* data;
+  size_t shape[3];
+};
+
+class Batch {
+ public:
+  Batch(size_t count, const Level& level);
+  ~Batch();
+
+  size_t size() const { return slots_.size(); }
+
+  // A file that cannot be read stays empty, and so is declined: Python then meets the error itself.
+  void read_file(size_t row, const std::string& path);
+  // The caller keeps the memory alive for these two.
+  void set_encoded(size_t row, const uint8_t* data, size_t size);
+  void set_pixels(size_t row, Image pixels);
+
+  // Fills `sizes` (images, 2), and returns the rows that need `set_pixels` first.
+  std::vector<size_t> measure(int64_t* sizes, double pixel_limit);
+
+  // Renders the rows not yet done. Returns those that need `set_pixels`, each with the damage found.
+  std::vector<std::pair<size_t, std::string>> render(const std::vector<Call>& calls, const Format& format,
+                                                     const std::vector<Destination>& outs);
+
+ private:
+  struct Slot {
+    const uint8_t* encoded = nullptr;  // Null: at `offset` in `files_`, which moves as it grows.
+    size_t offset = 0, size = 0;
+    Image pixels;
+    bool done = false;
+  };
+
+  const uint8_t* encoded(const Slot& slot) const { return slot.encoded ? slot.encoded : files_.data() + slot.offset; }
+
+  const Level& level_;
+  std::vector<Slot> slots_;
+  Buffer files_;
+  size_t files_size_ = 0;
+};
+
+}  // namespace feedline

@@ -1,0 +1,104 @@
+#include "canvas.h"
+
+namespace feedline {
+namespace {
+
+template <int kChannels>
+void copy_reversed(const uint8_t* in, uint8_t* out, size_t width) {
+  for (size_t x = 0; x < width; ++x) std::memcpy(out + x * kChannels, in + (width - 1 - x) * kChannels, kChannels);
+}
+
+}  // namespace
+
+void Canvas::crop(Rect window) {
+  const int top = std::max(window.top, 0), bottom = std::min(window.top + window.height, height());
+  const int left = std::max(window.left, 0), right = std::min(window.left + window.width, width());
+  const bool overlaps = top < bottom && left < right;
+  if (overlaps) {
+    Rect& shown = resize_ ? resized_window_ : window_;
+    shown = {shown.top + top, shown.left + (mirrored_ ? shown.width - right : left), bottom - top, right - left};
+    if (shown.height == window.height && shown.width == window.width) return;
+  }
+  const Image inside = result();
+  const Image padded = blank(window.height, window.width, channels_);
+  std::memset(padded.data, 0, padded.bytes());
+  for (int y = top; overlaps && y < bottom; ++y)
+    std::memcpy(padded.row(y - window.top) + size_t(left - window.left) * channels_, inside.row(y - top),
+                inside.row_bytes());
+  adopt(padded);
+}
+
+void Canvas::resize(Resize resize) {
+  if (resize.height == height() && resize.width == width()) return;
+  if (resize_ || mirrored_) pixels();  // Rounding keeps a resize from commuting with either.
+  resize_ = resize;
+  resized_window_ = {0, 0, resize.height, resize.width};
+}
+
+Image Canvas::pixels() {
+  if (source_ == &adopted_ && is_source(adopted_.decoded())) return *adopted_.decoded();
+  const Image out = blank(height(), width(), channels_);
+  resize_ ? resample_window(out) : copy_window(out);
+  adopt(out);
+  return out;
+}
+
+Image Canvas::result() { return is_source(source_->decoded()) ? *source_->decoded() : pixels(); }
+
+Image Canvas::blank(int height, int width, int channels) {
+  return image_in(workspace_.images[spare_], height, width, channels);
+}
+
+void Canvas::adopt(Image image) {
+  adopted_ = PixelSource(image);
+  source_ = &adopted_;
+  spare_ = 1 - spare_;
+  channels_ = image.channels;
+  window_ = {0, 0, image.height, image.width};
+  resize_.reset();
+  mirrored_ = false;
+}
+
+bool Canvas::is_source(const Image* image) const {
+  return image && !resize_ && !mirrored_ && window_.height == image->height && window_.width == image->width;
+}
+
+void Canvas::copy_window(Image out) {
+  source_->open(window_, workspace_.source_row);
+  for (int y = 0; y < out.height; ++y) {
+    const uint8_t* row = source_->next_row();
+    if (!mirrored_)
+      std::memcpy(out.row(y), row, out.row_bytes());
+    else
+      (channels_ == 3 ? copy_reversed<3> : copy_reversed<1>)(row, out.row(y), out.width);
+  }
+}
+
+// Rows are made top to bottom, so whatever a kernel writes past one is overwritten by the next.
+void Canvas::resample_window(Image out) {
+  Taps &across = workspace_.across, &down = workspace_.down;
+  const Buffer& packed = workspace_.packed_taps;
+  across.compute(resize_->filter, window_.width, resize_->width, resized_window_.left, out.width, mirrored_);
+  down.compute(resize_->filter, window_.height, resize_->height, resized_window_.top, out.height, false);
+  level_.pack_taps(across, channels_, workspace_.packed_taps);
+  const Rect needed = {window_.top + down.begin, window_.left + across.begin, down.end - down.begin,
+                       across.end - across.begin};
+  source_->open(needed, workspace_.source_row);
+
+  if (resize_->vertical_first) {
+    const Image whole = image_in(workspace_.between_passes, needed.height, needed.width, channels_);
+    uint8_t* blended = workspace_.blended_row.reserve(whole.row_bytes());
+    for (int y = 0; y < whole.height; ++y) std::memcpy(whole.row(y), source_->next_row(), whole.row_bytes());
+    for (int y = 0; y < out.height; ++y) {
+      level_.blend_rows(whole, blended, down, y);
+      level_.resample_row(blended, out.row(y), channels_, across, packed);
+    }
+  } else {
+    const Image narrow = image_in(workspace_.between_passes, needed.height, out.width, channels_);
+    for (int y = 0; y < narrow.height; ++y)
+      level_.resample_row(source_->next_row(), narrow.row(y), channels_, across, packed);
+    for (int y = 0; y < out.height; ++y) level_.blend_rows(narrow, out.row(y), down, y);
+  }
+}
+
+}  // namespace feedline

@@ -1,0 +1,127 @@
+#include "jpeg.h"
+
+#include <jerror.h>
+
+namespace feedline {
+namespace {
+
+// Upsampled chroma depends on the next sample, which is up to 4 pixels away.
+constexpr int kMargin = 4;
+// libjpeg changes its upsampling method when a component is under three samples wide.
+constexpr int kNarrowest = 16;
+
+// Warnings that real photographs give while their pixels are whole. The rest mean made-up pixels.
+bool is_harmless(int code) {
+  return code == JWRN_EXTRANEOUS_DATA || code == JWRN_JFIF_MAJOR || code == JWRN_ADOBE_XFORM ||
+         code == JWRN_NOT_SEQUENTIAL;
+}
+
+// Whether a scan's data runs, with its restart markers in order, to the end-of-image marker.
+// This finds truncation below a window at a hundredth of the cost of decoding down to it.
+bool reaches_end_of_image(const uint8_t* at, const uint8_t* end) {
+  int restarts = 0;
+  while (end - at >= 2) {
+    at = static_cast<const uint8_t*>(std::memchr(at, 0xFF, end - at - 1));
+    if (!at) break;
+    const int code = *++at;
+    if (code == 0 || code == 0xFF) continue;
+    if (code != JPEG_RST0 + restarts++ % 8) return code == JPEG_EOI;
+  }
+  return false;
+}
+
+// Without all its scans a progressive image is smoothed, differently in each libjpeg release.
+bool lacks_scans(const jpeg_decompress_struct& decoder) {
+  if (!decoder.coef_bits) return false;
+  for (int component = 0; component < decoder.num_components; ++component)
+    for (int coefficient = 0; coefficient < 10; ++coefficient)
+      if (decoder.coef_bits[component][coefficient] != 0) return true;
+  return false;
+}
+
+// Like Pillow, takes every four-channel JPEG to hold inverted inks, as Adobe's do.
+void inks_to_rgb(uint8_t* row, int width) {
+  for (int x = 0; x < width; ++x) {
+    const int white = row[4 * x + 3];
+    for (int channel = 0; channel < 3; ++channel)
+      row[3 * x + channel] = uint8_t(white - ((255 - row[4 * x + channel]) * white + 127) / 255);
+  }
+}
+
+}  // namespace
+
+// libjpeg reports errors by a jump, so `calls` must hold nothing that has a destructor.
+template <typename Calls>
+void JpegSource::guarded(Calls calls) {
+  if (setjmp(errors_.escape)) {
+    char message[JMSG_LENGTH_MAX];
+    errors_.format_message(reinterpret_cast<j_common_ptr>(&decoder_), message);
+    throw Declined{message};
+  }
+  calls();
+}
+
+JpegSource::JpegSource(const uint8_t* data, size_t size) : end_(data + size) {
+  if (size < 3 || data[0] != 0xFF || data[1] != 0xD8 || data[2] != 0xFF) throw Declined{};
+  decoder_.err = jpeg_std_error(&errors_);
+  errors_.error_exit = [](j_common_ptr decoder) { std::longjmp(static_cast<Errors*>(decoder->err)->escape, 1); };
+  errors_.emit_message = [](j_common_ptr decoder, int level) {
+    if (level < 0 && !is_harmless(decoder->err->msg_code)) decoder->err->error_exit(decoder);
+  };
+  guarded([&] {
+    jpeg_create_decompress(&decoder_);
+    jpeg_mem_src(&decoder_, data, size);
+    jpeg_read_header(&decoder_, TRUE);
+  });
+  const int components = decoder_.num_components;
+  if (decoder_.data_precision != 8 || decoder_.arith_code || components == 2 || components > 4) throw Declined{};
+  decoder_.out_color_space = components == 4 ? JCS_CMYK : JCS_RGB;
+}
+
+void JpegSource::open(Rect window, Buffer& scratch) {
+  window_ = window;
+  row_ = scratch.reserve(size_t(width()) * 4);
+  guarded([&] {
+    // A file with several scans is read to its end as decompression starts.
+    if (!jpeg_has_multiple_scans(&decoder_)) ends_cleanly_ = reaches_end_of_image(decoder_.src->next_input_byte, end_);
+    jpeg_start_decompress(&decoder_);
+  });
+  if (lacks_scans(decoder_)) throw Declined{};
+
+  const int right = std::min(width(), std::max(window.left + window.width + kMargin, kNarrowest));
+  JDIMENSION left = std::max(0, std::min(window.left - kMargin, right - kNarrowest));
+  JDIMENSION columns = right - left;
+  guarded([&] {
+    jpeg_crop_scanline(&decoder_, &left, &columns);  // Moves `left` back to the edge of a block.
+    // Skipping leaves the upsampler in a sound state only at the edge of a row of blocks.
+    const int block_height = decoder_.max_v_samp_factor * DCTSIZE;
+    const int skipped = window.top / block_height * block_height;
+    if (skipped) jpeg_skip_scanlines(&decoder_, skipped);
+  });
+  columns_before_ = window.left - int(left);
+  while (int(decoder_.output_scanline) < window.top) read_row();
+}
+
+const uint8_t* JpegSource::next_row() {
+  read_row();
+  if (!ends_cleanly_ && int(decoder_.output_scanline) == window_.top + window_.height) check_remainder();
+  uint8_t* pixels = row_ + size_t(columns_before_) * decoder_.output_components;
+  if (decoder_.output_components == 4) inks_to_rgb(pixels, window_.width);
+  return pixels;
+}
+
+void JpegSource::read_row() {
+  guarded([&] { jpeg_read_scanlines(&decoder_, &row_, 1); });
+}
+
+// Decodes the rest of a suspect file, so that libjpeg can say whether anything is wrong with it.
+void JpegSource::check_remainder() {
+  Buffer discarded;
+  uint8_t* row = discarded.reserve(size_t(width()) * 4);
+  guarded([&] {
+    while (decoder_.output_scanline < decoder_.output_height) jpeg_read_scanlines(&decoder_, &row, 1);
+    jpeg_finish_decompress(&decoder_);
+  });
+}
+
+}  // namespace feedline

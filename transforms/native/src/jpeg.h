@@ -1,0 +1,55 @@
+// Decodes a window of a JPEG to RGB, with exactly the pixels that a full decode has there.
+#pragma once
+
+#include <csetjmp>
+#include <cstdio>
+#include <string>
+
+#include <jpeglib.h>
+
+#include "source.h"
+
+namespace feedline {
+
+// Thrown for a file that is left to Pillow.
+struct Declined {
+  std::string damage;  // Empty if the file is only unusual.
+};
+
+class JpegSource final : public Source {
+ public:
+  // Reads the header. The data must outlive the source.
+  JpegSource(const uint8_t* data, size_t size);
+  JpegSource(const JpegSource&) = delete;
+
+  int height() const { return int(decoder_.image_height); }
+  int width() const { return int(decoder_.image_width); }
+
+  void open(Rect window, Buffer& scratch) override;
+  const uint8_t* next_row() override;
+
+ private:
+  // Never reused: libjpeg would lend one file's tables to a later file that lacks its own.
+  struct Decoder : jpeg_decompress_struct {
+    Decoder() : jpeg_decompress_struct{} {}
+    ~Decoder() { jpeg_destroy_decompress(this); }
+  };
+  struct Errors : jpeg_error_mgr {
+    std::jmp_buf escape;
+  };
+
+  template <typename Calls>
+  void guarded(Calls calls);
+  void read_row();
+  void check_remainder();
+
+  Errors errors_;
+  Decoder decoder_;
+  const uint8_t* end_;
+  bool ends_cleanly_ = true;
+  uint8_t* row_ = nullptr;
+  Rect window_{};
+  int columns_before_ = 0;  // Decoded, but left of the window.
+};
+
+}  // namespace feedline

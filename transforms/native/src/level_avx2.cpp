@@ -1,0 +1,178 @@
+// AVX2 is switched on function by function, so no code shared with other files can come to need it.
+#include "level.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include <cstring>
+
+#define AVX2 __attribute__((target("avx2")))
+
+namespace feedline {
+namespace {
+
+// Eight output pixels: vector i holds pixel i in its low half and pixel i + 4 in its high half.
+// After each Group come its weights, four vectors for each pair of taps.
+struct Group {
+  int32_t offsets[8];
+};
+
+AVX2 inline __m256i load(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
+
+AVX2 inline __m256i load_halves(const uint8_t* low, const uint8_t* high) {
+  return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(high), reinterpret_cast<const __m128i*>(low));
+}
+
+AVX2 inline __m256i weight_pair(const int16_t* weights) {
+  int32_t pair;
+  std::memcpy(&pair, weights, sizeof pair);
+  return _mm256_set1_epi32(pair);
+}
+
+AVX2 inline __m256i to_bytes(const __m256i (&sums)[4], __m256i shift) {
+  return _mm256_packus_epi16(
+      _mm256_packs_epi32(_mm256_srav_epi32(sums[0], shift), _mm256_srav_epi32(sums[1], shift)),
+      _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift)));
+}
+
+inline uint8_t* aligned(uint8_t* bytes) { return bytes + (-reinterpret_cast<uintptr_t>(bytes) & 31); }
+
+// Padding taps are read too, and at a row's end they must stay within the slack.
+bool suits(const Taps& taps, int channels) {
+  const int last = std::max(taps.first.front(), taps.first.back());
+  return channels == 3 && size_t(last + taps.count) * 3 + 16 <= size_t(taps.end - taps.begin) * 3 + kSlack;
+}
+
+AVX2 void pack_taps(const Taps& taps, int channels, Buffer& packed) {
+  if (channels != 3) return;
+  const size_t groups = (taps.outputs + 7) / 8, group_bytes = sizeof(Group) + size_t(taps.count) * 64;
+  uint8_t* at = aligned(packed.reserve(groups * group_bytes));
+  for (size_t group = 0; group < groups; ++group) {
+    const int16_t* weights[8];
+    for (size_t i = 0; i < 8; ++i) {
+      const size_t output = std::min<size_t>(group * 8 + i, taps.outputs - 1);
+      reinterpret_cast<Group*>(at)->offsets[i] = taps.first[output] * 3;
+      weights[i] = &taps.weights[output * taps.count];
+    }
+    at += sizeof(Group);
+    for (int tap = 0; tap < taps.count; tap += 2)
+      for (int i = 0; i < 4; ++i, at += 32)
+        _mm256_store_si256(reinterpret_cast<__m256i*>(at),
+                           _mm256_blend_epi32(weight_pair(weights[i] + tap), weight_pair(weights[i + 4] + tap), 0xF0));
+  }
+}
+
+// `kCount` is the number of taps, or 0 for any number.
+template <int kCount>
+AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const uint8_t* packed) {
+  // Two neighbouring pixels as 16-bit pairs, ready for multiply-add: r0 r1 g0 g1 b0 b1 0 0.
+  const __m256i near = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
+  const __m256i far = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
+  const __m256i drop_fourth = _mm256_broadcastsi128_si256(
+      _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+  const __m256i shift = _mm256_set1_epi32(taps.shift), half = _mm256_set1_epi32(1 << (taps.shift - 1));
+  const int count = kCount ? kCount : taps.count;
+
+  for (int left = taps.outputs; left > 0; left -= 8, out += 24) {
+    const int32_t* offsets = reinterpret_cast<const Group*>(packed)->offsets;
+    packed += sizeof(Group);
+    __m256i sums[4] = {half, half, half, half};
+    for (int tap = 0; tap < count; tap += 4) {
+      const bool two_pairs = tap + 2 < count;
+      for (int i = 0; i < 4; ++i) {
+        const __m256i pixels = load_halves(in + offsets[i] + tap * 3, in + offsets[i + 4] + tap * 3);
+        sums[i] = _mm256_add_epi32(sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near), load(packed + 32 * i)));
+        if (two_pairs)
+          sums[i] = _mm256_add_epi32(sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far), load(packed + 128 + 32 * i)));
+      }
+      packed += two_pairs ? 256 : 128;
+    }
+    const __m256i bytes = _mm256_shuffle_epi8(to_bytes(sums, shift), drop_fourth);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm256_castsi256_si128(bytes));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 12), _mm256_extracti128_si256(bytes, 1));
+  }
+}
+
+void resample_row(const uint8_t* in, uint8_t* out, int channels, const Taps& taps, const Buffer& packed) {
+  if (!suits(taps, channels)) return kPortable.resample_row(in, out, channels, taps, packed);
+  const uint8_t* groups = aligned(packed.data());
+  switch (taps.count) {
+    case 2: return resample_rgb<2>(in, out, taps, groups);
+    case 4: return resample_rgb<4>(in, out, taps, groups);
+    case 6: return resample_rgb<6>(in, out, taps, groups);
+    case 8: return resample_rgb<8>(in, out, taps, groups);
+    default: return resample_rgb<0>(in, out, taps, groups);
+  }
+}
+
+// `kUsed` is the number of rows to blend, or 0 for any number.
+template <int kUsed>
+AVX2 void blend(const Image& in, uint8_t* __restrict out, const Taps& taps, int y) {
+  const size_t stride = in.row_bytes();
+  const int used = kUsed ? kUsed : taps.used[y];
+  const int16_t* weights = &taps.weights[size_t(y) * taps.count];
+  const uint8_t* top = in.row(taps.first[y]);
+  const __m256i shift = _mm256_set1_epi32(taps.shift), half = _mm256_set1_epi32(1 << (taps.shift - 1));
+  const __m256i zero = _mm256_setzero_si256();
+  for (size_t x = 0; x < stride; x += 32) {
+    __m256i sums[4] = {half, half, half, half};
+    for (int tap = 0; tap < used; tap += 2) {
+      const __m256i upper = load(top + tap * stride + x);
+      const __m256i lower = tap + 1 < used ? load(top + (tap + 1) * stride + x) : zero;
+      const __m256i pair = weight_pair(weights + tap);
+      const __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
+      sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(left, zero), pair));
+      sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(left, zero), pair));
+      sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(right, zero), pair));
+      sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(right, zero), pair));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + x), to_bytes(sums, shift));
+  }
+}
+
+void blend_rows(const Image& in, uint8_t* out, const Taps& taps, int y) {
+  switch (taps.used[y]) {
+    case 2: return blend<2>(in, out, taps, y);
+    case 3: return blend<3>(in, out, taps, y);
+    case 4: return blend<4>(in, out, taps, y);
+    default: return blend<0>(in, out, taps, y);
+  }
+}
+
+// Another process reads the batch, much later, so it is written around the cache.
+AVX2 void write_planes32(const Image& in, const uint32_t* table, uint32_t* out) {
+  const size_t pixels = in.pixel_count();
+  if (in.channels != 3 || pixels % 16 || reinterpret_cast<uintptr_t>(out) % 64) return write_planes(in, table, out);
+  // The high half is loaded 8 bytes on, not 12, so that no load passes the eighth pixel.
+  const __m256i reds = _mm256_setr_epi32(0, 3, 6, 9, 4, 7, 10, 13), zeros = _mm256_set1_epi32(int(0x80808000));
+  for (size_t i = 0; i < pixels; i += 16) {
+    const uint8_t* rgb = in.data + i * 3;
+    const __m256i eights[2] = {load_halves(rgb, rgb + 8), load_halves(rgb + 24, rgb + 32)};
+    for (int channel = 0; channel < 3; ++channel) {
+      const __m256i pick = _mm256_or_si256(_mm256_add_epi32(reds, _mm256_set1_epi32(channel)), zeros);
+      for (int eight = 0; eight < 2; ++eight) {
+        const __m256i values = _mm256_i32gather_epi32(reinterpret_cast<const int*>(table + 256 * channel),
+                                                      _mm256_shuffle_epi8(eights[eight], pick), 4);
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(out + channel * pixels + i + 8 * eight), values);
+      }
+    }
+  }
+  _mm_sfence();
+}
+
+const Level kAvx2 = {"avx2", pack_taps, resample_row, blend_rows, write_planes32};
+
+}  // namespace
+
+const Level* avx2_level() { return __builtin_cpu_supports("avx2") ? &kAvx2 : nullptr; }
+
+}  // namespace feedline
+
+#else
+
+const feedline::Level* feedline::avx2_level() { return nullptr; }
+
+#endif

@@ -1,0 +1,51 @@
+// Plain loops, shaped so that compilers vectorise them for any processor.
+#include "level.h"
+
+namespace feedline {
+namespace {
+
+inline uint8_t to_byte(int32_t sum, int shift) { return uint8_t(std::clamp(sum >> shift, 0, 255)); }
+
+// With three channels a fourth lane rides along, which fills a vector; the next pixel overwrites it.
+template <int kChannels, int kLanes>
+void resample_pixels(const uint8_t* __restrict in, uint8_t* __restrict out, const Taps& taps) {
+  const int shift = taps.shift, count = taps.count, outputs = taps.outputs;
+  const int32_t *first = taps.first.data(), *used = taps.used.data();
+  const int16_t* weights = taps.weights.data();
+  for (int x = 0; x < outputs; ++x, weights += count, out += kChannels) {
+    const uint8_t* pixel = in + size_t(first[x]) * kChannels;
+    int32_t sums[kLanes];
+    for (int32_t& sum : sums) sum = 1 << (shift - 1);
+    for (int tap = 0; tap < used[x]; ++tap, pixel += kChannels)
+      for (int lane = 0; lane < kLanes; ++lane) sums[lane] += int16_t(pixel[lane]) * weights[tap];
+    for (int lane = 0; lane < kLanes; ++lane) out[lane] = to_byte(sums[lane], shift);
+  }
+}
+
+void resample_row(const uint8_t* in, uint8_t* out, int channels, const Taps& taps, const Buffer&) {
+  channels == 3 ? resample_pixels<3, 4>(in, out, taps) : resample_pixels<1, 1>(in, out, taps);
+}
+
+void blend_rows(const Image& in, uint8_t* __restrict out, const Taps& taps, int y) {
+  constexpr size_t kBlock = kSlack;
+  const size_t stride = in.row_bytes();
+  const int shift = taps.shift, used = taps.used[y];
+  const int16_t* weights = &taps.weights[size_t(y) * taps.count];
+  const uint8_t* top = in.row(taps.first[y]);
+  for (size_t x = 0; x < stride; x += kBlock) {
+    int32_t sums[kBlock];
+    for (int32_t& sum : sums) sum = 1 << (shift - 1);
+    for (int tap = 0; tap < used; ++tap) {
+      const uint8_t* values = top + tap * stride + x;
+      for (size_t i = 0; i < kBlock; ++i) sums[i] += int16_t(values[i]) * weights[tap];
+    }
+    for (size_t i = 0; i < kBlock; ++i) out[x + i] = to_byte(sums[i], shift);
+  }
+}
+
+}  // namespace
+
+const Level kPortable = {"portable", [](const Taps&, int, Buffer&) {}, resample_row, blend_rows,
+                         write_planes<uint32_t>};
+
+}  // namespace feedline

@@ -1,0 +1,90 @@
+#include "taps.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace feedline {
+namespace {
+
+// With more bits than this, a sum of 8-bit pixels could overflow 32 bits.
+constexpr int kMostBits = 22;
+
+double response(Filter filter, double distance) {
+  const double x = std::abs(distance);
+  if (filter == Filter::kBilinear) return std::max(0.0, 1.0 - x);
+  if (x < 1.0) return (1.5 * x - 2.5) * x * x + 1.0;  // Catmull-Rom.
+  return x < 2.0 ? ((-0.5 * x + 2.5) * x - 4.0) * x + 2.0 : 0.0;
+}
+
+}  // namespace
+
+void Taps::compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed) {
+  outputs = length;
+  first.resize(outputs);
+  used.resize(outputs);
+  const double scale = double(old_size) / new_size;
+  if (filter == Filter::kNearest || old_size == new_size)
+    compute_nearest(scale, old_size, from);
+  else
+    compute_filtered(filter, scale, old_size, from);
+  begin = first.front();
+  end = first.back() + used.back();
+  for (int32_t& input : first) input -= begin;
+  if (reversed) reverse();
+}
+
+void Taps::compute_nearest(double scale, int old_size, int from) {
+  count = 2;
+  shift = 14;
+  weights.assign(size_t(outputs) * count, 0);
+  // Summed step by step, not multiplied: on a tie, the rounding error picks the pixel that Pillow picks.
+  double centre = scale / 2;
+  for (int output = -from; output < outputs; ++output, centre += scale) {
+    if (output < 0) continue;
+    first[output] = std::min(int(centre), old_size - 1);
+    used[output] = 1;
+    weights[size_t(output) * count] = int16_t(1 << shift);
+  }
+}
+
+void Taps::compute_filtered(Filter filter, double scale, int old_size, int from) {
+  const double stretch = std::max(scale, 1.0), squeeze = 1.0 / stretch;
+  const double reach = stretch * (filter == Filter::kBicubic ? 2 : 1);
+  count = 0;
+  for (int output = 0; output < outputs; ++output) {
+    const double centre = (from + output + 0.5) * scale;
+    first[output] = std::max(int(centre - reach + 0.5), 0);
+    used[output] = std::min(int(centre + reach + 0.5), old_size) - first[output];
+    count = std::max(count, (used[output] + 1) & ~1);
+  }
+
+  exact_.assign(size_t(outputs) * count, 0.0);
+  double largest = 0;
+  for (int output = 0; output < outputs; ++output) {
+    const double offset = first[output] + 0.5 - (from + output + 0.5) * scale;
+    double* row = &exact_[size_t(output) * count];
+    double total = 0;
+    for (int tap = 0; tap < used[output]; ++tap) total += row[tap] = response(filter, (offset + tap) * squeeze);
+    const double share = 1.0 / total;
+    for (int tap = 0; tap < used[output]; ++tap) largest = std::max(largest, row[tap] *= share);
+  }
+
+  // As many bits as fit in 16. The bound is the whole axis's, so a crop has the pixels of the whole.
+  const double bound = std::max(largest, 1.9 / std::min(stretch, double(old_size)));
+  for (shift = kMostBits; bound * (1 << shift) > INT16_MAX;) --shift;
+  weights.resize(exact_.size());
+  const double unit = 1 << shift;
+  // The offset makes the values positive, so that truncation rounds them.
+  for (size_t i = 0; i < exact_.size(); ++i) weights[i] = int16_t(int(exact_[i] * unit + 32768.5) - 32768);
+}
+
+void Taps::reverse() {
+  std::reverse(first.begin(), first.end());
+  std::reverse(used.begin(), used.end());
+  for (size_t low = 0, high = outputs - 1; low < high; ++low, --high) {
+    int16_t* row = weights.data() + low * count;
+    std::swap_ranges(row, row + count, weights.data() + high * count);
+  }
+}
+
+}  // namespace feedline

@@ -1,0 +1,31 @@
+// The fixed-point weights of one axis of a resize, placed and shaped as Pillow's are.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace feedline {
+
+enum class Filter { kNearest = 0, kBilinear = 1, kBicubic = 2 };
+
+struct Taps {
+  int outputs = 0;
+  int count = 0;  // Weights for each output: even, and padded with zeros.
+  int shift = 0;  // The weights of an output add up to 1 << shift.
+  int begin = 0, end = 0;        // The inputs that any output uses.
+  std::vector<int32_t> first;    // Each output's first input, counted from `begin`.
+  std::vector<int32_t> used;     // How many of its weights are not padding.
+  std::vector<int16_t> weights;  // (outputs, count)
+
+  // For outputs [from, from + length) of a resize from `old_size` to `new_size`; last first if `reversed`.
+  void compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed);
+
+ private:
+  void compute_nearest(double scale, int old_size, int from);
+  void compute_filtered(Filter filter, double scale, int old_size, int from);
+  void reverse();
+
+  std::vector<double> exact_;
+};
+
+}  // namespace feedline

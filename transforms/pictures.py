@@ -1,0 +1,67 @@
+"""Takes what users pass to a step apart into an array, and puts the result back in the same type."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .program import Array, Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    original: Any
+    pixels: Array  # Height and width first and channels last, whatever `layout` is.
+    layout: Layout
+    mode: str | None = None
+
+    @classmethod
+    def of(cls, image: Any, expected: Layout | None) -> Picture:
+        """The layout follows from the type and from what the steps expect, never from the shape."""
+        if isinstance(image, Image.Image):
+            array, layout = np.asarray(image.convert("L") if image.mode == "1" else image), Layout.HWC
+        elif isinstance(image, np.ndarray):
+            array, layout = image, expected or (Layout.CHW if image.dtype.kind == "f" else Layout.HWC)
+        elif _is_tensor(image):
+            array, layout = image.numpy(), Layout.CHW
+        else:
+            raise TypeError(
+                f"expected encoded bytes, a Pillow image, an array or a tensor, not {type(image).__name__}"
+            )
+        if array.size == 0 or array.ndim < 2 or (array.ndim > 3 and layout is Layout.HWC):
+            raise ValueError(f"an array of shape {array.shape} is not an image in {layout.value} layout")
+        if array.ndim == 2:
+            array = array[..., None]
+        elif layout is Layout.CHW:
+            array = np.moveaxis(array, (-2, -1), (0, 1))
+        return cls(image, array, layout, image.mode if isinstance(image, Image.Image) else None)
+
+    def restore(self, result: Array, layout: Layout) -> Any:
+        """`result` is contiguous, in `layout`."""
+        original = self.original
+        if isinstance(original, Image.Image):
+            return _like_pillow_image(result, original) if layout is Layout.HWC else result
+        if original.ndim == 2 and layout is self.layout:
+            result = result[..., 0] if layout is Layout.HWC else result[0]
+        return result if isinstance(original, np.ndarray) else sys.modules["torch"].from_numpy(result)
+
+
+def _is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _like_pillow_image(pixels: Array, original: Image.Image) -> Image.Image:
+    size = (pixels.shape[1], pixels.shape[0])
+    if original.mode == "1":
+        image = Image.frombytes("L", size, pixels.data).convert("1", dither=Image.Dither.NONE)
+    else:
+        image = Image.frombytes(original.mode, size, pixels.data)
+    if original.mode in ("P", "PA") and original.palette is not None:
+        image.putpalette(original.getpalette(original.palette.mode) or [], original.palette.mode)
+    image.info = original.info.copy()
+    return image

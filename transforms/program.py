@@ -1,0 +1,81 @@
+"""What steps lower to: kernel calls whose parameters are already drawn, one row for each image.
+
+Back ends see only these, so none of them draws a random number or knows a step's conventions.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from .randomness import Draws
+
+Array = NDArray[Any]
+Size = tuple[int, int]  # Height, width.
+
+# A kernel is named by its reference implementation, `kernel(hwc_array, *parameters) -> hwc_array`.
+# The other back ends register theirs under that function's name.
+Kernel = Callable[..., Array]
+
+
+class Layout(enum.Enum):
+    HWC = "HWC"
+    CHW = "CHW"
+
+
+class Filter(enum.IntEnum):
+    """Resampling filters. `native/src/taps.h` has the same numbers."""
+
+    NEAREST = 0
+    BILINEAR = 1
+    BICUBIC = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    kernel: Kernel
+    parameters: NDArray[np.float64]  # (images, parameters of the kernel)
+    active: NDArray[np.bool_]  # Which images it applies to.
+
+
+@dataclass(slots=True)
+class Program:
+    """The ops emitted so far for some images, and what those images are like after them."""
+
+    heights: NDArray[np.int64]
+    widths: NDArray[np.int64]
+    draws: Draws
+    layout: Layout = Layout.HWC
+    mode: str | None = None  # Pillow's, when the input was a Pillow image.
+    ops: list[Op] = field(default_factory=list)
+
+    def emit(
+        self,
+        kernel: Kernel,
+        *parameters: ArrayLike,
+        where: ArrayLike = True,
+        size: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> None:
+        """Apply `kernel` to the images that `where` selects, leaving them with `size` if it is given.
+
+        Each value is either one number for all the images or an array with one for each.
+        """
+        count = len(self.heights)
+        table = np.empty((count, len(parameters)))
+        for column, values in enumerate(parameters):
+            table[:, column] = values
+        active = np.empty(count, np.bool_)
+        active[:] = where
+        self.ops.append(Op(kernel, table, active))
+        if size is not None:
+            self.heights = np.where(active, size[0], self.heights).astype(np.int64, copy=False)
+            self.widths = np.where(active, size[1], self.widths).astype(np.int64, copy=False)
+
+    def take_ops(self) -> list[Op]:
+        ops, self.ops = self.ops, []
+        return ops

@@ -1,0 +1,78 @@
+"""Random numbers as a pure function of (key, position, step, call number within the sample).
+
+No generator is kept anywhere, so a sample draws the same alone, in any batch and on any back end.
+"""
+
+from __future__ import annotations
+
+import random
+import zlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MASK = 2**64 - 1
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
+
+
+def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    for shift, multiplier in _ROUNDS:
+        words = (words ^ (words >> shift)) * multiplier
+    return words ^ (words >> np.uint64(31))
+
+
+@dataclass(slots=True)
+class Draws:
+    """The random numbers of several samples that pass through the same steps."""
+
+    key: int | None  # None: taken from `random` when first needed, so fixed steps leave it alone.
+    positions: Sequence[int]
+    calls: dict[str, int] = field(default_factory=dict)
+
+    def uniform(self, step: str, count: int) -> NDArray[np.float64]:
+        """`count` numbers in [0, 1) for each sample, fresh at each call: shape (samples, count)."""
+        if self.key is None:
+            self.key = random.getrandbits(64)
+        call = self.calls.get(step, 0)
+        self.calls[step] = call + 1
+        words = [int(self.key) & _MASK, zlib.crc32(step.encode()) << 32 | call]
+        key, stream = _scramble(np.array(words, np.uint64))
+        samples = _scramble(np.array(self.positions, np.uint64) * _STRIDE + key)
+        bits = _scramble((samples ^ stream)[:, None] + np.arange(count, dtype=np.uint64) * _STRIDE)
+        return (bits >> np.uint64(11)) * 2.0**-53
+
+    def fork(self, part: slice = slice(None)) -> Draws:
+        """The draws still to come for some of the samples, counted apart from these."""
+        return Draws(self.key, self.positions[part], dict(self.calls))
+
+
+_current: ContextVar[Draws | None] = ContextVar("feedline_sample", default=None)
+
+
+class _Scope:
+    __slots__ = ("_draws", "_token")
+
+    def __init__(self, draws: Draws) -> None:
+        self._draws = draws
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self._draws)
+
+    def __exit__(self, *exception: object) -> None:
+        _current.reset(self._token)
+
+
+def sample_scope(key: int, position: int) -> AbstractContextManager[None]:
+    """Make the steps called inside, on this thread, draw for the sample at `position` under `key`."""
+    return _Scope(Draws(key, (position,)))
+
+
+def current_draws() -> Draws:
+    """The draws of the sample being loaded, or fresh ones that follow `random.seed`."""
+    return _current.get() or Draws(None, (0,))

@@ -1,0 +1,30 @@
+"""The reference back end: NumPy and Pillow, one op at a time. The others are tested against it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..inputs import Inputs
+from ..program import Array, Layout, Op
+
+
+def apply_ops(ops: Sequence[Op], image: Array, row: int) -> Array:
+    for op in ops:
+        if op.active[row]:
+            image = op.kernel(image, *op.parameters[row].tolist())
+    return image
+
+
+class ReferenceImages:
+    def __init__(self, inputs: Inputs) -> None:
+        self._images = [inputs.pixels(row) for row in range(len(inputs))]
+        self.sizes = np.array([image.shape[:2] for image in self._images], np.int64)
+
+    def render(self, ops: Sequence[Op], table: Array | None, layout: Layout, outs: Sequence[Array]) -> None:
+        for row, out in enumerate(outs):
+            image = apply_ops(ops, self._images[row], row)
+            planes = out if layout is Layout.CHW else np.moveaxis(out, 2, 0)
+            for channel, plane in enumerate(planes):
+                plane[...] = image[..., channel] if table is None else table[channel][image[..., channel]]

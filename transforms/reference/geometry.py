@@ -1,0 +1,67 @@
+"""Geometric kernels on arrays whose first two axes are height and width."""
+
+from __future__ import annotations
+
+import numpy as np
+from PIL import Image
+
+from ..program import Array, Filter
+
+_PILLOW_FILTERS = {
+    Filter.NEAREST: Image.Resampling.NEAREST,
+    Filter.BILINEAR: Image.Resampling.BILINEAR,
+    Filter.BICUBIC: Image.Resampling.BICUBIC,
+}
+
+
+def crop(image: Array, top: float, left: float, height: float, width: float) -> Array:
+    """Whatever the window covers outside the image is zero."""
+    top, left, height, width = int(top), int(left), int(height), int(width)
+    inside = image[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+    if inside.shape[:2] == (height, width):
+        return inside
+    padded = np.zeros((height, width, *image.shape[2:]), image.dtype)
+    padded[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
+    return padded
+
+
+def mirror(image: Array) -> Array:
+    return image[:, ::-1]
+
+
+def resize(image: Array, height: float, width: float, method: float, vertical_first: float) -> Array:
+    """Pillow's antialiased resize, of each channel apart. Pillow finds the order of passes by itself."""
+    if method == Filter.NEAREST:  # Resizing the indices keeps values of any type exact.
+        rows, columns = (
+            _pillow_resize(np.arange(old, dtype=np.int32)[None], 1, new, method)[0]
+            for old, new in zip(image.shape, (height, width), strict=False)
+        )
+        return image.take(rows, axis=0).take(columns, axis=1)
+    if image.dtype == np.uint8 and image.shape[2:] == (3,):
+        return _pillow_resize(image, height, width, method)
+    planes = np.moveaxis(image.reshape(*image.shape[:2], -1), 2, 0)
+    if image.dtype != np.uint8:
+        planes = planes.astype(np.float32)
+    resized = np.stack([_pillow_resize(plane, height, width, method) for plane in planes], axis=2)
+    if image.dtype.kind in "iu" and image.dtype != np.uint8:
+        limits = np.iinfo(image.dtype)
+        resized = np.clip(np.rint(resized.astype(np.float64)), limits.min, limits.max)
+    return resized.astype(image.dtype, copy=False).reshape(*resized.shape[:2], *image.shape[2:])
+
+
+def resize_with_alpha(image: Array, height: float, width: float, method: float) -> Array:
+    """The last channel is alpha, and weights the others."""
+    return _pillow_resize(image, height, width, method)
+
+
+def resize_from_corner(image: Array, height: float, width: float) -> Array:
+    """torch's "nearest", which samples at each pixel's corner where Pillow's samples at its centre."""
+    for axis, new in enumerate((int(height), int(width))):
+        sources = np.arange(new, dtype=np.float32) * np.float32(image.shape[axis] / new)
+        image = image.take(sources.astype(np.intp), axis=axis, mode="clip")
+    return image
+
+
+def _pillow_resize(image: Array, height: float, width: float, method: float) -> Array:
+    size = (int(width), int(height))
+    return np.asarray(Image.fromarray(image).resize(size, _PILLOW_FILTERS[Filter(int(method))]))

@@ -1,0 +1,1 @@
+"""The built-in steps, a family to a file."""

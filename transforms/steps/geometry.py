@@ -1,0 +1,180 @@
+"""Steps that crop, resize and flip, with torchvision's conventions: sizes are (height, width)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..program import Array, Filter, Layout, Program, Size
+from ..reference import geometry
+from ..reference.pass_order import vertical_first
+from ..step import Step
+from . import arguments
+from .arguments import InterpolationLike, SizeLike
+
+_CROP_TRIES = 10
+
+
+def emit_crop(program: Program, top: ArrayLike, left: ArrayLike, height: ArrayLike, width: ArrayLike) -> None:
+    program.emit(geometry.crop, top, left, height, width, size=(height, width))
+
+
+def emit_resize(program: Program, height: ArrayLike, width: ArrayLike, interpolation: str) -> None:
+    size = (height, width)
+    if program.layout is Layout.CHW and interpolation == "nearest":
+        program.emit(geometry.resize_from_corner, *size, size=size)
+    elif interpolation.startswith("nearest") or program.mode in ("1", "P"):  # Indices cannot be blended.
+        program.emit(geometry.resize, *size, Filter.NEAREST, False, size=size)
+    elif program.mode in ("LA", "RGBA"):
+        program.emit(geometry.resize_with_alpha, *size, Filter[interpolation.upper()], size=size)
+    else:
+        order = vertical_first(program.heights, program.widths, *size)
+        program.emit(geometry.resize, *size, Filter[interpolation.upper()], order, size=size)
+
+
+@dataclass(frozen=True, init=False)
+class Resize(Step):
+    """Resize to (height, width), or so that the short side is `size` and the long at most `max_size`."""
+
+    size: int | Size
+    interpolation: str
+    max_size: int | None
+
+    def __init__(
+        self,
+        size: SizeLike,
+        interpolation: InterpolationLike = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        sides = arguments.sides(size)
+        arguments.require_antialias(antialias)
+        if max_size is not None and (len(sides) == 2 or max_size <= sides[0]):
+            raise ValueError(f"max_size={max_size} needs size to be one smaller number, not {size!r}")
+        self._settle(
+            size=sides if len(sides) == 2 else sides[0],
+            interpolation=arguments.interpolation_name(interpolation),
+            max_size=max_size,
+        )
+
+    def lower(self, program: Program) -> None:
+        emit_resize(program, *self._resized(program.heights, program.widths), self.interpolation)
+
+    def output_size(self, size: Size | None) -> Size | None:
+        if isinstance(self.size, tuple):
+            return self.size
+        if size is None:
+            return None
+        heights, widths = self._resized(np.array(size[0]), np.array(size[1]))
+        return int(heights), int(widths)
+
+    def _resized(self, heights: Array, widths: Array) -> tuple[Array, Array]:
+        if isinstance(self.size, tuple):
+            return np.array(self.size[0]), np.array(self.size[1])
+        short = np.array(self.size)
+        long = self.size * np.maximum(heights, widths) // np.minimum(heights, widths)
+        if self.max_size is not None:
+            short = np.clip(self.max_size * self.size // long, 1, self.size)
+            long = np.minimum(long, self.max_size)
+        upright = widths <= heights
+        return np.where(upright, long, short), np.where(upright, short, long)
+
+
+@dataclass(frozen=True, init=False)
+class CenterCrop(Step):
+    """Take the middle of the image, padding with zeros where the image is too small."""
+
+    size: Size
+
+    def __init__(self, size: SizeLike) -> None:
+        self._settle(size=arguments.height_and_width(size))
+
+    def lower(self, program: Program) -> None:
+        height, width = self.size
+        top, left = self._offset(program.heights - height), self._offset(program.widths - width)
+        emit_crop(program, top, left, height, width)
+
+    def output_size(self, size: Size | None) -> Size:
+        return self.size
+
+    @staticmethod
+    def _offset(spare: Array) -> Array:
+        # torchvision rounds a margin half to even, but puts the odd pixel of padding last.
+        return np.where(spare >= 0, np.rint(spare / 2), np.trunc(spare / 2))
+
+
+@dataclass(frozen=True, init=False)
+class RandomResizedCrop(Step):
+    """Crop a random share of the area (`scale`) at a random width over height (`ratio`), then resize."""
+
+    size: Size
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    interpolation: str
+
+    def __init__(
+        self,
+        size: SizeLike,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: InterpolationLike = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        arguments.require_antialias(antialias)
+        self._settle(
+            size=arguments.height_and_width(size),
+            scale=arguments.bounds("scale", scale),
+            ratio=arguments.bounds("ratio", ratio),
+            interpolation=arguments.interpolation_name(interpolation),
+        )
+        if self.ratio[0] == 0:
+            raise ValueError(f"ratio must be positive, not {ratio!r}")
+
+    def lower(self, program: Program) -> None:
+        emit_crop(program, *self._draw_windows(program))
+        emit_resize(program, *self.size, self.interpolation)
+
+    def output_size(self, size: Size | None) -> Size:
+        return self.size
+
+    def _draw_windows(self, program: Program) -> tuple[Array, Array, Array, Array]:
+        full_height, full_width = program.heights, program.widths
+        uniform = program.draws.uniform("RandomResizedCrop", 2 + 2 * _CROP_TRIES)
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        areas = (full_height * full_width)[:, None] * (least + (most - least) * uniform[:, 2::2])
+        ratios = narrowest * np.exp(math.log(widest / narrowest) * uniform[:, 3::2])
+        heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
+        fits = (
+            (heights > 0) & (heights <= full_height[:, None]) & (widths > 0) & (widths <= full_width[:, None])
+        )
+
+        first = (np.arange(len(fits)), fits.argmax(axis=1))
+        found, height, width = fits[first], heights[first], widths[first]
+        top = np.floor(uniform[:, 0] * (full_height - height + 1))
+        left = np.floor(uniform[:, 1] * (full_width - width + 1))
+        if found.all():
+            return top, left, height, width
+
+        # Where no try fits, take the largest central window whose ratio is allowed.
+        height = np.where(found, height, np.clip(np.rint(full_width / narrowest), 1, full_height))
+        width = np.where(found, width, np.clip(np.rint(full_height * widest), 1, full_width))
+        top = np.where(found, top, (full_height - height) // 2)
+        left = np.where(found, left, (full_width - width) // 2)
+        return top, left, height, width
+
+
+@dataclass(frozen=True, init=False)
+class RandomHorizontalFlip(Step):
+    """Swap left and right with probability `p`."""
+
+    p: float
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._settle(p=arguments.probability(p))
+
+    def lower(self, program: Program) -> None:
+        program.emit(geometry.mirror, where=program.draws.uniform("RandomHorizontalFlip", 1)[:, 0] < self.p)
