@@ -54,5 +54,6 @@ class Compose:
         check_order([leaf if is_fusable(leaf) else None for leaf in leaves])
         stages: list[Transform] = []
         for fusable, run in groupby(leaves, is_fusable):
-            stages += [Plan(cast("Iterable[Step]", run))] if fusable else run
+            members = list(run)
+            stages += [Plan(cast("list[Step]", members))] if fusable else members
         self._stages, self._compiled = stages, leaves

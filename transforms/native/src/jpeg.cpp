@@ -16,19 +16,11 @@ bool is_harmless(int code) {
          code == JWRN_NOT_SEQUENTIAL;
 }
 
-// Whether a scan's data runs, with its restart markers in order, to the end-of-image marker.
-// This finds truncation below a window at a hundredth of the cost of decoding down to it.
-bool reaches_end_of_image(const uint8_t* at, const uint8_t* end) {
-  int restarts = 0;
-  while (end - at >= 2) {
-    at = static_cast<const uint8_t*>(std::memchr(at, 0xFF, end - at - 1));
-    if (!at) break;
-    const int code = *++at;
-    if (code == 0 || code == 0xFF) continue;
-    if (code != JPEG_RST0 + restarts++ % 8) return code == JPEG_EOI;
-  }
-  return false;
-}
+// How libjpeg's entropy decoder begins. The struct is private, so the tests compare every pixel.
+struct EntropyMethods {
+  void (*start_pass)(j_decompress_ptr);
+  boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
+};
 
 // Without all its scans a progressive image is smoothed, differently in each libjpeg release.
 bool lacks_scans(const jpeg_decompress_struct& decoder) {
@@ -75,24 +67,29 @@ JpegSource::JpegSource(const uint8_t* data, size_t size) : end_(data + size) {
   });
   const int components = decoder_.num_components;
   if (decoder_.data_precision != 8 || decoder_.arith_code || components == 2 || components > 4) throw Declined{};
+  if (!decoder_.progressive_mode && decoder_.Se != DCTSIZE2 - 1) throw Declined{};  // Lossless, or malformed.
   decoder_.out_color_space = components == 4 ? JCS_CMYK : JCS_RGB;
 }
 
 void JpegSource::open(Rect window, Buffer& scratch) {
   window_ = window;
-  row_ = scratch.reserve(size_t(width()) * 4);
-  guarded([&] {
-    // A file with several scans is read to its end as decompression starts.
-    if (!jpeg_has_multiple_scans(&decoder_)) ends_cleanly_ = reaches_end_of_image(decoder_.src->next_input_byte, end_);
-    jpeg_start_decompress(&decoder_);
-  });
+  const uint8_t* scan_data = decoder_.src->next_input_byte;
+  const size_t row_bytes = size_t(width()) * 4 + kSlack;
+  row_ = scratch.reserve(row_bytes + ScanReader::scratch_bytes(end_ - scan_data));
+  guarded([&] { jpeg_start_decompress(&decoder_); });
   if (lacks_scans(decoder_)) throw Declined{};
 
   const int right = std::min(width(), std::max(window.left + window.width + kMargin, kNarrowest));
   JDIMENSION left = std::max(0, std::min(window.left - kMargin, right - kNarrowest));
   JDIMENSION columns = right - left;
+  guarded([&] { jpeg_crop_scanline(&decoder_, &left, &columns); });  // Moves `left` to the edge of an MCU.
+  // A file with several scans was read to its end as decompression started.
+  if (!jpeg_has_multiple_scans(&decoder_)) {
+    scan_.reset(new ScanReader);  // make_unique would zero its tables.
+    is_suspect_ = !scan_->prepare(decoder_, scan_data, end_, row_ + row_bytes);
+    if (!is_suspect_) take_over_scan(left, columns);
+  }
   guarded([&] {
-    jpeg_crop_scanline(&decoder_, &left, &columns);  // Moves `left` back to the edge of a block.
     // Skipping leaves the upsampler in a sound state only at the edge of a row of blocks.
     const int block_height = decoder_.max_v_samp_factor * DCTSIZE;
     const int skipped = window.top / block_height * block_height;
@@ -102,9 +99,26 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   while (int(decoder_.output_scanline) < window.top) read_row();
 }
 
+void JpegSource::take_over_scan(size_t left, size_t columns) {
+  const size_t mcu_width = DCTSIZE * (decoder_.num_components == 1 ? 1 : decoder_.max_h_samp_factor);
+  first_mcu_column_ = left / mcu_width;
+  last_mcu_column_ = (left + columns - 1) / mcu_width;
+  decoder_.client_data = this;
+  // libjpeg asks for every MCU in turn, with no blocks for those in the rows that it skips.
+  reinterpret_cast<EntropyMethods*>(decoder_.entropy)->decode_mcu = [](j_decompress_ptr decoder,
+                                                                       JBLOCKROW* blocks) -> boolean {
+    JpegSource& self = *static_cast<JpegSource*>(decoder->client_data);
+    const size_t number = self.next_mcu_++, column = self.next_mcu_column_++;
+    if (self.next_mcu_column_ == decoder->MCUs_per_row) self.next_mcu_column_ = 0;
+    const bool is_wanted = blocks && column >= self.first_mcu_column_ && column <= self.last_mcu_column_;
+    if (is_wanted && !self.scan_->read(number, blocks)) ERREXIT(decoder, JWRN_HIT_MARKER);
+    return TRUE;
+  };
+}
+
 const uint8_t* JpegSource::next_row() {
   read_row();
-  if (!ends_cleanly_ && int(decoder_.output_scanline) == window_.top + window_.height) check_remainder();
+  if (is_suspect_ && int(decoder_.output_scanline) == window_.top + window_.height) check_remainder();
   uint8_t* pixels = row_ + size_t(columns_before_) * decoder_.output_components;
   if (decoder_.output_components == 4) inks_to_rgb(pixels, window_.width);
   return pixels;

@@ -7,6 +7,7 @@
 
 #include <jpeglib.h>
 
+#include "scan.h"
 #include "source.h"
 
 namespace feedline {
@@ -40,13 +41,16 @@ class JpegSource final : public Source {
 
   template <typename Calls>
   void guarded(Calls calls);
+  void take_over_scan(size_t left, size_t columns);
   void read_row();
   void check_remainder();
 
   Errors errors_;
   Decoder decoder_;
   const uint8_t* end_;
-  bool ends_cleanly_ = true;
+  std::unique_ptr<ScanReader> scan_;
+  size_t next_mcu_ = 0, next_mcu_column_ = 0, first_mcu_column_ = 0, last_mcu_column_ = 0;
+  bool is_suspect_ = false;  // Its markers are irregular, so libjpeg reads all of it.
   uint8_t* row_ = nullptr;
   Rect window_{};
   int columns_before_ = 0;  // Decoded, but left of the window.

@@ -1,0 +1,54 @@
+// A JPEG Huffman table, arranged so that one look-up covers a code and the bits that follow it.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+
+#include <jpeglib.h>
+
+namespace feedline {
+
+// One code with its magnitude bits. All zero: none.
+struct Symbol {
+  uint32_t packed;
+
+  unsigned bits() const { return packed & 0xFF; }
+  // How far it moves through the block's 64 coefficients. An end-of-block code moves past them all.
+  unsigned advance() const { return packed >> 8 & 0xFF; }
+  unsigned magnitude_mask() const { return packed >> 16; }
+};
+
+// As many whole AC codes as fit in a look-up, for stepping over coefficients that nobody wants.
+struct Stride {
+  static constexpr unsigned kUnknown = 256, kEndsBlock = 512;  // Flags in advance().
+  uint16_t packed;
+
+  unsigned bits() const { return packed & 63; }
+  unsigned advance() const { return packed >> 6; }
+};
+
+class HuffmanTable {
+ public:
+  static constexpr int kSymbolBits = 10, kStrideBits = 12;
+  // No look-up that succeeds takes more bits than this.
+  static constexpr int kMostQuickBits = 22;
+
+  // libjpeg must have accepted `source` first: that proves that its codes fit their lengths.
+  void build(const JHUFF_TBL& source, bool is_ac);
+
+  // `window` holds the next bits, first bit highest.
+  Symbol quick_symbol(uint64_t window) const { return quick_[window >> (64 - kSymbolBits)]; }
+  Symbol any_symbol(uint64_t window) const;
+  Stride stride(uint64_t window) const { return strides_[(1 << kStrideBits) + (window >> (64 - kStrideBits))]; }
+
+ private:
+  void build_strides();
+
+  Symbol quick_[1 << kSymbolBits];
+  Stride strides_[2 << kStrideBits];  // The table for n bits starts at 1 << n.
+  Symbol symbols_[256];               // In the order of their codes.
+  // By code length: the first code, and its place in `symbols_`.
+  unsigned first_code_[18], first_symbol_[18];
+};
+
+}  // namespace feedline
