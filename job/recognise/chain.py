@@ -76,6 +76,15 @@ def compile_chain(transform: Transform | None, kind: Kind) -> tuple[Pipeline, li
     return Pipeline(Plan(first.steps), _WRAPS[first.kind], tuple(rest)), notes
 
 
+def wants_pillow_images(transform: Transform | None) -> bool:
+    """Whether it starts with a known step that takes Pillow images and refuses arrays."""
+    first = None if transform is None else next(_leaves(transform), None)
+    try:
+        return first is not None and set(_translate(first).kinds) == {Kind.PILLOW}
+    except Unfusable:
+        return False
+
+
 def _leaves(transform: Transform) -> Iterator[Transform]:
     try:
         members = _members(transform)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...sources import ImageFolder
 from ...sources.paths import PathTable
 from ..fused import FusedDataset
-from .chain import compile_chain
+from .chain import compile_chain, wants_pillow_images
 from .dialect import Kind
 from .provenance import Unfusable, class_path, require_own_functions, require_own_methods
 
@@ -40,7 +40,10 @@ def _feedline_folder(dataset: ImageFolder) -> tuple[FusedDataset, list[str]]:
         raise Unfusable("its files or labels have been replaced by another type")
     if labels.dtype != np.int64 or labels.shape != (len(files),):
         raise Unfusable("its labels are not one int64 for each file")
-    pipeline, notes = compile_chain(dataset.image_transform, Kind.ARRAY)
+    kind = Kind.PILLOW if wants_pillow_images(dataset.image_transform) else Kind.ARRAY
+    pipeline, notes = compile_chain(dataset.image_transform, kind)
+    if kind is Kind.PILLOW:
+        notes.append("these steps refuse the dataset's arrays, so they work only when fused")
     return FusedDataset(files, labels.copy(), pipeline), notes
 
 

@@ -42,7 +42,7 @@ def resize(image: Array, height: float, width: float, method: float, vertical_fi
     planes = np.moveaxis(image.reshape(*image.shape[:2], -1), 2, 0)
     if image.dtype != np.uint8:
         planes = planes.astype(np.float32)
-    resized = np.stack([_pillow_resize(plane, height, width, method) for plane in planes], axis=2)
+    resized: Array = np.stack([_pillow_resize(plane, height, width, method) for plane in planes], axis=2)
     if image.dtype.kind in "iu" and image.dtype != np.uint8:
         limits = np.iinfo(image.dtype)
         resized = np.clip(np.rint(resized.astype(np.float64)), limits.min, limits.max)

@@ -44,19 +44,26 @@ void write_out(const Image& in, const Format& format, const Level& level, const 
     throw std::invalid_argument("the kernels made an image of another shape than their steps declared");
   if (!format.table) return void(std::memcpy(out.data, in.data, in.bytes()));
   if (format.item_size == 4 && format.planar)
-    return level.write_planes32(in, static_cast<const uint32_t*>(format.table), static_cast<uint32_t*>(out.data));
+    return level.write_planes32(in, static_cast<const uint32_t*>(format.table),
+                                static_cast<uint32_t*>(out.data));
   switch (format.item_size) {
-    case 1: return write_items<uint8_t>(in, format.table, format.planar, out.data);
-    case 2: return write_items<uint16_t>(in, format.table, format.planar, out.data);
-    case 4: return write_items<uint32_t>(in, format.table, format.planar, out.data);
-    case 8: return write_items<uint64_t>(in, format.table, format.planar, out.data);
-    default: throw std::invalid_argument("a table's items must have 1, 2, 4 or 8 bytes");
+    case 1:
+      return write_items<uint8_t>(in, format.table, format.planar, out.data);
+    case 2:
+      return write_items<uint16_t>(in, format.table, format.planar, out.data);
+    case 4:
+      return write_items<uint32_t>(in, format.table, format.planar, out.data);
+    case 8:
+      return write_items<uint64_t>(in, format.table, format.planar, out.data);
+    default:
+      throw std::invalid_argument("a table's items must have 1, 2, 4 or 8 bytes");
   }
 }
 
 }  // namespace
 
-Batch::Batch(size_t count, const Level& level) : level_(level), slots_(count), files_(std::move(idle_files)) {}
+Batch::Batch(size_t count, const Level& level)
+    : level_(level), slots_(count), files_(std::move(idle_files)) {}
 
 Batch::~Batch() {
   if (files_.capacity() <= kKeptBytes) idle_files = std::move(files_);
@@ -80,7 +87,9 @@ void Batch::read_file(size_t row, const std::string& path) {
   files_size_ += size;
 }
 
-void Batch::set_encoded(size_t row, const uint8_t* data, size_t size) { slots_.at(row) = {data, 0, size, {}, false}; }
+void Batch::set_encoded(size_t row, const uint8_t* data, size_t size) {
+  slots_.at(row) = {data, 0, size, {}, false};
+}
 
 void Batch::set_pixels(size_t row, Image pixels) { slots_.at(row) = {nullptr, 0, 0, pixels, false}; }
 
@@ -103,7 +112,8 @@ std::vector<size_t> Batch::measure(int64_t* sizes, double pixel_limit) {
   return declined;
 }
 
-std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call>& calls, const Format& format,
+std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call>& calls,
+                                                          const Format& format,
                                                           const std::vector<Destination>& outs) {
   std::vector<std::pair<size_t, std::string>> declined;
   for (size_t row = 0; row < size(); ++row) {

@@ -55,7 +55,9 @@ class Batch {
     bool done = false;
   };
 
-  const uint8_t* encoded(const Slot& slot) const { return slot.encoded ? slot.encoded : files_.data() + slot.offset; }
+  const uint8_t* encoded(const Slot& slot) const {
+    return slot.encoded ? slot.encoded : files_.data() + slot.offset;
+  }
 
   const Level& level_;
   std::vector<Slot> slots_;

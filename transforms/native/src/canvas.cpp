@@ -5,7 +5,8 @@ namespace {
 
 template <int kChannels>
 void copy_reversed(const uint8_t* in, uint8_t* out, size_t width) {
-  for (size_t x = 0; x < width; ++x) std::memcpy(out + x * kChannels, in + (width - 1 - x) * kChannels, kChannels);
+  for (size_t x = 0; x < width; ++x)
+    std::memcpy(out + x * kChannels, in + (width - 1 - x) * kChannels, kChannels);
 }
 
 }  // namespace
@@ -16,7 +17,8 @@ void Canvas::crop(Rect window) {
   const bool overlaps = top < bottom && left < right;
   if (overlaps) {
     Rect& shown = resize_ ? resized_window_ : window_;
-    shown = {shown.top + top, shown.left + (mirrored_ ? shown.width - right : left), bottom - top, right - left};
+    shown = {shown.top + top, shown.left + (mirrored_ ? shown.width - right : left), bottom - top,
+             right - left};
     if (shown.height == window.height && shown.width == window.width) return;
   }
   const Image inside = result();

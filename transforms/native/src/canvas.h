@@ -26,7 +26,11 @@ struct Resize {
 class Canvas {
  public:
   Canvas(Source& source, int height, int width, int channels, const Level& level, Workspace& workspace)
-      : level_(level), workspace_(workspace), source_(&source), channels_(channels), window_{0, 0, height, width} {}
+      : level_(level),
+        workspace_(workspace),
+        source_(&source),
+        channels_(channels),
+        window_{0, 0, height, width} {}
 
   int height() const { return visible().height; }
   int width() const { return visible().width; }

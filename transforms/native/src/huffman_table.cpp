@@ -25,7 +25,8 @@ void HuffmanTable::build(const JHUFF_TBL& source, bool is_ac) {
     for (int i = 0; i < source.bits[length]; ++i, ++code, ++index) {
       const Symbol symbol = symbols_[index] = symbol_of(length, source.huffval[index], is_ac);
       const int spare = kSymbolBits - length;
-      if (spare >= 0 && symbol.bits() <= kMostQuickBits) std::fill_n(quick_ + (code << spare), 1 << spare, symbol);
+      if (spare >= 0 && symbol.bits() <= kMostQuickBits)
+        std::fill_n(quick_ + (code << spare), 1 << spare, symbol);
     }
   }
   first_symbol_[17] = index;
@@ -43,7 +44,8 @@ void HuffmanTable::build_strides() {
         if (int(symbol.bits()) - length > kMostQuickBits - kStrideBits) continue;
         const bool ends = symbol.advance() == kEndOfBlock;
         const uint16_t own = uint16_t(symbol.bits() | (ends ? Stride::kEndsBlock : symbol.advance()) << 6);
-        const unsigned code = first_code_[length] + index - first_symbol_[length], span = 1u << (width - length);
+        const unsigned code = first_code_[length] + index - first_symbol_[length],
+                       span = 1u << (width - length);
         Stride* out = strides_ + (1 << width) + code * span;
         const int left = width - int(symbol.bits());
         if (ends || left <= 0) {

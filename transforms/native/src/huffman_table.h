@@ -39,7 +39,9 @@ class HuffmanTable {
   // `window` holds the next bits, first bit highest.
   Symbol quick_symbol(uint64_t window) const { return quick_[window >> (64 - kSymbolBits)]; }
   Symbol any_symbol(uint64_t window) const;
-  Stride stride(uint64_t window) const { return strides_[(1 << kStrideBits) + (window >> (64 - kStrideBits))]; }
+  Stride stride(uint64_t window) const {
+    return strides_[(1 << kStrideBits) + (window >> (64 - kStrideBits))];
+  }
 
  private:
   void build_strides();

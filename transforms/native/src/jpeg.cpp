@@ -9,6 +9,9 @@ namespace {
 constexpr int kMargin = 4;
 // libjpeg changes its upsampling method when a component is under three samples wide.
 constexpr int kNarrowest = 16;
+// libjpeg-turbo writes a vector-aligned row around the cache, and reading it back then costs a
+// fifth of the whole image's time. So the row starts this far off alignment.
+constexpr size_t kSkew = 4;
 
 // Warnings that real photographs give while their pixels are whole. The rest mean made-up pixels.
 bool is_harmless(int code) {
@@ -56,7 +59,9 @@ void JpegSource::guarded(Calls calls) {
 JpegSource::JpegSource(const uint8_t* data, size_t size) : end_(data + size) {
   if (size < 3 || data[0] != 0xFF || data[1] != 0xD8 || data[2] != 0xFF) throw Declined{};
   decoder_.err = jpeg_std_error(&errors_);
-  errors_.error_exit = [](j_common_ptr decoder) { std::longjmp(static_cast<Errors*>(decoder->err)->escape, 1); };
+  errors_.error_exit = [](j_common_ptr decoder) {
+    std::longjmp(static_cast<Errors*>(decoder->err)->escape, 1);
+  };
   errors_.emit_message = [](j_common_ptr decoder, int level) {
     if (level < 0 && !is_harmless(decoder->err->msg_code)) decoder->err->error_exit(decoder);
   };
@@ -66,7 +71,8 @@ JpegSource::JpegSource(const uint8_t* data, size_t size) : end_(data + size) {
     jpeg_read_header(&decoder_, TRUE);
   });
   const int components = decoder_.num_components;
-  if (decoder_.data_precision != 8 || decoder_.arith_code || components == 2 || components > 4) throw Declined{};
+  if (decoder_.data_precision != 8 || decoder_.arith_code || components == 2 || components > 4)
+    throw Declined{};
   if (!decoder_.progressive_mode && decoder_.Se != DCTSIZE2 - 1) throw Declined{};  // Lossless, or malformed.
   decoder_.out_color_space = components == 4 ? JCS_CMYK : JCS_RGB;
 }
@@ -75,7 +81,7 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   window_ = window;
   const uint8_t* scan_data = decoder_.src->next_input_byte;
   const size_t row_bytes = size_t(width()) * 4 + kSlack;
-  row_ = scratch.reserve(row_bytes + ScanReader::scratch_bytes(end_ - scan_data));
+  row_ = scratch.reserve(row_bytes + ScanReader::scratch_bytes(end_ - scan_data) + kSkew) + kSkew;
   guarded([&] { jpeg_start_decompress(&decoder_); });
   if (lacks_scans(decoder_)) throw Declined{};
 

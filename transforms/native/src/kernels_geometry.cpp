@@ -10,7 +10,8 @@ namespace {
 constexpr double kLongestSide = 1 << 28;
 
 int coordinate(double value, double least = -kLongestSide) {
-  if (!(value >= least && value <= kLongestSide)) throw std::invalid_argument("an image side is out of range");
+  if (!(value >= least && value <= kLongestSide))
+    throw std::invalid_argument("an image side is out of range");
   return int(value);
 }
 

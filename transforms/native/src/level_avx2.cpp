@@ -58,8 +58,9 @@ AVX2 void pack_taps(const Taps& taps, int channels, Buffer& packed) {
     at += sizeof(Group);
     for (int tap = 0; tap < taps.count; tap += 2)
       for (int i = 0; i < 4; ++i, at += 32)
-        _mm256_store_si256(reinterpret_cast<__m256i*>(at),
-                           _mm256_blend_epi32(weight_pair(weights[i] + tap), weight_pair(weights[i + 4] + tap), 0xF0));
+        _mm256_store_si256(
+            reinterpret_cast<__m256i*>(at),
+            _mm256_blend_epi32(weight_pair(weights[i] + tap), weight_pair(weights[i + 4] + tap), 0xF0));
   }
 }
 
@@ -67,12 +68,12 @@ AVX2 void pack_taps(const Taps& taps, int channels, Buffer& packed) {
 template <int kCount>
 AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const uint8_t* packed) {
   // Two neighbouring pixels as 16-bit pairs, ready for multiply-add: r0 r1 g0 g1 b0 b1 0 0.
-  const __m256i near = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
-  const __m256i far = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
-  const __m256i drop_fourth = _mm256_broadcastsi128_si256(
-      _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
+  const __m256i near =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
+  const __m256i far =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
+  const __m256i drop_fourth =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
   const __m256i shift = _mm256_set1_epi32(taps.shift), half = _mm256_set1_epi32(1 << (taps.shift - 1));
   const int count = kCount ? kCount : taps.count;
 
@@ -84,9 +85,11 @@ AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const 
       const bool two_pairs = tap + 2 < count;
       for (int i = 0; i < 4; ++i) {
         const __m256i pixels = load_halves(in + offsets[i] + tap * 3, in + offsets[i + 4] + tap * 3);
-        sums[i] = _mm256_add_epi32(sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near), load(packed + 32 * i)));
+        sums[i] = _mm256_add_epi32(
+            sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near), load(packed + 32 * i)));
         if (two_pairs)
-          sums[i] = _mm256_add_epi32(sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far), load(packed + 128 + 32 * i)));
+          sums[i] = _mm256_add_epi32(
+              sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far), load(packed + 128 + 32 * i)));
       }
       packed += two_pairs ? 256 : 128;
     }
@@ -100,11 +103,16 @@ void resample_row(const uint8_t* in, uint8_t* out, int channels, const Taps& tap
   if (!suits(taps, channels)) return kPortable.resample_row(in, out, channels, taps, packed);
   const uint8_t* groups = aligned(packed.data());
   switch (taps.count) {
-    case 2: return resample_rgb<2>(in, out, taps, groups);
-    case 4: return resample_rgb<4>(in, out, taps, groups);
-    case 6: return resample_rgb<6>(in, out, taps, groups);
-    case 8: return resample_rgb<8>(in, out, taps, groups);
-    default: return resample_rgb<0>(in, out, taps, groups);
+    case 2:
+      return resample_rgb<2>(in, out, taps, groups);
+    case 4:
+      return resample_rgb<4>(in, out, taps, groups);
+    case 6:
+      return resample_rgb<6>(in, out, taps, groups);
+    case 8:
+      return resample_rgb<8>(in, out, taps, groups);
+    default:
+      return resample_rgb<0>(in, out, taps, groups);
   }
 }
 
@@ -135,32 +143,40 @@ AVX2 void blend(const Image& in, uint8_t* __restrict out, const Taps& taps, int 
 
 void blend_rows(const Image& in, uint8_t* out, const Taps& taps, int y) {
   switch (taps.used[y]) {
-    case 2: return blend<2>(in, out, taps, y);
-    case 3: return blend<3>(in, out, taps, y);
-    case 4: return blend<4>(in, out, taps, y);
-    default: return blend<0>(in, out, taps, y);
+    case 2:
+      return blend<2>(in, out, taps, y);
+    case 3:
+      return blend<3>(in, out, taps, y);
+    case 4:
+      return blend<4>(in, out, taps, y);
+    default:
+      return blend<0>(in, out, taps, y);
   }
 }
 
-// Another process reads the batch, much later, so it is written around the cache.
-AVX2 void write_planes32(const Image& in, const uint32_t* table, uint32_t* out) {
+// The result is read much later, so it is written around the cache. One plane at a time is nearly
+// three times as fast as all at once, and plain loads beat a gather.
+template <size_t kChannels>
+AVX2 void stream_planes(const Image& in, const uint32_t* table, uint32_t* out) {
   const size_t pixels = in.pixel_count();
-  if (in.channels != 3 || pixels % 16 || reinterpret_cast<uintptr_t>(out) % 64) return write_planes(in, table, out);
-  // The high half is loaded 8 bytes on, not 12, so that no load passes the eighth pixel.
-  const __m256i reds = _mm256_setr_epi32(0, 3, 6, 9, 4, 7, 10, 13), zeros = _mm256_set1_epi32(int(0x80808000));
-  for (size_t i = 0; i < pixels; i += 16) {
-    const uint8_t* rgb = in.data + i * 3;
-    const __m256i eights[2] = {load_halves(rgb, rgb + 8), load_halves(rgb + 24, rgb + 32)};
-    for (int channel = 0; channel < 3; ++channel) {
-      const __m256i pick = _mm256_or_si256(_mm256_add_epi32(reds, _mm256_set1_epi32(channel)), zeros);
-      for (int eight = 0; eight < 2; ++eight) {
-        const __m256i values = _mm256_i32gather_epi32(reinterpret_cast<const int*>(table + 256 * channel),
-                                                      _mm256_shuffle_epi8(eights[eight], pick), 4);
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(out + channel * pixels + i + 8 * eight), values);
-      }
-    }
+  for (size_t channel = 0; channel < kChannels; ++channel, table += 256, out += pixels) {
+    const uint8_t* values = in.data + channel;
+    const auto item = [=](size_t i) { return int(table[values[i * kChannels]]); };
+    size_t i = 0;
+    for (; i < pixels && reinterpret_cast<uintptr_t>(out + i) % 32; ++i) out[i] = item(i);
+    for (; i + 8 <= pixels; i += 8)
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(out + i),
+                          _mm256_setr_epi32(item(i), item(i + 1), item(i + 2), item(i + 3), item(i + 4),
+                                            item(i + 5), item(i + 6), item(i + 7)));
+    for (; i < pixels; ++i) out[i] = item(i);
   }
   _mm_sfence();
+}
+
+void write_planes32(const Image& in, const uint32_t* table, uint32_t* out) {
+  constexpr size_t kFewestStreamed = 4096;  // Small planes would be mostly partial cache lines.
+  if (in.pixel_count() < kFewestStreamed) return write_planes(in, table, out);
+  in.channels == 3 ? stream_planes<3>(in, table, out) : stream_planes<1>(in, table, out);
 }
 
 const Level kAvx2 = {"avx2", pack_taps, resample_row, blend_rows, write_planes32};

@@ -36,8 +36,10 @@ class PythonBatch {
  public:
   PythonBatch(size_t count, const std::string& level) : batch_(count, level_named(level)) {}
 
-  void read_files(Array<const uint8_t, 1> blob, Array<const int64_t, 1> starts, Array<const int64_t, 1> ends) {
-    require(starts.size() == batch_.size() && ends.size() == batch_.size(), "expected one path for each image");
+  void read_files(Array<const uint8_t, 1> blob, Array<const int64_t, 1> starts,
+                  Array<const int64_t, 1> ends) {
+    require(starts.size() == batch_.size() && ends.size() == batch_.size(),
+            "expected one path for each image");
     const char* text = reinterpret_cast<const char*>(blob.data());
     const nb::gil_scoped_release unlocked;
     for (size_t row = 0; row < batch_.size(); ++row) {

@@ -19,7 +19,8 @@ class ScanReader {
 
   // Call once decompression has started. False unless the data runs, with just the restart markers
   // that it should have, to the end-of-image marker: so truncation shows even below a window.
-  bool prepare(const jpeg_decompress_struct& decoder, const uint8_t* data, const uint8_t* end, uint8_t* scratch);
+  bool prepare(const jpeg_decompress_struct& decoder, const uint8_t* data, const uint8_t* end,
+               uint8_t* scratch);
 
   // Fills the zeroed `blocks` of MCU `number`, which must grow from call to call. False: damaged data.
   bool read(size_t number, JBLOCKROW* blocks);
@@ -42,6 +43,8 @@ class ScanReader {
   };
 
   bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out);
+  bool read_mcu(size_t number, JBLOCKROW* blocks);
+  bool read_mcu_with_bmi2(size_t number, JBLOCKROW* blocks);
   void start_segment(size_t segment);
   Symbol rare_symbol(Bits& bits, const HuffmanTable& table);
   unsigned read_dc(Bits& bits, const Block& block);
@@ -52,7 +55,7 @@ class ScanReader {
   HuffmanTable dc_tables_[NUM_HUFF_TBLS], ac_tables_[NUM_HUFF_TBLS];
   Block blocks_[D_MAX_BLOCKS_IN_MCU];
   int block_count_;
-  size_t segment_mcus_;                  // Segments lie between restart markers.
+  size_t segment_mcus_;                   // Segments lie between restart markers.
   std::vector<const uint8_t*> segments_;  // Where each starts, and where the last ends.
 
   Bits bits_;

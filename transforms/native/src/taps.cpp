@@ -64,7 +64,8 @@ void Taps::compute_filtered(Filter filter, double scale, int old_size, int from)
     const double offset = first[output] + 0.5 - (from + output + 0.5) * scale;
     double* row = &exact_[size_t(output) * count];
     double total = 0;
-    for (int tap = 0; tap < used[output]; ++tap) total += row[tap] = response(filter, (offset + tap) * squeeze);
+    for (int tap = 0; tap < used[output]; ++tap)
+      total += row[tap] = response(filter, (offset + tap) * squeeze);
     const double share = 1.0 / total;
     for (int tap = 0; tap < used[output]; ++tap) largest = std::max(largest, row[tap] *= share);
   }

@@ -10,8 +10,8 @@ enum class Filter { kNearest = 0, kBilinear = 1, kBicubic = 2 };
 
 struct Taps {
   int outputs = 0;
-  int count = 0;  // Weights for each output: even, and padded with zeros.
-  int shift = 0;  // The weights of an output add up to 1 << shift.
+  int count = 0;                 // Weights for each output: even, and padded with zeros.
+  int shift = 0;                 // The weights of an output add up to 1 << shift.
   int begin = 0, end = 0;        // The inputs that any output uses.
   std::vector<int32_t> first;    // Each output's first input, counted from `begin`.
   std::vector<int32_t> used;     // How many of its weights are not padding.

@@ -1,0 +1,97 @@
+"""Generated images and files, and the tolerance that fused steps are held to."""
+
+import io
+import struct
+
+import numpy as np
+from PIL import Image
+
+# For each sampling: the Pillow setting with as many blocks to an MCU, and luma's blocks across and down.
+SAMPLINGS = {
+    "4:4:4": (0, 1, 1),
+    "4:2:2": (1, 2, 1),
+    "4:2:0": (2, 2, 2),
+    "4:4:0": (1, 1, 2),
+    "4:1:1": (2, 4, 1),
+}
+
+
+def noise(height, width, channels=3, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (height, width, channels), dtype=np.uint8)
+
+
+def scene(height, width, seed=0):
+    """Gradients, hard edges and noise, so that a JPEG of it has both empty and full blocks."""
+    rows, columns = np.mgrid[:height, :width]
+    image = np.stack([rows * 3 + seed, columns * 2, (rows // 5 + columns // 7) % 2 * 255], 2).astype(np.uint8)
+    noisy = (rows // 16 + columns // 24) % 3 == 0
+    image[noisy] = noise(height, width, seed=seed)[noisy]
+    return image
+
+
+def encode(image, file_format="JPEG", **options):
+    buffer = io.BytesIO()
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(buffer, file_format, **options)
+    return buffer.getvalue()
+
+
+def jpeg(height, width, sampling="4:2:0", **options):
+    if sampling == "grey":
+        return encode(scene(height, width)[..., 0], **options)
+    if sampling == "grey 2x2":
+        return encode(scene(height, width)[..., 0], subsampling=2, **options)
+    setting, across, down = SAMPLINGS[sampling]
+    if sampling not in ("4:4:0", "4:1:1"):
+        return encode(scene(height, width), subsampling=setting, **options)
+    # Pillow cannot write these, so relabel a file with the same number of blocks.
+    mcus_down, mcus_across = -(-height // (8 * down)), -(-width // (8 * across))
+    progressive = options.get("progressive")
+    if progressive:  # Its luma scans hold no padding blocks.
+        height, width = mcus_down * 8 * down - 3, mcus_across * 8 * across - 3
+    data = bytearray(encode(scene(mcus_down * 8 * setting, mcus_across * 16), subsampling=setting, **options))
+    frame = data.index(b"\xff\xc2\x00\x11" if progressive else b"\xff\xc0\x00\x11")
+    struct.pack_into(">HH", data, frame + 5, height, width)
+    data[frame + 11] = across << 4 | down
+    return bytes(data)
+
+
+def pillow_pixels(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def odd_files():
+    """Sound files that trip decoders, by name."""
+    colour = Image.fromarray(scene(40, 56))
+    cmyk = encode(Image.frombytes("CMYK", (56, 40), noise(40, 56, 4).tobytes()))
+    ycck = bytearray(cmyk)
+    ycck[ycck.index(b"Adobe") + 11] = 2
+    rotated = Image.Exif()
+    rotated[0x0112] = 6
+    plain = encode(colour)
+    tables = plain.index(b"\xff\xc4")
+    return {
+        "cmyk": cmyk,
+        "ycck": bytes(ycck),
+        "grey": encode(colour.convert("L")),
+        "rgb colour space": encode(colour, keep_rgb=True),
+        "progressive": encode(colour, progressive=True),
+        "exif rotation": encode(colour, exif=rotated),
+        "trailing bytes": plain + b"\xff\x00 trailer",
+        "padded end marker": plain[:-2] + b"\xff\xff\xff\xd9",
+        "comment after the scan": plain[:-2] + b"\xff\xfe\x00\x04hi\xff\xd9",
+        "bytes between segments": plain[:tables] + b"\0\0\0" + plain[tables:],
+        "no huffman tables": plain[:tables] + plain[plain.index(b"\xff\xda") :],
+        "png": encode(colour, "PNG"),
+        "palette": encode(colour.quantize(16), "PNG", transparency=3),
+        "alpha": encode(noise(40, 56, 4), "PNG"),
+        "one bit": encode(colour.convert("1"), "PNG"),
+        "webp": encode(colour, "WEBP"),
+    }
+
+
+def assert_within_tolerance(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    error = np.abs(actual.astype(int) - expected)
+    assert error.max() <= 2
+    assert error.mean() < 0.3
