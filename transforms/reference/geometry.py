@@ -36,7 +36,8 @@ def resize(image: Array, height: float, width: float, method: float, vertical_fi
             _pillow_resize(np.arange(old, dtype=np.int32)[None], 1, new, method)[0]
             for old, new in zip(image.shape, (height, width), strict=False)
         )
-        return image.take(rows, axis=0).take(columns, axis=1)
+        picked: Array = image.take(rows, axis=0).take(columns, axis=1)
+        return picked
     if image.dtype == np.uint8 and image.shape[2:] == (3,):
         return _pillow_resize(image, height, width, method)
     planes = np.moveaxis(image.reshape(*image.shape[:2], -1), 2, 0)
