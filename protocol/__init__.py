@@ -1,0 +1,1 @@
+"""What travels between trainers, dispatchers, pools and workers, and how."""

@@ -1,0 +1,96 @@
+"""Messages, each with at most one file descriptor, over a Unix stream socket."""
+
+from __future__ import annotations
+
+import array
+import os
+import socket
+import struct
+from collections import deque
+
+from . import wire
+from .messages import Message
+
+_HEADER = struct.Struct("<I?")  # The message's length, and whether a descriptor belongs to it.
+_READ_BYTES = 1 << 16
+_MAX_DESCRIPTORS = 16
+
+Received = tuple[Message, int | None]
+
+
+class Channel:
+    """Works on a blocking socket, or on a non-blocking one whose owner calls `flush` when it can."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
+        self._unread = bytearray()
+        self._descriptors: deque[int] = deque()
+        self._unsent: deque[tuple[memoryview, int | None]] = deque()
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: Message, descriptor: int | None = None) -> bool:
+        """Return whether everything has left. The caller keeps its `descriptor`."""
+        body = wire.encode(message)
+        data = memoryview(_HEADER.pack(len(body), descriptor is not None) + body)
+        self._unsent.append((data, None if descriptor is None else os.dup(descriptor)))
+        return self.flush()
+
+    def flush(self) -> bool:
+        while self._unsent:
+            data, descriptor = self._unsent[0]
+            try:
+                if descriptor is None:
+                    sent = self.socket.send(data)
+                else:
+                    sent = socket.send_fds(self.socket, [data], [descriptor])
+                    os.close(descriptor)
+            except BlockingIOError:
+                return False
+            if sent == len(data):
+                self._unsent.popleft()
+            else:
+                self._unsent[0] = (data[sent:], None)
+        return True
+
+    def receive(self) -> list[Received]:
+        """Read once and return the messages that are now whole. The caller owns their descriptors."""
+        descriptors = array.array("i")
+        try:
+            data, ancillary, flags, _ = self.socket.recvmsg(
+                _READ_BYTES, socket.CMSG_SPACE(_MAX_DESCRIPTORS * descriptors.itemsize)
+            )
+        except BlockingIOError:
+            return []
+        for _, _, payload in ancillary:
+            descriptors.frombytes(payload)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._descriptors.extend(descriptors)
+        if flags and flags & socket.MSG_CTRUNC:
+            raise OSError("too many open files to receive shared memory: raise `ulimit -n`")
+        if not data:
+            raise ConnectionResetError("the peer closed the connection")
+        self._unread += data
+        return self._parse()
+
+    def _parse(self) -> list[Received]:
+        received: list[Received] = []
+        while len(self._unread) >= _HEADER.size:
+            length, has_descriptor = _HEADER.unpack_from(self._unread)
+            end = _HEADER.size + length
+            if len(self._unread) < end:
+                break
+            message = wire.decode(self._unread[_HEADER.size : end])
+            del self._unread[:end]
+            received.append((message, self._descriptors.popleft() if has_descriptor else None))
+        return received
+
+    def close(self) -> None:
+        self.socket.close()
+        for descriptor in [*self._descriptors, *(unsent for _, unsent in self._unsent)]:
+            if descriptor is not None:
+                os.close(descriptor)
+        self._descriptors.clear()
+        self._unsent.clear()

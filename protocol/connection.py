@@ -1,0 +1,152 @@
+"""The dialling end of an encrypted ZeroMQ connection, which says why when it fails."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from . import wire
+from .errors import AuthenticationError, ServiceError, UnreachableError, VersionError
+from .keys import Key
+from .messages import Message, Refused
+
+ANSWER_TIMEOUT_S = 6.0
+DISPATCHER_SILENCE_S = 15.0  # It pings every second.
+_KERNEL_TIMEOUT_S = 20
+_GOODBYE_MS = 200
+_HANDSHAKE_FAILURES = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+Socket = zmq.Socket[bytes]
+Context = zmq.Context[Socket]
+Frames = list[memoryview]
+
+
+def new_socket(context: Context, kind: int, endpoint: str) -> Socket:
+    socket = context.socket(kind)
+    socket.linger = 0
+    socket.ipv6 = "[" in endpoint
+    # Credits bound the queues. A high-water mark would drop messages or block.
+    socket.sndhwm = socket.rcvhwm = 0
+    # The kernel notices a vanished machine. ZeroMQ's heartbeats would drop a paused trainer too.
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _KERNEL_TIMEOUT_S // 4
+    socket.tcp_maxrt = _KERNEL_TIMEOUT_S * 1000
+    return socket
+
+
+def send_frames(socket: Socket, message: Message, frames: Iterable[bytes]) -> None:
+    # Built first: a failure between frames would glue them to the next message.
+    *leading, last = wire.encode(message), *frames
+    for frame in leading:
+        socket.send(frame, zmq.SNDMORE, copy=False)
+    socket.send(last, copy=False)
+
+
+def receive_frames(socket: Socket) -> Frames | None:
+    try:
+        frame = socket.recv(zmq.NOBLOCK, copy=False)
+    except zmq.Again:
+        return None
+    frames = [frame.buffer]
+    while frame.more:
+        frame = socket.recv(copy=False)
+        frames.append(frame.buffer)
+    return frames
+
+
+class Connection:
+    """One connection, never resumed: the far side forgets a peer that drops, so the owner starts anew."""
+
+    def __init__(
+        self, context: Context, endpoint: str, key: Key, *, timeout_s: float = ANSWER_TIMEOUT_S
+    ) -> None:
+        self.endpoint = endpoint
+        self.heard_at: float | None = None
+        self._key = key
+        self._timeout_s = timeout_s
+        self._began = time.monotonic()
+        self._accepted = False
+        self._secured = False
+        self.socket = new_socket(context, zmq.DEALER, endpoint)
+        self.socket.curve_secretkey = key.curve_secret
+        self.socket.curve_publickey = self.socket.curve_serverkey = key.curve_public
+        self.socket.reconnect_ivl = 10
+        self.socket.reconnect_ivl_max = 20 if endpoint.startswith("ipc") else 250
+        self.monitor = self.socket.get_monitor_socket(
+            zmq.EVENT_CONNECTED
+            | zmq.EVENT_HANDSHAKE_SUCCEEDED
+            | zmq.EVENT_DISCONNECTED
+            | _HANDSHAKE_FAILURES,
+            addr=f"inproc://monitor-{id(self)}-{time.monotonic_ns()}",
+        )
+        try:
+            self.socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            self.close()
+            raise UnreachableError(f"cannot connect to {endpoint}: {error}") from error
+
+    def send(self, message: Message, frames: Iterable[bytes] = ()) -> None:
+        send_frames(self.socket, message, frames)
+
+    def receive(self) -> tuple[Message, Frames] | None:
+        frames = receive_frames(self.socket)
+        if frames is None:
+            return None
+        self.heard_at = time.monotonic()
+        try:
+            message = wire.decode(frames[0])
+        except VersionError as error:
+            raise VersionError(f"cannot use the Feedline server at {self.endpoint}: {error}") from None
+        if isinstance(message, Refused):
+            raise ServiceError(f"the Feedline server at {self.endpoint} refused: {message.reason}")
+        return message, frames[1:]
+
+    def check(self, silence_s: float | None = None) -> None:
+        """Raise if the connection failed or dropped, or if the far side is silent for too long."""
+        while self.monitor.poll(0):
+            event = parse_monitor_message(self.monitor.recv_multipart())["event"]
+            if event == zmq.EVENT_CONNECTED:
+                self._accepted = True
+            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._secured = True
+            elif self._secured:
+                raise UnreachableError(f"the connection to {self.endpoint} was lost")
+            else:
+                raise AuthenticationError(
+                    self._key.missing
+                    or f"the server at {self.endpoint} did not accept the key from {self._key.origin}. "
+                    "Use a copy of the key file that `feedline serve` names when it starts, "
+                    "and check that the port is Feedline's"
+                )
+        limit_s = self._timeout_s if self.heard_at is None else silence_s
+        waited_s = time.monotonic() - (self.heard_at or self._began)
+        if limit_s is None or waited_s < limit_s or self.socket.poll(0):
+            return
+        if self._accepted:
+            raise UnreachableError(
+                f"{self.endpoint} took the connection but has not answered for {limit_s:.0f} s: "
+                "it is frozen, or not a Feedline server"
+            )
+        raise UnreachableError(
+            f"no Feedline server at {self.endpoint}: start one with `feedline serve`, or check the address"
+        )
+
+    def ask(self, question: Message) -> Message:
+        """Send the first message and wait for its answer."""
+        self.send(question)
+        while (answer := self.receive()) is None:
+            self.check()
+            self.socket.poll(50)
+        return answer[0]
+
+    def close(self, *, flush: bool = False) -> None:
+        self.socket.disable_monitor()
+        self.monitor.close(0)
+        self.socket.close(_GOODBYE_MS if flush and self._secured else 0)

@@ -1,0 +1,261 @@
+"""Every message of the wire protocol. Changing one means raising `wire.VERSION`.
+
+A *session* is one loader's connection. A *run* is a stretch of its work done by one set of worker
+processes: an epoch, or all epochs with persistent workers. A *lane* is a logical worker, bound to
+one process. A *slot* is a piece of shared memory that holds one batch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from typing_extensions import dataclass_transform
+
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    """Subclasses are frozen dataclasses, known on the wire by their names."""
+
+    types: ClassVar[dict[str, type[Message]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Message.types[cls.__name__] = dataclass(frozen=True)(cls)
+
+
+# Any connection
+
+
+class Ping(Message):
+    pass
+
+
+class Goodbye(Message):
+    pass
+
+
+class Refused(Message):
+    reason: str
+
+
+# Trainer and dispatcher
+
+
+class Hello(Message):
+    session: str
+    name: str
+
+
+class PoolInfo(Message):
+    id: str
+    name: str
+    workers: int
+    local_path: bytes
+    host: str  # Empty when it is the dispatcher's, by whatever name the trainer knows that.
+    port: int  # 0 when the pool has no TCP socket.
+
+
+class Pools(Message):
+    """The answer to `Hello`, repeated whenever a pool joins or leaves."""
+
+    pools: tuple[PoolInfo, ...]
+
+
+class Reach(Message):
+    """The pools that this trainer is attached to. Only they are given its tasks."""
+
+    pools: tuple[str, ...]
+
+
+class Open(Message):
+    run: str
+    session: str
+    digest: str  # Of the job's bytes, which a pool fetches from the trainer when it lacks them.
+    family: str  # Jobs of one family may share a process that has imported their libraries.
+    python: str
+    base_seed: int
+    max_workers: int | None  # None: as many as each pool has.
+
+
+class Task(Message):
+    run: str
+    number: int
+    lane: int | None
+    order: bytes  # Pickled, so opaque to the dispatcher and the pool.
+
+
+class Close(Message):
+    run: str
+
+
+class Abandoned(Message):
+    """A task, or with no number the whole run, will never be answered."""
+
+    run: str
+    number: int | None
+    reason: str
+
+
+# Pool and dispatcher
+
+
+class Register(Message):
+    pool: PoolInfo
+
+
+class Lease(Message):
+    id: int
+    task: Task
+
+
+class Done(Message):
+    lease: int
+
+
+class Lost(Message):
+    """The process that held the lease died."""
+
+    lease: int
+    reason: str
+
+
+# Trainer and pool
+
+
+class Attach(Message):
+    session: str
+
+
+class Attached(Message):
+    pool: str
+
+
+class NeedJob(Message):
+    digest: str
+
+
+class JobBytes(Message):
+    """The bytes follow as a descriptor or as frames."""
+
+    digest: str
+
+
+class Working(Message):
+    """A worker of this run is up, so a timeout no longer has to allow for start-up."""
+
+    run: str
+
+
+class Encoded(Message):
+    """A pickle whose large buffers lie outside it, in a slot or in frames."""
+
+    pickle: bytes  # Empty when it is large itself: then it is the last buffer.
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @property
+    def extent(self) -> int:
+        return max(map(sum, zip(self.offsets, self.sizes, strict=True)), default=0)
+
+
+class Result(Message):
+    kind: str  # One of the four below.
+    value: Encoded
+
+
+VALUE = "value"  # A batch, as it is to be yielded.
+ARRAYS = "arrays"  # A fused batch: NumPy arrays that the trainer turns into its framework's type.
+ERROR = "error"
+END = "end"  # The lane's stream is exhausted.
+
+
+class Batch(Message):
+    run: str
+    number: int
+    result: Result
+    slot: int | None  # Set when a descriptor comes with it; the trainer then owes a `Release`.
+
+
+class Release(Message):
+    slot: int
+    reusable: bool
+
+
+class Forget(Message):
+    """The slot is gone: unmap it."""
+
+    slot: int
+
+
+# Pool and worker
+
+
+class Preload(Message):
+    """Import the libraries of the job whose descriptor comes with this."""
+
+
+class Load(Message):
+    """Unpickle the job whose descriptor comes with this."""
+
+
+class Loaded(Message):
+    forkable: bool
+
+
+class Fork(Message):
+    """Start a child that takes its commands from the socket that comes with this."""
+
+
+class Started(Message):
+    pid: int
+
+
+class Reap(Message):
+    pid: int
+
+
+class Exited(Message):
+    pid: int
+    code: int
+
+
+class Begin(Message):
+    worker: int
+    workers: int
+    base_seed: int
+    local: bool  # Whether batches reach the trainer by shared memory.
+
+
+class Begun(Message):
+    pass
+
+
+class Work(Message):
+    order: bytes
+    slot: int
+
+
+# `feedline status` and dispatcher
+
+
+class StatusRequest(Message):
+    pass
+
+
+class PoolStatus(Message):
+    name: str
+    workers: int
+    leased: int
+    batches: int
+
+
+class TrainerStatus(Message):
+    name: str
+    queued: int
+    leased: int
+    batches: int
+
+
+class Status(Message):
+    pools: tuple[PoolStatus, ...]
+    trainers: tuple[TrainerStatus, ...]

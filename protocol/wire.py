@@ -1,0 +1,71 @@
+"""Messages as msgpack: `[version, name, [fields]]`, with every field's type checked on arrival.
+
+The version comes first in every release, so that any two can tell that they differ.
+"""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from .errors import MalformedMessageError, VersionError
+from .messages import Message
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 256 << 20
+
+_Reader = Callable[[Any], Any]
+
+
+def encode(message: Message) -> bytes:
+    packed: bytes = msgpack.packb((VERSION, type(message).__name__, message), default=_fields)
+    return packed
+
+
+def decode(data: bytes | bytearray | memoryview) -> Message:
+    try:
+        version, *rest = msgpack.unpackb(data, use_list=False)
+        if _reader(int)(version) == VERSION:
+            name, fields = rest
+            kind: Any = Message.types[name]
+            message: Message = _reader(kind)(fields)
+            return message
+    except Exception as error:  # msgpack raises many types.
+        raise MalformedMessageError(f"not a Feedline message ({error!r:.200})") from error
+    raise VersionError(
+        f"version mismatch: it speaks Feedline protocol {version} and this side speaks {VERSION}. "
+        "Install the same Feedline release on both"
+    )
+
+
+def _fields(message: object) -> tuple[Any, ...]:
+    if not isinstance(message, Message):
+        raise TypeError(f"a message cannot hold a {type(message).__name__}")
+    return tuple(vars(message).values())
+
+
+@functools.cache
+def _reader(kind: Any) -> _Reader:
+    """A function that checks an unpacked value against the annotation `kind`, and builds it."""
+    arguments = typing.get_args(kind)
+    if typing.get_origin(kind) is tuple:
+        read_item, read_tuple = _reader(arguments[0]), _reader(tuple)
+        return lambda items: tuple(map(read_item, read_tuple(items)))
+    if type(None) in arguments:
+        read_present = _reader(arguments[0])
+        return lambda value: None if value is None else read_present(value)
+    if issubclass(kind, Message):
+        hints = typing.get_type_hints(kind)
+        readers = [_reader(hint) for name, hint in hints.items() if name != "types"]
+        return lambda fields: kind(*[read(field) for read, field in zip(readers, fields, strict=True)])
+
+    def read_plain(value: Any) -> Any:
+        if type(value) is not kind:
+            raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
+        return value
+
+    return read_plain
