@@ -1,0 +1,1 @@
+"""The dispatcher, pools and worker processes."""

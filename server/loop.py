@@ -1,0 +1,118 @@
+"""Sockets and timers on the asyncio loop, as plain callbacks."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+
+import zmq
+
+from ..protocol.channel import Channel
+from ..protocol.connection import Socket
+from ..protocol.errors import MalformedMessageError, VersionError
+from ..protocol.messages import Message
+
+log = logging.getLogger("feedline.server")
+
+_MESSAGES_PER_TURN = 256
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # Arithmetic on pyzmq's enums is slow.
+
+
+class SocketWatcher:
+    """Calls `read_one` for as long as a ZeroMQ socket has messages."""
+
+    def __init__(self, watched: Socket, read_one: Callable[[], None]) -> None:
+        self._socket = watched
+        self._read_one = read_one
+        self._loop = asyncio.get_running_loop()
+        self._descriptor = watched.fileno()
+        self._due = False
+        self._loop.add_reader(self._descriptor, self._drain)
+        self.recheck()
+
+    def recheck(self) -> None:
+        """Call after a send, which can swallow the edge that the descriptor would have signalled."""
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._drain)
+
+    def _drain(self) -> None:
+        self._due = True
+        for _ in range(_MESSAGES_PER_TURN):
+            if self._socket.closed or not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+                self._due = False
+                return
+            self._read_one()
+        self._loop.call_soon(self._drain)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._descriptor)
+
+
+class AsyncChannel:
+    """A channel that never blocks. `on_lost` is called once, unless `close` comes first."""
+
+    def __init__(
+        self,
+        connected: socket.socket,
+        on_message: Callable[[Message, int | None], None],
+        on_lost: Callable[[], None],
+    ) -> None:
+        connected.setblocking(False)
+        self._channel = Channel(connected)
+        self._descriptor = connected.fileno()
+        self._on_message = on_message
+        self._on_lost = on_lost
+        self._loop = asyncio.get_running_loop()
+        self.closed = False
+        self._loop.add_reader(self._descriptor, self._read)
+
+    def send(self, message: Message, descriptor: int | None = None) -> None:
+        try:
+            if not self.closed and not self._channel.send(message, descriptor):
+                self._loop.add_writer(self._descriptor, self._write)
+        except ConnectionError:
+            pass  # The reader reports it, after whatever the peer still said.
+
+    def _write(self) -> None:
+        try:
+            finished = self._channel.flush()
+        except ConnectionError:
+            finished = True
+        if finished:
+            self._loop.remove_writer(self._descriptor)
+
+    def _read(self) -> None:
+        try:
+            received = self._channel.receive()
+        except (OSError, MalformedMessageError) as error:
+            if not isinstance(error, ConnectionError) or isinstance(error, VersionError):
+                log.warning("dropped a local connection: %s", error)
+            self.close()
+            self._on_lost()
+            return
+        for message, descriptor in received:
+            self._on_message(message, descriptor)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._descriptor)
+            self._loop.remove_writer(self._descriptor)
+            self._channel.close()
+
+
+class Ticker:
+    def __init__(self, interval_s: float, tick: Callable[[], None]) -> None:
+        self._interval_s = interval_s
+        self._tick = tick
+        self._timer = asyncio.get_running_loop().call_later(interval_s, self._fire)
+
+    def _fire(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._interval_s, self._fire)
+        self._tick()
+
+    def close(self) -> None:
+        self._timer.cancel()

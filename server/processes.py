@@ -1,0 +1,130 @@
+"""A pool's handle on one of its processes, started afresh or forked from another."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Callable
+
+from ..protocol import messages as m
+from ..protocol.launch import module_command
+from .loop import AsyncChannel
+
+_EXIT_GRACE_S = 1.0
+_EXIT_POLL_S = 0.01
+
+
+class Process:
+    """Takes commands at once, even before it exists: they wait in its socket.
+
+    A dead process stays a zombie until this handle has it reaped, so its pid is always safe to kill.
+    """
+
+    def __init__(self, parent: Process | None) -> None:
+        self.on_message: Callable[[m.Message], None] = lambda message: None
+        self.on_death: Callable[[str], None] = lambda cause: None
+        self.pid: int | None = None
+        self.ended = False
+        self.children: set[Process] = set()
+        self._parent = parent
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._kill_on_start = False
+        self._stop_when_childless = False
+        self._loop = asyncio.get_running_loop()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            if parent is None:
+                self._popen = subprocess.Popen(
+                    [*module_command("feedline.server.worker"), str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the pool, which ends its processes itself.
+                )
+                self.pid = self._popen.pid
+            else:
+                parent.children.add(self)
+                parent.send(m.Fork(), theirs.fileno())
+        self._channel = AsyncChannel(ours, self._on_message, self._on_lost)
+
+    @property
+    def alive(self) -> bool:
+        return not self._channel.closed
+
+    def send(self, message: m.Message, descriptor: int | None = None) -> None:
+        self._channel.send(message, descriptor)
+
+    def stop(self) -> None:
+        """Let it flush its output and leave, once the children that would die with it are gone."""
+        self.on_message = lambda message: None
+        self.on_death = lambda cause: None
+        self._stop_when_childless = True
+        if not self.children:
+            self.send(m.Goodbye())
+            self._loop.call_later(_EXIT_GRACE_S, self.kill)
+
+    def kill(self) -> None:
+        if self.pid is None:
+            self._kill_on_start = True
+        elif not self.ended:
+            # Each process leads a group, which holds whatever the user's code started.
+            for send_signal in (os.killpg, os.kill):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    send_signal(self.pid, signal.SIGKILL)
+
+    def _on_message(self, message: m.Message, _: int | None) -> None:
+        if isinstance(message, m.Started):
+            self.pid = message.pid
+            if self._kill_on_start:
+                self.kill()
+        elif isinstance(message, m.Exited):
+            for child in [child for child in self.children if child.pid == message.pid]:
+                child._end(message.code)
+        else:
+            self.on_message(message)
+
+    def _on_lost(self) -> None:
+        self.kill()
+        for child in list(self.children):
+            child._end_with_parent()
+        if self._popen is not None:
+            self._await_exit(self._popen)
+        elif self._parent is not None and self._parent.alive and self.pid is not None:
+            self._parent.send(m.Reap(self.pid))
+        else:
+            self._end(None)
+
+    def _end_with_parent(self) -> None:
+        self.kill()
+        self._channel.close()
+        for child in list(self.children):
+            child._end_with_parent()
+        self._end(None)
+
+    def _await_exit(self, popen: subprocess.Popen[bytes]) -> None:
+        if popen.poll() is None:
+            self._loop.call_later(_EXIT_POLL_S, self._await_exit, popen)
+        else:
+            self._end(popen.returncode)
+
+    def _end(self, code: int | None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        if self._parent is not None:
+            self._parent.children.discard(self)
+            if self._parent._stop_when_childless:
+                self._parent.stop()
+        self.on_death(f"DataLoader worker (pid {self.pid}) on {socket.gethostname()} {_describe_exit(code)}")
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "exited unexpectedly"
+    if code >= 0:
+        return f"exited unexpectedly with status {code}"
+    hint = " (is the machine out of memory?)" if code == -signal.SIGKILL else ""
+    return f"exited unexpectedly, by signal {-code}: {signal.strsignal(-code)}{hint}"

@@ -1,0 +1,82 @@
+"""A pool's connection to a dispatcher in another process, made again whenever it drops."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from contextlib import closing
+
+import zmq
+
+from ..protocol import messages as m
+from ..protocol.connection import DISPATCHER_SILENCE_S, Connection, Context
+from ..protocol.errors import MalformedMessageError, ServiceError
+from ..protocol.keys import Key
+from .dispatcher import PING_INTERVAL_S
+from .loop import SocketWatcher, Ticker
+from .pool import Pool
+
+log = logging.getLogger("feedline.server")
+
+_RETRY_S = 0.5
+
+
+async def stay_registered(pool: Pool, endpoint: str, key: Key) -> None:
+    """Runs until cancelled. Only a failure to join the first time is raised: it is likely a mistake."""
+    has_joined = False
+    with zmq.Context() as context:
+        while True:
+            with closing(_Registration(context, pool, endpoint, key)) as registration:
+                error = await registration.ended
+            if registration.joined:
+                has_joined = True
+                log.warning("%s; trying to join again", error)
+            elif not has_joined:
+                raise error
+            await asyncio.sleep(_RETRY_S)
+
+
+class _Registration:
+    def __init__(self, context: Context, pool: Pool, endpoint: str, key: Key) -> None:
+        self.joined = False
+        self.ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._pool = pool
+        self._connection = Connection(context, endpoint, key)
+        self._watcher = SocketWatcher(self._connection.socket, self._read_one)
+        self._ticker = Ticker(PING_INTERVAL_S, self._tick)
+        pool.register(self._send)
+
+    def _send(self, message: m.Message) -> None:
+        self._connection.send(message)
+        self._watcher.recheck()
+
+    def _read_one(self) -> None:
+        try:
+            received = self._connection.receive()
+        except (ServiceError, MalformedMessageError) as error:
+            self._end(error)
+            return
+        if received is not None:
+            if not self.joined:
+                self.joined = True
+                log.info("joined %s with %d workers", self._connection.endpoint, self._pool.info.workers)
+            self._pool.on_dispatcher_message(received[0])
+
+    def _tick(self) -> None:
+        try:
+            self._connection.check(DISPATCHER_SILENCE_S)
+        except ServiceError as error:
+            self._end(error)
+        else:
+            self._send(m.Ping())
+
+    def _end(self, error: Exception) -> None:
+        if not self.ended.done():
+            self.ended.set_result(error)
+
+    def close(self) -> None:
+        self._pool.unregister()
+        self._connection.send(m.Goodbye())
+        self._ticker.close()
+        self._watcher.close()
+        self._connection.close(flush=True)

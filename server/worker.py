@@ -1,0 +1,132 @@
+"""The program of every process that a pool starts. The pool's commands make it an importer, a
+template or a worker. Its one argument is the descriptor of the socket that they come from.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import io
+import os
+import signal
+import socket
+import stat
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from ..job.threads import ONE_THREAD
+from ..protocol import messages as m
+from ..protocol.channel import Channel
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def main() -> None:
+    os.environ.update(ONE_THREAD)
+    _keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # What users print survives a kill.
+    _die_with_parent(os.getppid())
+    os.set_inheritable(int(sys.argv[1]), False)
+    _Host(int(sys.argv[1])).serve()
+
+
+class _Host:
+    def __init__(self, descriptor: int) -> None:
+        from ..job.runner import Runner  # Not before now: NumPy sizes its thread pools on import.
+
+        self._channel = Channel(socket.socket(fileno=descriptor))
+        self._runner = Runner()
+        # The pool learns of this process's death from the socket, so no child may keep it open.
+        os.register_at_fork(after_in_child=lambda: self._channel.socket.close())
+
+    def serve(self) -> NoReturn:
+        code = 1
+        try:
+            while True:
+                for message, descriptor in self._channel.receive():
+                    self._obey(message, descriptor)
+        except ConnectionError:
+            code = 0
+        except SystemExit as exit_request:
+            code = exit_request.code if isinstance(exit_request.code, int) else 1
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            os._exit(code)
+
+    def _obey(self, message: m.Message, descriptor: int | None) -> None:
+        match message, descriptor:
+            case m.Work(), int(slot):
+                self._channel.send(self._runner.work(message, slot))
+            case m.Forget(), None:
+                self._runner.forget(message.slot)
+            case m.Begin(), None:
+                self._runner.begin(message)
+                self._channel.send(m.Begun())
+            case m.Preload(), int(job):
+                self._runner.preload(job)
+                self._channel.send(m.Loaded(forkable=threading.active_count() == 1))
+            case m.Load(), int(job):
+                before = _unforkable_things()
+                loaded = self._runner.load(job)
+                _return_freed_memory()
+                self._channel.send(m.Loaded(forkable=loaded and _unforkable_things() <= before))
+            case m.Fork(), int(connected):
+                self._fork(connected)
+            case m.Reap(), None:
+                _, status = os.waitpid(message.pid, 0)
+                self._channel.send(m.Exited(message.pid, os.waitstatus_to_exitcode(status)))
+            case _:
+                sys.exit(0)
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def _fork(self, connected: int) -> None:
+        gc.freeze()  # A collection in the child would write to, and so copy, every page of objects.
+        parent = os.getpid()
+        if os.fork() == 0:
+            os.setpgid(0, 0)
+            _die_with_parent(parent)
+            self._channel = Channel(socket.socket(fileno=connected))
+            with contextlib.suppress(ConnectionError):
+                self._channel.send(m.Started(os.getpid()))
+            self.serve()
+
+
+def _unforkable_things() -> set[tuple[str, int]]:
+    """Threads, which a child would lack, and files and sockets, whose position it would share."""
+    things = {("thread", thread.ident or 0) for thread in threading.enumerate()}
+    with contextlib.suppress(OSError):
+        things |= {("task", int(task)) for task in os.listdir("/proc/self/task")}
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            if not stat.S_ISCHR(os.fstat(int(name)).st_mode):
+                things.add(("file", int(name)))
+    return things
+
+
+def _die_with_parent(parent: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(0)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each sample would fault them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+def _return_freed_memory() -> None:
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
