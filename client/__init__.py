@@ -1,0 +1,1 @@
+"""The trainer's side: loaders, their iterators, and their connections."""

@@ -1,0 +1,1 @@
+"""How a task becomes a batch, in a worker or in the trainer's own process."""

@@ -1,0 +1,140 @@
+"""The keywords and methods that Feedline adds to each framework's loader."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from typing_extensions import Self
+
+from ..job.fused import FusedDataset
+from ..job.seeding import derive
+from ..job.spec import Job
+from ..protocol.addresses import Address, forces_tcp
+from ..protocol.keys import KeyFile
+from ..transforms.backend import missing_native_reason
+from .engine import Engine
+from .epoch import Epoch
+from .iterators import InProcessIterator, Pacing, ServiceIterator
+from .run import Finish
+
+
+def service_address(address: str | None) -> Address | None:
+    text = address if address is not None else os.environ.get("FEEDLINE_ADDRESS") or None
+    return None if text is None else Address.parse(text)
+
+
+class BaseLoader:
+    """A face supplies `num_workers`, `_job` and `_samplers`, and starts iterators with the methods here."""
+
+    num_workers: int
+
+    def _configure(
+        self,
+        *,
+        address: str | None,
+        key_file: KeyFile,
+        seed: int | None,
+        fuse: bool,
+        batch_transform: Callable[[Any], Any] | None,
+    ) -> None:
+        service_address(address)  # A mistyped one fails here.
+        if batch_transform is not None and not callable(batch_transform):
+            raise TypeError(f"batch_transform must be callable, not a {type(batch_transform).__name__}")
+        # Public under the arguments' names: libraries that rebuild a loader look for them.
+        self.address = address
+        self.key_file = key_file
+        self.seed = None if seed is None else _integer("seed", seed)
+        self.fuse = fuse
+        self.batch_transform = batch_transform
+        self._next_epoch = 0
+        self._engine = Engine()
+
+    def _job(self) -> Job:
+        """The job as the user wrote it."""
+        raise NotImplementedError
+
+    def _samplers(self) -> Iterable[Any]:
+        """The user's objects that decide the order, outermost first."""
+        raise NotImplementedError
+
+    @property
+    def _in_process(self) -> bool:
+        return self.num_workers <= 0 and service_address(self.address) is None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter()` epoch number `epoch`, and tell samplers and datasets that can be told."""
+        self._next_epoch = _integer("epoch", epoch)
+        for part in (*self._samplers(), self._job().dataset):
+            if callable(tell := getattr(part, "set_epoch", None)):
+                tell(epoch)
+
+    def explain(self) -> str:
+        """Say where the work runs, what is fused into native code, and why the rest is not."""
+        job, notes = self._job().compiled()
+        lines = [self._describe_place(), *notes]
+        if job.stacks_natively:
+            lines.append("fused: collation, as each batch is written in one piece")
+        elif isinstance(job.dataset, FusedDataset) and job.collate_fn is not None:
+            name = getattr(job.collate_fn, "__name__", type(job.collate_fn).__name__)
+            lines.append(f"as written: the collate function {name}, because it is your own")
+        return "\n".join(lines)
+
+    def close(self) -> None:
+        """End this loader's work and workers now. Batches stay valid, and `iter()` starts again."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _describe_place(self) -> str:
+        address = service_address(self.address)
+        if self._in_process:
+            return "Runs in the trainer's process."
+        if address is None:
+            transport = "encrypted TCP" if forces_tcp() else "shared memory"
+            return f"Runs on a private pool of {self.num_workers} workers; batches come by {transport}."
+        pools = [f"{pool.name} ({pool.workers} workers, by {how})" for pool, how in self._engine.pools]
+        return f"Runs on the service at {address}{': ' if pools else ''}{', '.join(pools)}."
+
+    def _begin_epoch(self) -> int:
+        number = self._next_epoch
+        self._next_epoch += 1
+        return number
+
+    def _epoch_key(self, *parts: int) -> int:
+        """Ranks that shard with their own sampler often share a seed, and must not share draws."""
+        for sampler in self._samplers():
+            for name in ("rank", "process_index", "epoch"):
+                if isinstance(value := getattr(sampler, name, None), int):
+                    parts += (value,)
+        return derive(*parts)
+
+    def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
+        _warn_if_slow()
+        return InProcessIterator(self._job().compiled()[0], epoch, finish)
+
+    def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
+        _warn_if_slow()
+        address = service_address(self.address)
+        return self._engine.start(self._job(), epoch, pacing, finish, address=address, key_file=self.key_file)
+
+
+def _integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+@functools.cache
+def _warn_if_slow() -> None:
+    if reason := missing_native_reason():
+        warnings.warn(reason, RuntimeWarning, stacklevel=4)

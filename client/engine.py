@@ -1,0 +1,88 @@
+"""What every loader has under its face: a place to run, and the making of iterators."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import secrets
+import threading
+import weakref
+from typing import Any
+
+from ..job.shipping.pack import Snapshot, pack
+from ..job.spec import Job
+from ..protocol import messages as m
+from ..protocol.addresses import Address, forces_tcp
+from ..protocol.keys import KeyFile
+from ..protocol.launch import python_version
+from .epoch import Epoch
+from .iterators import Pacing, ServiceIterator
+from .run import Finish, Run
+from .session import Session
+from .targets import SharedService, private_service
+
+
+@functools.cache
+def _trainer_token(pid: int) -> str:
+    return secrets.token_hex(8)
+
+
+class Engine:
+    """One loader's session. Its iterators keep it alive; a copy of the loader starts without one."""
+
+    def __init__(self) -> None:
+        self._session: Session | None = None
+        self._place: object = None
+        self._snapshot: Snapshot | None = None
+        self._run_numbers = itertools.count()
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, ()
+
+    @property
+    def pools(self) -> tuple[tuple[m.PoolInfo, str], ...]:
+        return self._session.pools if self._session and self._session.usable else ()
+
+    def start(
+        self,
+        job: Job,
+        epoch: Epoch,
+        pacing: Pacing,
+        finish: Finish | None,
+        *,
+        address: Address | None,
+        key_file: KeyFile,
+    ) -> ServiceIterator:
+        session = self._connect(address, key_file)  # Before packing, so that the two overlap.
+        # worker_init_fn may change its copy of the dataset, so then each worker compiles afterwards.
+        shipped = job if job.worker_init_fn else job.compiled()[0]
+        shipment = pack(shipped, private=address is None, earlier=self._snapshot)
+        self._snapshot = shipment.snapshot
+        session.wait_until_connected()
+        spec = m.Open(
+            run=f"{session.id}/{next(self._run_numbers)}",
+            session=session.id,
+            digest=shipment.snapshot.digest,
+            family="/".join([_trainer_token(os.getpid()), *shipment.frameworks]),
+            python=python_version(),
+            base_seed=epoch.base_seed,
+            max_workers=pacing.workers if address is None or job.has_lanes else None,
+        )
+        run = Run(spec, shipment, framework=job.framework, has_lanes=job.has_lanes, finish=finish)
+        return ServiceIterator(job, epoch, pacing, session, run, owner=self)
+
+    def _connect(self, address: Address | None, key_file: KeyFile) -> Session:
+        tcp = forces_tcp()
+        with self._lock:
+            if self._session is None or not self._session.usable or self._place != (address, key_file, tcp):
+                target = private_service(tcp=tcp) if address is None else SharedService(address, key_file)
+                self._session, self._place = Session(target, tcp=tcp), (address, key_file, tcp)
+                weakref.finalize(self, self._session.close)
+            return self._session
+
+    def close(self) -> None:
+        session, self._session, self._snapshot = self._session, None, None
+        if session is not None:
+            session.close()

@@ -1,0 +1,98 @@
+"""What an iterator and its session's thread share: one run's tasks on their way out and back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ..job.fetch import adopt_arrays
+from ..job.shipping.pack import Shipment
+from ..protocol import messages as m
+from .links import Payload
+from .loans import Loan
+
+Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as pinning.
+
+
+class Arrival:
+    """One task's answer. It is unpacked once, by whichever thread asks first."""
+
+    def __init__(self, unpack: Callable[[], Any], *, kind: str, size: int = 0) -> None:
+        self.kind = kind
+        self.size = size
+        self._unpack: Callable[[], Any] | None = unpack
+        self._value: Any = None
+        self._error: Exception | None = None
+
+    def prepare(self) -> None:
+        unpack, self._unpack = self._unpack, None
+        if unpack is not None:
+            try:
+                self._value = unpack()
+            except Exception as error:
+                self._error = error
+
+    def take(self) -> Any:
+        self.prepare()
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+ABANDONED = "abandoned"  # An arrival's kind when its value is the reason why no batch will come.
+
+
+class Run:
+    def __init__(
+        self, spec: m.Open, shipment: Shipment, *, framework: str, has_lanes: bool, finish: Finish | None
+    ) -> None:
+        self.spec = spec
+        self.shipment = shipment
+        self.has_lanes = has_lanes
+        self.working = False
+        self.failure: BaseException | None = None
+        self.pending: dict[int, m.Task] = {}  # The session's thread alone touches this.
+        self.arrived: dict[int, Arrival] = {}  # The session's thread adds and the iterator removes.
+        self._framework = framework
+        self._finish = finish
+        # Only a doorbell, so that a KeyboardInterrupt in `wait` cannot lose a batch.
+        self._changes: SimpleQueue[None] = SimpleQueue()
+
+    def notify(self) -> None:
+        if self._changes.empty():
+            self._changes.put(None)
+
+    def wait(self, timeout_s: float) -> None:
+        with contextlib.suppress(Empty):
+            self._changes.get(timeout=timeout_s)
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self.pending.clear()
+        self.notify()
+
+    def abandon(self, number: int, reason: str) -> None:
+        if self.pending.pop(number, None) is not None:
+            self.arrived[number] = Arrival(lambda: reason, kind=ABANDONED)
+            self.notify()
+
+    def receive(self, batch: m.Batch, payload: Payload) -> None:
+        if self.pending.pop(batch.number, None) is None:
+            return  # A duplicate, of a task that was sent again.
+        result, codec = batch.result, self.shipment.codec
+        framework, finish = self._framework, self._finish
+
+        def unpack() -> Any:
+            value = codec.decode(result.value, payload.memory() if isinstance(payload, Loan) else payload)
+            if result.kind == m.ARRAYS:
+                value = adopt_arrays(framework, value)
+            return finish(value) if finish and result.kind in (m.ARRAYS, m.VALUE) else value
+
+        arrival = Arrival(unpack, kind=result.kind, size=result.value.extent)
+        # Heavy last steps overlap with training here. Users' unpickling stays on their own thread.
+        if finish or (result.kind == m.ARRAYS and not isinstance(payload, Loan)):
+            arrival.prepare()
+        self.arrived[batch.number] = arrival
+        self.notify()

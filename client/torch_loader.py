@@ -1,0 +1,129 @@
+"""The loader that yields tensors. torch's own constructor checks the arguments and makes the samplers."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+from torch.utils.data._utils.pin_memory import pin_memory as torch_pin_memory
+
+from ..protocol.keys import KeyFile
+from .base_loader import service_address
+from .run import Finish
+from .torch_shaped import TorchShapedLoader, check_match_torch
+
+_Sample_co = TypeVar("_Sample_co", covariant=True)
+
+
+class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignore[misc]
+    """`torch.utils.data.DataLoader`, on Feedline's workers.
+
+    Beyond torch's arguments:
+        address: A shared service, `tcp://HOST:PORT`. The default is FEEDLINE_ADDRESS; with neither,
+            `num_workers` private workers are used.
+        key_file: The service's key. The default is FEEDLINE_KEY, FEEDLINE_KEY_FILE or the config folder.
+        seed: Order and randomness come from this and the epoch's number alone.
+        fuse: False runs every transform as written.
+        match_torch: True gives torch's batches bit for bit, random augmentation included, unfused.
+        batch_transform: Applied to each finished batch, in the worker.
+    """
+
+    _framework = "torch"
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_Sample_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        address: str | None = None,
+        key_file: KeyFile = None,
+        seed: int | None = None,
+        fuse: bool = True,
+        match_torch: bool = False,
+        batch_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        check_match_torch(match_torch, seed)
+        self._configure(
+            address=address, key_file=key_file, seed=seed, fuse=fuse, batch_transform=batch_transform
+        )
+        self.match_torch = match_torch
+        on_service = service_address(address) is not None
+        data.DataLoader.__init__(
+            self,
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            num_workers or int(on_service),  # A service has workers, whatever this says.
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        self.num_workers = num_workers
+
+    def check_worker_number_rationality(self) -> None:
+        if service_address(self.address) is None:
+            super().check_worker_number_rationality()
+
+    def _is_stream(self) -> bool:
+        return isinstance(self.dataset, data.IterableDataset)
+
+    def _default_collate_fn(self) -> Callable[[Any], Any]:
+        return data.default_convert if self.batch_sampler is None else data.default_collate
+
+    def _is_plain_shuffle(self) -> bool:
+        sampler = self.sampler
+        return (
+            type(sampler) is data.RandomSampler and not sampler.replacement and sampler._num_samples is None
+        )
+
+    def _draw_base_seed(self) -> int:
+        return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator).item())
+
+    def _finish(self) -> Finish | None:
+        if not self.pin_memory:
+            return None
+        if self.pin_memory_device:
+            warnings.warn("pin_memory_device is deprecated and ignored, as it is by torch", stacklevel=3)
+        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        if accelerator is None or accelerator.type == "mps":
+            warnings.warn(
+                "'pin_memory' argument is set as true but no accelerator is found that has pinned memory",
+                stacklevel=3,
+            )
+            return None
+        return functools.partial(_pin, accelerator.type, torch.accelerator.current_device_index())
+
+
+def _pin(device_type: str, device_index: int, batch: Any) -> Any:
+    # The current device is per thread. On the default one, pinning would open a second context.
+    torch.accelerator.set_device_index(device_index)
+    return torch_pin_memory(batch, device_type)

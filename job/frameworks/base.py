@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import numpy.typing as npt
+
+from ...protocol.memory import Allocate
+
+if TYPE_CHECKING:
+    from ..worker_info import WorkerInfo
+
+
+class Framework(ABC):
+    """The abstract methods shape a loader's batches. The rest run wherever the library is imported."""
+
+    @abstractmethod
+    def collate(self, samples: Any, allocate: Allocate | None) -> Any:
+        """The default collation. It may build large arrays in memory from `allocate`."""
+
+    @abstractmethod
+    def convert(self, sample: Any) -> Any:
+        """What becomes of a sample when there is no batching."""
+
+    @abstractmethod
+    def adopt(self, array: npt.NDArray[Any]) -> Any:
+        """A fused batch's array as this framework's own."""
+
+    def reduce_in_batch(self, value: Any) -> Any:
+        """As `Pickler.reducer_override`, for what travels with a task or its result."""
+        return NotImplemented
+
+    def reduce_in_job(self, value: Any) -> Any:
+        """As `Pickler.reducer_override`, for datasets: what shares memory must still share it."""
+        return NotImplemented
+
+    def settings(self) -> Any:
+        """The trainer's switches that change results."""
+        return None
+
+    def apply_settings(self, settings: Any) -> None:
+        return
+
+    def prepare_worker(self) -> None:
+        return
+
+    def set_worker_info(self, info: WorkerInfo) -> None:
+        return
+
+    def seed(self, seed: int) -> None:
+        return
+
+    def generator_state(self) -> Any:
+        return None
+
+    def set_generator_state(self, state: Any) -> None:
+        return

@@ -1,0 +1,106 @@
+"""A job's life in a worker process. Whatever goes wrong becomes the result of a task."""
+
+from __future__ import annotations
+
+from ..protocol import messages as m
+from ..protocol.codec import Codec, Reducer
+from ..protocol.memory import Arena, Mapping
+from . import frameworks
+from .blame import blame_on
+from .failures import Failure
+from .fetch import Fetcher, describe_indices
+from .seeding import derive, seed_globals, seed_like_torch
+from .shipping import unpack
+from .spec import Job, Order
+from .threads import limit_loaded_libraries
+from .worker_info import WorkerInfo, set_worker_info
+
+
+class Runner:
+    _job: Job
+    _place: m.Begin
+
+    def __init__(self) -> None:
+        self._codec = Codec()
+        self._broken: Exception | None = None  # Why every task fails.
+        self._fetcher: Fetcher | None = None
+        self._base_seed = 0
+        self._slots: dict[int, Mapping] = {}
+
+    def preload(self, descriptor: int) -> None:
+        unpack.preload(descriptor)
+
+    def load(self, descriptor: int) -> bool:
+        try:
+            self._job, self._codec = unpack.load(descriptor)
+        except Exception as error:
+            blame_on(error, "the dataset itself")
+            self._broken = error
+        return self._broken is None
+
+    def begin(self, place: m.Begin) -> None:
+        self._place = place
+
+    def forget(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+
+    def work(self, work: m.Work, slot_descriptor: int) -> m.Result:
+        arena = Arena(slot_descriptor, self._slots.get(work.slot))
+        try:
+            fetcher = self._ready_fetcher()
+            if fetcher is None:
+                assert self._broken is not None
+                return self._report(self._broken)
+            return self._run(fetcher, Order(*self._codec.decode(m.Encoded(work.order, (), ()))), arena)
+        except Exception as error:
+            return self._report(error)
+        finally:
+            if arena.mapping is not None:
+                self._slots[work.slot] = arena.mapping
+
+    def _report(self, error: Exception) -> m.Result:
+        return m.Result(m.ERROR, Codec().encode(Failure.of(error, self._place.worker, self._codec)))
+
+    def _ready_fetcher(self) -> Fetcher | None:
+        if self._fetcher is None and self._broken is None:
+            try:
+                self._fetcher = self._initialise()
+            except Exception as error:
+                self._broken = error
+        return self._fetcher
+
+    def _initialise(self) -> Fetcher:
+        limit_loaded_libraries()
+        for framework in frameworks.loaded():
+            framework.prepare_worker()
+        self._seed_worker(self._place.base_seed)
+        if self._job.worker_init_fn is not None:
+            self._job.worker_init_fn(self._place.worker)
+        # Left until now only where worker_init_fn might change the dataset.
+        return Fetcher(self._job.compiled()[0], self._place.worker)
+
+    def _run(self, fetcher: Fetcher, order: Order, arena: Arena) -> m.Result:
+        if not self._job.has_lanes:
+            seed = derive(order.key, "task", order.position)
+            seed_globals(seed)
+            self._publish(seed)
+        elif order.base_seed != self._base_seed:
+            self._seed_worker(order.base_seed)
+        kind, value = fetcher.fetch(order, lambda size: arena.reserve(size)[1], defer=not self._place.local)
+        reducers: list[Reducer] = [framework.reduce_in_batch for framework in frameworks.loaded()]
+        try:
+            return m.Result(kind, self._codec.encode(value, reducers, arena))
+        except Exception as error:
+            blame_on(error, f"{describe_indices(self._job, order.indices)}, whose batch could not be sent")
+            raise
+
+    def _seed_worker(self, base_seed: int) -> None:
+        self._base_seed = base_seed
+        seed_like_torch(base_seed, self._place.worker)
+        self._publish(base_seed + self._place.worker)
+
+    def _publish(self, seed: int) -> None:
+        info = WorkerInfo(self._place.worker, self._place.workers, seed, self._job.dataset)
+        set_worker_info(info)
+        for framework in frameworks.loaded():
+            framework.set_worker_info(info)

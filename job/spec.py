@@ -1,0 +1,60 @@
+"""A job says how to make any batch. An order says which one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from .fused import FusedDataset
+from .recognise import recognise
+
+
+@dataclass(frozen=True)
+class Job:
+    framework: str  # Whose arrays the loader yields.
+    dataset: Any
+    collate_fn: Callable[[Any], Any] | None = None  # None: the framework's default.
+    batched: bool = True
+    stream: bool = False
+    drop_last: bool = False  # For streams, which batch for themselves.
+    worker_init_fn: Callable[[int], None] | None = None
+    batch_transform: Callable[[Any], Any] | None = None
+    fuse: bool = True
+    match_torch: bool = False
+
+    @property
+    def has_lanes(self) -> bool:
+        """Whether a batch depends on what its worker did before, so that it cannot move to another."""
+        return self.stream or self.match_torch
+
+    @property
+    def stacks_natively(self) -> bool:
+        fused = isinstance(self.dataset, FusedDataset)
+        return fused and self.dataset.stacks and self.batched and self.collate_fn is None
+
+    @property
+    def needs_framework(self) -> bool:
+        return not self.stacks_natively or self.batch_transform is not None
+
+    def compiled(self) -> tuple[Job, tuple[str, ...]]:
+        """This job with its dataset fused where it can be, and notes on what was and was not."""
+        if self.match_torch:
+            return self, ("as written: everything, because match_torch=True",)
+        if not self.fuse:
+            return self, ("as written: everything, because fuse=False",)
+        if self.stream:
+            return self, ("as written: the dataset, because it is a stream (IterableDataset)",)
+        recognition = recognise(self.dataset)
+        dataset = self.dataset if recognition.dataset is None else recognition.dataset
+        return replace(self, dataset=dataset, fuse=False), recognition.notes
+
+
+class Order(NamedTuple):
+    """With the job, all that a batch depends on."""
+
+    epoch: int
+    base_seed: int
+    key: int  # Of the epoch's random draws.
+    position: int  # Of the batch's first sample in the epoch.
+    indices: Any  # One index if the job is not batched. For a stream, only their number matters.

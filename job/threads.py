@@ -1,0 +1,15 @@
+"""Users' code runs on one thread a process: the workers already fill the cores."""
+
+from __future__ import annotations
+
+import sys
+
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
+)
+
+
+def limit_loaded_libraries() -> None:
+    """For libraries that read none of those variables."""
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)

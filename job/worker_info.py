@@ -1,0 +1,27 @@
+"""What code inside a worker can learn about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_current: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """As torch's function of this name: None in the trainer's process."""
+    return _current
+
+
+def set_worker_info(info: WorkerInfo) -> None:
+    global _current
+    _current = info
