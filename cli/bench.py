@@ -1,0 +1,130 @@
+"""`feedline bench`: the ImageNet training recipe on one folder, through Feedline and through torch."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.progress import Progress
+from rich.table import Table
+
+from .options import KeyFileOption, usable_cores
+from .terminal import console, plain
+
+_GENERATED_IMAGES = 100
+_FEEDLINE, _TORCH = "Feedline", "torch DataLoader"
+
+
+def bench(
+    path: Annotated[
+        Path | None,
+        typer.Argument(help="Images, one class a subfolder. Default: generated ones.", show_default=False),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Default: one a core.", show_default=False)
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1)] = 64,
+    images: Annotated[int, typer.Option(min=1, help="Images an epoch. A small folder is repeated.")] = 3200,
+    rounds: Annotated[int, typer.Option(min=1, help="Epochs for each loader, taken in turn.")] = 3,
+    address: Annotated[
+        str | None, typer.Option(envvar="FEEDLINE_ADDRESS", help="Use this service, not a private pool.")
+    ] = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Time the ImageNet training recipe on a folder, beside torch's loader if it is installed."""
+    screen = console()
+    with ExitStack() as stack:
+        if path is None:
+            from .sample_images import write_sample_folder
+
+            screen.print(
+                f"No folder given: using {_GENERATED_IMAGES} generated JPEG images, not photographs."
+            )
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-bench-")))
+            write_sample_folder(path, _GENERATED_IMAGES)
+        dataset, loader_class, peer_class = _choose_libraries(path, screen.print)
+        shared = {
+            "batch_size": batch_size,
+            "sampler": _repeated_shuffle(len(dataset), images),
+            "num_workers": workers or usable_cores(),
+        }
+        ours = stack.enter_context(loader_class(dataset, **shared, address=address, key_file=key_file))
+        loaders = {_FEEDLINE: ours} | ({_TORCH: peer_class(dataset, **shared)} if peer_class else {})
+        screen.print(
+            f"{len(dataset):,} images in {plain(str(path))}; epochs of {images:,}, batches of {batch_size}."
+        )
+        rates = _race(loaders, images, rounds)
+        screen.print(ours.explain(), soft_wrap=True)
+    screen.print(_table(rates))
+    if _TORCH in rates:
+        ratio = statistics.median(rates[_FEEDLINE]) / statistics.median(rates[_TORCH])
+        screen.print(f"Feedline ran at {ratio:.1f} times the speed of torch's loader.")
+
+
+def _choose_libraries(root: Path, say: Callable[[str], None]) -> tuple[Any, Any, Any]:
+    """The dataset, Feedline's loader class and torch's. With torchvision, both get the very same dataset."""
+    from .. import sources, transforms
+
+    ours = sources.ImageFolder(root, _recipe(transforms))  # Its errors for a wrong folder say more.
+    try:
+        torchvision = importlib.import_module("torchvision")
+    except (ImportError, RuntimeError) as error:
+        from ..client.numpy_loader import DataLoader
+
+        say(f"torch's loader is left out, as torchvision cannot be imported ({plain(str(error))}).")
+        return ours, DataLoader, None
+    from ..client import torch_loader
+
+    dataset = torchvision.datasets.ImageFolder(root, _recipe(torchvision.transforms), allow_empty=True)
+    return dataset, torch_loader.DataLoader, importlib.import_module("torch.utils.data").DataLoader
+
+
+def _recipe(library: Any) -> Any:
+    return library.Compose(
+        [
+            library.RandomResizedCrop(224),
+            library.RandomHorizontalFlip(),
+            library.ToTensor(),
+            library.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+        ]
+    )
+
+
+def _repeated_shuffle(length: int, count: int) -> list[int]:
+    from ..client.samplers import seeded_permutation
+
+    return list(itertools.islice(itertools.cycle(seeded_permutation(length, 0)), count))
+
+
+def _race(loaders: dict[str, Iterable[Any]], images: int, rounds: int) -> dict[str, list[float]]:
+    """Images a second, for each loader and round. A first, untimed epoch fills the page cache."""
+    rates: dict[str, list[float]] = {name: [] for name in loaders}
+    with Progress(console=console(), refresh_per_second=4) as progress:
+        warm_up = progress.add_task("warm-up", total=images)
+        for _, labels in loaders[_FEEDLINE]:
+            progress.advance(warm_up, len(labels))
+        bars = {name: progress.add_task(name, total=images * rounds) for name in loaders}
+        for _, (name, loader) in itertools.product(range(rounds), loaders.items()):
+            began = time.perf_counter()
+            for pixels, labels in loader:
+                pixels.reshape(-1)[::1024].sum()  # Touch every page, as a trainer would.
+                progress.advance(bars[name], len(labels))
+            rates[name].append(images / (time.perf_counter() - began))
+    return rates
+
+
+def _table(rates: dict[str, list[float]]) -> Table:
+    table = Table("loader")
+    for heading in ("images/s (median)", "slowest", "fastest"):
+        table.add_column(heading, justify="right")
+    for name, measured in rates.items():
+        table.add_row(name, *(f"{pick(measured):,.0f}" for pick in (statistics.median, min, max)))
+    return table

@@ -1,0 +1,24 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+KeyFileOption = Annotated[
+    Path | None,
+    typer.Option(
+        help="The service's key. Default: FEEDLINE_KEY, FEEDLINE_KEY_FILE, then the config folder.",
+        show_default=False,
+    ),
+]
+AdvertiseOption = Annotated[
+    str | None, typer.Option(metavar="HOST", help="The name by which trainers reach this machine's pool.")
+]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,98 @@
+"""The commands that run a service."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..protocol.addresses import DEFAULT_ADDRESS, Address
+from ..protocol.keys import Key, MissingKeyError, chosen_key_file, find_key, find_key_to_dial, write_new_key
+from .options import AdvertiseOption, KeyFileOption, usable_cores
+from .terminal import plain
+
+log = logging.getLogger("feedline")
+
+_WORKERS_HELP = "How many batches this machine makes at once. Default: one a core."
+
+
+def serve(
+    bind: Annotated[str, typer.Option(help="Where trainers and pools connect.")] = DEFAULT_ADDRESS,
+    workers: Annotated[int | None, typer.Option(min=0, help=_WORKERS_HELP, show_default=False)] = None,
+    pool_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port that batches leave by. 0 takes any free one.")
+    ] = 0,
+    advertise: AdvertiseOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Run the dispatcher, and a pool of workers unless --workers is 0."""
+    from ..server import service
+
+    service.serve(
+        Address.parse(bind),
+        _find_or_make_key(key_file),
+        workers=usable_cores() if workers is None else workers,
+        pool_port=pool_port,
+        advertise=_host(advertise),
+    )
+
+
+def worker(
+    address: Annotated[str, typer.Argument(envvar="FEEDLINE_ADDRESS", help="The dispatcher's address.")],
+    workers: Annotated[int | None, typer.Option(min=1, help=_WORKERS_HELP, show_default=False)] = None,
+    bind: Annotated[
+        str | None,
+        typer.Option(help="Where trainers fetch batches. Default: a free port, facing the dispatcher."),
+    ] = None,
+    advertise: AdvertiseOption = None,
+    key_file: KeyFileOption = None,
+) -> None:
+    """Add this machine's cores to a running service, as one more pool."""
+    from ..server import service
+
+    service.work(
+        Address.parse(address),
+        find_key_to_dial(key_file),
+        workers=workers or usable_cores(),
+        bind=None if bind is None else Address.parse(bind, default_port=0),
+        advertise=_host(advertise),
+    )
+
+
+def keygen(
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="Default: FEEDLINE_KEY_FILE, or the config folder.", show_default=False),
+    ] = None,
+) -> None:
+    """Make a key. Whoever has it can run code on the service's machines and on its trainers."""
+    path = chosen_key_file(file)
+    if path.exists():
+        raise FileExistsError(
+            f"{path} exists, and a service may be using it: remove it, or name another file"
+        )
+    write_new_key(path)
+    print(f"Wrote a new key to {plain(str(path))}")
+
+
+def _find_or_make_key(key_file: Path | None) -> Key:
+    try:
+        return find_key(key_file)
+    except MissingKeyError:
+        with contextlib.suppress(FileExistsError):  # Another server was quicker.
+            write_new_key(chosen_key_file(key_file))
+            log.info("made a new key; copy it to each trainer and worker machine, and keep it secret")
+        return find_key(key_file)
+
+
+def _host(text: str | None) -> str | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        address = Address.parse(text, default_port=0)
+        if address.port == 0:
+            return address.host
+    raise ValueError(f"--advertise takes a host name or IP address with no port, not {text!r}")

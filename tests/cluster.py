@@ -1,0 +1,111 @@
+"""Real `feedline` processes on loopback, and ways to wait for what they do."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import closing
+
+import psutil
+import zmq
+
+from feedline.protocol import messages
+from feedline.protocol.connection import Connection
+from feedline.protocol.keys import find_key
+
+FEEDLINE = [sys.executable, "-m", "feedline"]
+
+
+def eventually(condition, timeout_s=60):
+    """The first true value of `condition()`. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def script_command(folder, source, name="script.py"):
+    """The command that runs `source` as a user's script."""
+    (folder / name).write_text(textwrap.dedent(source))
+    return [sys.executable, str(folder / name)]
+
+
+def run_script(folder, source, **options):
+    """What the script printed. It must succeed."""
+    done = subprocess.run(
+        script_command(folder, source), cwd=folder, capture_output=True, text=True, timeout=150, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder = folder
+        self.key_file = folder / "key"
+        self.address = None
+        self._processes = []
+
+    @property
+    def arguments(self):
+        return {"address": self.address, "key_file": self.key_file}
+
+    def start(self, command, **options):
+        """A process that ends with the test. Its output is in `process.log`."""
+        log = self.folder / f"{len(self._processes)}.log"
+        with log.open("w") as output:
+            process = psutil.Popen(command, stdout=output, stderr=output, cwd=self.folder, **options)
+        process.log = log
+        self._processes.append(process)
+        return process
+
+    def await_line(self, process, pattern):
+        def found():
+            exited = process.poll() is not None
+            match = re.search(pattern, process.log.read_text())
+            assert match or not exited, process.log.read_text()
+            return match
+
+        return eventually(found)
+
+    def serve(self, *flags, workers):
+        """Started again, it takes the same address."""
+        bind = self.address or "tcp://127.0.0.1:0"
+        process = self._feedline("serve", "--bind", bind, "--workers", workers, *flags)
+        self.address = self.await_line(process, r"serving at (\S+)")[1]
+        return process
+
+    def add_pool(self, *flags, workers=1):
+        process = self._feedline("worker", self.address, "--workers", workers, *flags)
+        self.await_line(process, "joined")
+        return process
+
+    def status(self):
+        key = find_key(self.key_file)
+        with zmq.Context() as context, closing(Connection(context, self.address, key)) as connection:
+            return connection.ask(messages.StatusRequest())
+
+    def _feedline(self, *arguments):
+        return self.start([*FEEDLINE, *map(str, arguments), "--key-file", str(self.key_file)])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        running = [process for process in self._processes if process.poll() is None]
+        for process in running:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
+                process.resume()
+        for process in psutil.wait_procs(running, timeout=10)[1]:
+            process.kill()
