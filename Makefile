@@ -1,18 +1,33 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+MXNET_VENV := .venv-mxnet
 PACKAGES := cli client job protocol server sources transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test lint
+# MXNet's wheel for ARM needs a library that does not come with it, and NumPy 1 has none for Python 3.13.
+MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
+	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
+
+.PHONY: demo test test-main test-gluon lint
 
 # DATA is a folder of images, one class a subfolder. Without it, images are generated.
 demo: $(VENV)/.with-torch
 	$(BIN)/feedline bench $(if $(DATA),"$(DATA)")
 
-test: $(VENV)/.with-dev
+test: test-main test-gluon
+
+test-main: $(VENV)/.with-dev
 	$(BIN)/pytest
+
+ifeq ($(MXNET_HAS_WHEELS),True)
+test-gluon: $(MXNET_VENV)/.with-dev
+	$(MXNET_VENV)/bin/pytest tests/gluon
+else
+test-gluon:
+	@echo "Skipping tests/gluon: MXNet 1.9.1 has wheels that work only on x86-64, with Python 3.12 or older."
+endif
 
 # mypy needs the folders arranged as they are in the wheel.
 lint: $(VENV)/.with-dev
@@ -28,4 +43,12 @@ $(BIN)/pip:
 
 $(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(MXNET_VENV)/bin/pip:
+	scripts/system-packages.sh $(PYTHON) mxnet
+	$(PYTHON) -m venv $(MXNET_VENV)
+
+$(MXNET_VENV)/.with-dev: $(BUILD_INPUTS) | $(MXNET_VENV)/bin/pip
+	$(MXNET_VENV)/bin/pip install --quiet --config-settings 'build-dir=build/mxnet-{wheel_tag}' --editable '.[dev-mxnet]'
 	touch $@
