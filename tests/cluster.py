@@ -54,7 +54,7 @@ class Cluster:
         self.folder = folder
         self.key_file = folder / "key"
         self.address = None
-        self._processes = []
+        self.processes = []
 
     @property
     def arguments(self):
@@ -62,11 +62,11 @@ class Cluster:
 
     def start(self, command, **options):
         """A process that ends with the test. Its output is in `process.log`."""
-        log = self.folder / f"{len(self._processes)}.log"
+        log = self.folder / f"{len(self.processes)}.log"
         with log.open("w") as output:
             process = psutil.Popen(command, stdout=output, stderr=output, cwd=self.folder, **options)
         process.log = log
-        self._processes.append(process)
+        self.processes.append(process)
         return process
 
     def await_line(self, process, pattern):
@@ -102,7 +102,7 @@ class Cluster:
         return self
 
     def __exit__(self, *exception):
-        running = [process for process in self._processes if process.poll() is None]
+        running = [process for process in self.processes if process.poll() is None]
         for process in running:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.terminate()

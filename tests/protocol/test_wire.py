@@ -1,0 +1,99 @@
+import dataclasses
+import os
+import socket
+
+import msgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feedline.protocol import messages as m
+from feedline.protocol import segments, wire
+from feedline.protocol.addresses import Address
+from feedline.protocol.channel import Channel
+from feedline.protocol.errors import MalformedMessageError, VersionError
+
+
+def _values(annotation):
+    if annotation.endswith(" | None"):
+        return st.none() | _values(annotation.removesuffix(" | None"))
+    if annotation.startswith("tuple["):
+        return st.lists(_values(annotation[len("tuple[") : -len(", ...]")]), max_size=3).map(tuple)
+    if annotation in m.Message.types:
+        kind = m.Message.types[annotation]
+        return st.builds(kind, *(_values(field.type) for field in dataclasses.fields(kind)))
+    plain = {"int": st.integers(-(2**63), 2**63 - 1), "str": st.text(), "bytes": st.binary()}
+    return {**plain, "bool": st.booleans(), "float": st.floats(allow_nan=False)}[annotation]
+
+
+@settings(deadline=None, max_examples=300, derandomize=True)
+@given(st.sampled_from(sorted(m.Message.types)).flatmap(_values))
+def test_every_message_arrives_as_it_was_sent(message):
+    assert wire.decode(wire.encode(message)) == message
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"\xc1",
+        b"GET / HTTP/1.1\r\n",
+        msgpack.packb([wire.VERSION, "NoSuchMessage", []]),
+        msgpack.packb([wire.VERSION, "Done", []]),
+        msgpack.packb([wire.VERSION, "Done", ["text"]]),
+        msgpack.packb([wire.VERSION, "Done", [True]]),
+        msgpack.packb([wire.VERSION, "Reach", ["not a list"]]),
+        msgpack.packb([wire.VERSION, "Lease", [1, ["run", 1, None, "not bytes"]]]),
+    ],
+)
+def test_a_malformed_message_is_refused(data):
+    with pytest.raises(MalformedMessageError):
+        wire.decode(data)
+
+
+def test_another_version_is_named_whatever_follows_it():
+    with pytest.raises(VersionError, match=f"protocol 99 and this side speaks {wire.VERSION}"):
+        wire.decode(msgpack.packb([99, {"a": "new layout"}]))
+
+
+def test_a_channel_keeps_descriptors_with_their_messages_through_a_full_socket():
+    sender, receiver = map(Channel, socket.socketpair())
+    sender.socket.setblocking(False)
+    for number in range(12):
+        descriptor = segments.create_holding("test", [b"%d" % number])
+        sender.send(m.Work(bytes(100_000), number), descriptor if number % 3 else None)
+        os.close(descriptor)
+    assert not sender.flush()
+
+    contents = {}
+    while len(contents) < 12:
+        sender.flush()
+        for message, descriptor in receiver.receive():
+            contents[message.slot] = descriptor and os.pread(descriptor, 8, 0)
+            if descriptor:
+                os.close(descriptor)
+    assert contents == {number: b"%d" % number if number % 3 else None for number in range(12)}
+    sender.close()
+    with pytest.raises(ConnectionError):
+        receiver.receive()
+    receiver.close()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("tcp://loader:7411", "tcp://loader:7411"),
+        ("loader:7411", "tcp://loader:7411"),
+        (" loader\n", "tcp://loader:7410"),
+        ("tcp://[::1]:80/", "tcp://[::1]:80"),
+        ("tcp://*:*", "tcp://*:0"),
+    ],
+)
+def test_addresses_are_read_as_people_type_them(typed, meant):
+    assert str(Address.parse(typed)) == meant
+
+
+@pytest.mark.parametrize("typed", ["", "http://loader:7410", "loader:70000", "a b", 7410])
+def test_a_bad_address_shows_the_right_form(typed):
+    with pytest.raises(ValueError, match="tcp://HOST:PORT"):
+        Address.parse(typed)

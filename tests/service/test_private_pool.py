@@ -1,0 +1,100 @@
+import os
+import signal
+import subprocess
+import tempfile
+
+import psutil
+import pytest
+from cluster import eventually, is_gone, run_script, script_command
+from service_datasets import Blocks, Traced, labels_of
+
+from feedline import DataLoader
+
+STUCK_TRAINER = """
+    import os, subprocess, sys, time, feedline
+    class Stuck:
+        def __len__(self): return 100
+        def __getitem__(self, index):
+            if index >= 2:
+                helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(1000)"])
+                print("stuck")
+                helper.wait()
+            return index
+    batches = iter(feedline.DataLoader(Stuck(), num_workers=2))
+    next(batches)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_outlives_the_trainer(cluster, tmp_path, method, ending):
+    with tempfile.TemporaryDirectory() as temporary:
+        environment = {**os.environ, "TMPDIR": temporary, "FEEDLINE_START_METHOD": method}
+        trainer = cluster.start(
+            script_command(tmp_path, STUCK_TRAINER), stdin=subprocess.PIPE, env=environment
+        )
+        cluster.await_line(trainer, "(?s)stuck.*stuck")
+        family = trainer.children(recursive=True)
+        assert len(family) >= 5
+        if ending:
+            trainer.send_signal(ending)
+        trainer.stdin.close()
+        trainer.wait(60)
+        eventually(lambda: all(map(is_gone, family)))
+        assert os.listdir(temporary) == []
+    assert trainer.log.read_text().count("Traceback") == (ending == signal.SIGINT)
+
+
+def test_it_opens_no_tcp_port_and_keeps_its_sockets_private():
+    with DataLoader(Traced(2), num_workers=1, persistent_workers=True) as loader:
+        worker = psutil.Process(int(next(iter(loader))[2][0]))
+        pool = next(parent for parent in worker.parents() if parent.ppid() == os.getpid())
+        assert pool.net_connections("inet") == []
+        folders = {os.path.dirname(entry.laddr) for entry in pool.net_connections("unix") if entry.laddr}
+    assert [os.stat(folder).st_mode & 0o777 for folder in folders] == [0o700]
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_num_workers_is_how_many_run(tmp_path, workers):
+    dataset = Traced(20, gate=tmp_path / "gate")
+    with DataLoader(dataset, num_workers=workers) as loader:
+        batches = iter(loader)
+        eventually(lambda: len(dataset.waiting_pids()) >= workers)
+        dataset.gate.touch()
+        assert len({int(pids[0]) for _, _, pids in batches}) == workers
+
+
+def test_the_epoch_goes_on_after_the_private_pool_is_killed(tmp_path):
+    dataset = Traced(20, gate=tmp_path / "gate", held_from=1)
+    with DataLoader(dataset, num_workers=1) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        worker = psutil.Process(eventually(dataset.waiting_pids).pop())
+        next(parent for parent in worker.parents() if parent.ppid() == os.getpid()).kill()
+        eventually(lambda: is_gone(worker))
+        dataset.gate.touch()
+        assert labels_of([first, *batches]) == list(range(20))
+
+
+@pytest.mark.parametrize(("name", "value"), [("TRANSPORT", "tcp"), ("START_METHOD", "spawn")])
+def test_the_switches_work_and_a_mistyped_one_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(f"FEEDLINE_{name}", value)
+    with DataLoader(Blocks(9), batch_size=2, num_workers=2) as loader:
+        assert labels_of(loader) == list(range(9))
+    monkeypatch.setenv(f"FEEDLINE_{name}", "typo")
+    with pytest.raises(ValueError, match=f"FEEDLINE_{name} must be .* not 'typo'"):
+        iter(loader)
+
+
+def test_a_long_temporary_path_and_a_file_that_shadows_the_standard_library_do_no_harm(tmp_path):
+    deep = tmp_path / ("long" * 30)
+    deep.mkdir()
+    (deep / "asyncio.py").write_text("raise SystemExit('shadowed')")
+    source = f"""
+        import os, sys, feedline
+        loader = feedline.DataLoader(range(4), batch_size=4, num_workers=1)
+        os.chdir({str(deep)!r})
+        print(next(iter(loader)), "torch" in sys.modules)
+    """
+    assert run_script(tmp_path, source, env={**os.environ, "TMPDIR": str(deep)}) == "[0 1 2 3] False\n"

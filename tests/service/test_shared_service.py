@@ -1,0 +1,170 @@
+import logging
+import os
+import signal
+
+import psutil
+import pytest
+from cluster import eventually, is_gone, script_command
+from service_datasets import Blocks, Crashing, Endless, KillsWhenLoaded, Traced, labels_of
+
+from feedline import DataLoader, ServiceError
+from feedline.client import iterators, pool_set
+
+
+@pytest.fixture(params=["auto", "tcp"])
+def transport(request, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_TRANSPORT", request.param)
+    return request.param
+
+
+def pids_under(process):
+    return {child.pid for child in process.children(recursive=True)}
+
+
+def test_batches_come_in_order_by_the_transport_that_was_asked_for(service, transport):
+    with DataLoader(Blocks(50), batch_size=4, **service) as loader:
+        assert labels_of(loader) == list(range(50))
+        assert {"auto": "shared memory", "tcp": "encrypted TCP"}[transport] in loader.explain()
+
+
+def test_the_environment_can_name_the_service(service, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_ADDRESS", service["address"])
+    monkeypatch.setenv("FEEDLINE_KEY", service["key_file"].read_text())
+    with DataLoader(Traced(4), batch_size=4) as loader:
+        assert os.getpid() not in next(iter(loader))[2]
+
+
+def test_a_second_pool_joins_a_running_epoch_and_takes_work(cluster, transport, tmp_path):
+    cluster.serve(workers=1)
+    dataset = Traced(40, gate=tmp_path / "gate", held_from=4)
+    with DataLoader(dataset, batch_size=2, **cluster.arguments) as loader:
+        batches = iter(loader)
+        received = [next(batches)]
+        newcomer = cluster.add_pool()
+        eventually(lambda: loader.explain().count(" workers, by ") == 2)
+        received.append(next(batches))
+        eventually(lambda: dataset.waiting_pids() & pids_under(newcomer))
+        its_pids = pids_under(newcomer)
+        dataset.gate.touch()
+        received += batches
+    assert labels_of(received) == list(range(40))
+    assert its_pids & {pid for _, _, pids in received for pid in pids}
+
+
+def test_a_trainer_that_does_not_read_is_sent_no_more_than_its_credit_and_holds_up_no_other(cluster):
+    cluster.serve(workers=1)
+    with (
+        DataLoader(Blocks(100), prefetch_factor=3, **cluster.arguments) as stalled,
+        DataLoader(Blocks(30), **cluster.arguments) as other,
+    ):
+        batches = iter(stalled)
+        first = next(batches)
+        assert labels_of(other) == list(range(30))
+        assert sorted(trainer.batches for trainer in cluster.status().trainers) == [1 + 3, 30]
+        assert labels_of([first, *batches]) == list(range(100))
+
+
+def test_with_no_workers_the_trainer_says_what_it_waits_for(cluster, caplog, monkeypatch):
+    monkeypatch.setattr(iterators, "_FIRST_NOTICE_S", 0)
+    cluster.serve(workers=0)
+    with DataLoader(Blocks(4), timeout=0.5, **cluster.arguments) as loader:
+        batches = iter(loader)
+        with caplog.at_level(logging.WARNING), pytest.raises(RuntimeError, match="timed out"):
+            next(batches)
+        assert "feedline worker" in caplog.text
+        cluster.add_pool()
+        eventually(lambda: cluster.status().pools[0].batches)
+        assert labels_of([next(batches)]) == [0]
+
+
+@pytest.mark.parametrize("victim", ["worker", "pool", "dispatcher"])
+def test_the_epoch_goes_on_after_a_kill(cluster, transport, tmp_path, victim):
+    dispatcher = cluster.serve(workers=0)
+    pool = cluster.add_pool()
+    dataset = Traced(20, gate=tmp_path / "gate", held_from=2)
+    with DataLoader(dataset, batch_size=2, **cluster.arguments) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        worker = psutil.Process(eventually(dataset.waiting_pids).pop())
+        {"worker": worker, "pool": pool, "dispatcher": dispatcher}[victim].kill()
+        eventually(lambda: is_gone(worker))
+        if victim == "pool":
+            cluster.add_pool()
+        elif victim == "dispatcher":
+            cluster.serve(workers=0)
+        dataset.gate.touch()
+        assert labels_of([first, *batches]) == list(range(20))
+
+
+def test_a_frozen_pools_work_goes_to_another(cluster):
+    cluster.serve(workers=1)
+    frozen = cluster.add_pool()
+    with DataLoader(Blocks(40), **cluster.arguments) as loader:
+        batches = iter(loader)
+        eventually(lambda: loader.explain().count(" workers, by ") == 2)
+        frozen.suspend()
+        assert labels_of(batches) == list(range(40))
+    frozen.resume()
+    eventually(lambda: len(cluster.status().pools) == 2)
+
+
+def test_a_sample_that_kills_its_worker_costs_one_batch_and_is_named(on_workers):
+    with DataLoader(Crashing(8), batch_size=2, **on_workers) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid \d+\).*signal 9.*samples \[2, 3\]"):
+            next(batches)
+        assert labels_of([first, *batches]) == [0, 1, 4, 5, 6, 7]
+
+
+def test_a_dataset_that_kills_whatever_loads_it_is_reported(on_workers):
+    with pytest.raises(RuntimeError, match="status 7 while loading the dataset"):
+        next(iter(DataLoader(KillsWhenLoaded(8), **on_workers)))
+
+
+def test_a_stream_whose_worker_dies_is_an_error_and_never_a_repeat(on_workers):
+    with DataLoader(Endless(), batch_size=None, **on_workers) as loader:
+        batches = iter(loader)
+        os.kill(next(batches), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match="cannot go on"):
+            list(batches)
+
+
+def test_a_killed_trainer_frees_its_workers(cluster, tmp_path, transport):
+    cluster.serve(workers=1)
+    source = f"""
+        import os, time, feedline
+        class Stuck:
+            def __len__(self): return 4
+            def __getitem__(self, index):
+                print("worker", os.getpid(), "is stuck")
+                time.sleep(1000)
+        list(feedline.DataLoader(Stuck(), address={cluster.address!r}, key_file={str(cluster.key_file)!r}))
+    """
+    trainer = cluster.start(script_command(tmp_path, source))
+    worker = psutil.Process(int(cluster.await_line(cluster.processes[0], r"worker (\d+) is stuck")[1]))
+    trainer.kill()
+    eventually(lambda: is_gone(worker) and not cluster.status().trainers)
+
+
+def test_a_pool_that_cannot_be_reached_is_named_with_the_fix(cluster, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_TRANSPORT", "tcp")
+    monkeypatch.setattr(pool_set, "_GIVE_UP_S", 0)
+    cluster.serve("--advertise", "127.0.0.2", workers=1)  # It listens on 127.0.0.1.
+    with pytest.raises(ServiceError, match=r"tcp://127\.0\.0\.2:\d+.*--advertise"):
+        next(iter(DataLoader(Blocks(4), **cluster.arguments)))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_a_stopped_server_leaves_no_process(cluster, tmp_path, stop):
+    server = cluster.serve(workers=1)
+    dataset = Traced(4, gate=tmp_path / "gate")
+    with DataLoader(dataset, **cluster.arguments) as loader:
+        batches = iter(loader)
+        eventually(dataset.waiting_pids)
+        family = server.children(recursive=True)
+        server.send_signal(stop)
+        assert server.wait(60) == (-stop if stop == signal.SIGKILL else 0)
+        eventually(lambda: all(map(is_gone, family)))
+        del batches
+    assert "Traceback" not in server.log.read_text()
