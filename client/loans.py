@@ -52,9 +52,8 @@ class Loan:
 
     def __init__(self, loans: Loans, slot: int, mapping: Mapping, size: int) -> None:
         self._loans = loans
-        self._slot = slot
         self._mapping = mapping
-        self._forks = _forks
+        weakref.finalize(self, _release, loans.releases, slot, _forks).atexit = False
         self.__array_interface__ = {**mapping.__array_interface__, "shape": (size,)}
 
     def memory(self) -> Bytes:
@@ -66,7 +65,7 @@ class Loan:
         copy[:] = borrowed
         return copy
 
-    def __del__(self) -> None:
-        # A child forked meanwhile may still hold a view.
-        if m is not None:  # Modules are torn down at exit.
-            self._loans.releases.put(m.Release(self._slot, reusable=self._forks == _forks))
+
+def _release(releases: SimpleQueue[m.Release], slot: int, forks_when_lent: int) -> None:
+    # A child forked meanwhile may still hold a view.
+    releases.put(m.Release(slot, reusable=forks_when_lent == _forks))
