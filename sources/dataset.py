@@ -13,6 +13,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from .gluon_blocks import for_numpy_samples
+
 
 class Dataset(ABC):
     """A map-style dataset. No method changes it: each returns a new dataset."""
@@ -123,7 +125,7 @@ class Mapped(Dataset):
                 "dataset.transform is a method: the constructor's transform is dataset.image_transform"
             )
         self.base = base
-        self.fn = fn
+        self.fn = for_numpy_samples(fn)
         self.first_only = first_only
 
     def __len__(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from .dataset import Dataset
+from .gluon_blocks import for_numpy_samples
 
 ImageTransform = Callable[[Any], Any]
 
@@ -42,7 +43,7 @@ class ImageDataset(Dataset):
                 f"transform must be callable, but got {type(transform).__name__}: "
                 "join several steps with feedline.transforms.Compose"
             )
-        self.image_transform = transform
+        self.image_transform = None if transform is None else for_numpy_samples(transform)
 
     @property
     def targets(self) -> NDArray[np.int64]:

@@ -9,7 +9,7 @@ import sys
 from .base import Framework
 
 # Each is also the name of its library's top module, and of its module here.
-OPTIONAL = ("torch",)
+OPTIONAL = ("torch", "mxnet")
 
 
 @functools.cache

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -21,9 +23,29 @@ def make_importable() -> None:
         sys.meta_path.insert(0, _Finder)
 
 
+@functools.cache
+def import_mxnet() -> Any:
+    make_importable()
+    try:
+        return importlib.import_module("mxnet")
+    except ModuleNotFoundError as error:
+        if error.name not in ("mxnet", "distutils"):
+            raise
+        raise ModuleNotFoundError(
+            f'{error}: Gluon\'s loader needs MXNet, so pip install "feedline[mxnet]"', name=error.name
+        ) from None
+    except OSError as error:
+        raise ImportError(
+            f"MXNet is installed but cannot be loaded: {error}. It needs the system's libgomp and "
+            "libquadmath (Debian, Ubuntu: sudo apt install libgomp1 libquadmath0)"
+        ) from error
+
+
 class _Finder:
     @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path, target) if name == "mxnet" else None
         if spec is None or type(spec.loader) is not SourceFileLoader:
             return None
@@ -55,7 +77,14 @@ def _former_names() -> dict[str, Any]:
     }
     for name, function in functions.items():
         function.__name__ = function.__qualname__ = name
-    return {"NAN": np.nan, "NaN": np.nan, "NINF": -np.inf, "PINF": np.inf, "NZERO": -0.0, "PZERO": 0.0} | functions
+    return {
+        "NAN": np.nan,
+        "NaN": np.nan,
+        "NINF": -np.inf,
+        "PINF": np.inf,
+        "NZERO": -0.0,
+        "PZERO": 0.0,
+    } | functions
 
 
 def _financial(name: str) -> Callable[..., NoReturn]:

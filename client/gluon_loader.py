@@ -1,0 +1,260 @@
+"""The loader that yields NDArrays. It uses Gluon's own samplers, and pulls them when Gluon's loader does.
+
+MXNet is imported when the first loader is made, so that this module imports without it.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import pickle
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..job.frameworks.mxnet_compat import import_mxnet
+from ..job.seeding import derive
+from ..job.spec import Job
+from ..protocol.keys import KeyFile
+from .base_loader import BaseLoader, service_address
+from .epoch import Epoch
+from .gluon_devices import check_context, moved
+from .gluon_threads import ThreadIterator
+from .iterators import BatchIterator, Pacing
+from .samplers import seeded_permutation
+
+
+class DataLoader(BaseLoader):
+    """`mxnet.gluon.data.DataLoader`, on Feedline's workers.
+
+    Beyond Gluon's arguments:
+        address: A shared service, `tcp://HOST:PORT`. The default is FEEDLINE_ADDRESS; with neither,
+            `num_workers` private workers are used.
+        key_file: The service's key. The default is FEEDLINE_KEY, FEEDLINE_KEY_FILE or the config folder.
+        seed: Order and randomness come from this and the epoch's number alone.
+        device: The Context to deliver batches on.
+        fuse: False runs every transform as written.
+        batch_transform: Applied to each finished batch, in the worker.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        sampler: Iterable[Any] | None = None,
+        last_batch: str | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        batchify_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        pin_device_id: int = 0,
+        prefetch: int | None = None,
+        thread_pool: bool = False,
+        timeout: float = 120,
+        auto_reload: bool = False,
+        *,
+        address: str | None = None,
+        key_file: KeyFile = None,
+        seed: int | None = None,
+        device: Any = None,
+        fuse: bool = True,
+        batch_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        gluon_data = import_mxnet().gluon.data
+        if not timeout > 0:  # The type is Gluon's.
+            raise AssertionError(f"timeout must be positive, but is {timeout}")
+        if device is not None:
+            check_context(device)
+        if batch_sampler is None:
+            if batch_size is None:
+                raise ValueError("batch_size must be specified unless batch_sampler is specified")
+            if sampler is None:
+                sampler = (gluon_data.RandomSampler if shuffle else gluon_data.SequentialSampler)(
+                    len(dataset)
+                )
+            elif shuffle:
+                raise ValueError("shuffle must not be specified if sampler is specified")
+            batch_sampler = gluon_data.BatchSampler(sampler, batch_size, last_batch or "keep")
+        elif batch_size is not None or shuffle or sampler is not None or last_batch is not None:
+            raise ValueError(
+                "batch_size, shuffle, sampler and last_batch must not be specified "
+                "if batch_sampler is specified"
+            )
+        self._configure(
+            address=address, key_file=key_file, seed=seed, fuse=fuse, batch_transform=batch_transform
+        )
+        self.device = device
+        self.auto_reload = auto_reload
+        # Under Gluon's names, which programs read although they are private.
+        self._dataset = dataset
+        self._batch_sampler: Any = batch_sampler
+        self._batchify_fn = gluon_data.dataloader.default_batchify_fn if batchify_fn is None else batchify_fn
+        self.num_workers = self._num_workers = max(num_workers, 0)
+        self._pin_memory = pin_memory
+        self._pin_device_id = pin_device_id
+        self._thread_pool = thread_pool
+        self._timeout = timeout
+        workers = self._num_workers or int(service_address(address) is not None)
+        self._prefetch = 2 * workers if prefetch is None else max(int(prefetch), 0)
+        self._iter: BatchIterator | None = None  # The next epoch, if it has been started ahead.
+        self._on_threads: weakref.WeakSet[ThreadIterator] = weakref.WeakSet()
+        if auto_reload:
+            self.refresh()
+
+    def __len__(self) -> int:
+        return len(self._batch_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches, self._iter = self._iter, None
+        if batches is None:
+            batches = self._start()
+        # Mapped, so that this frame keeps no batch alive while the trainer has let go of it.
+        yield from map(self._deliver, batches)
+        del batches
+        if self.auto_reload and self._iter is None:
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Start loading the next epoch now, in place of one that was started ahead."""
+        self.clean()
+        if not self._in_process:
+            self._iter = self._start()
+
+    def clean(self) -> None:
+        """Drop an epoch that was started ahead."""
+        if self._iter is not None:
+            self._iter = None
+            self._next_epoch -= 1
+
+    def set_epoch(self, epoch: int) -> None:
+        started_ahead = self._iter is not None
+        if started_ahead and epoch == self._next_epoch - 1 and not self._has_listeners():
+            return  # Starting again would change nothing, and lose the samples rolled over.
+        self.clean()
+        super().set_epoch(epoch)
+        if started_ahead:
+            self.refresh()
+
+    def close(self) -> None:
+        self.clean()
+        for iterator in list(self._on_threads):
+            iterator.close()
+        super().close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        next_epoch = self._next_epoch - (self._iter is not None)
+        state = {**super().__getstate__(), "_iter": None, "_next_epoch": next_epoch}
+        del state["_on_threads"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _on_threads=weakref.WeakSet())
+
+    def _has_listeners(self) -> bool:
+        return any(hasattr(part, "set_epoch") for part in (*self._samplers(), self._dataset))
+
+    @property
+    def _wants_threads(self) -> bool:
+        return self._thread_pool and self.num_workers > 0 and service_address(self.address) is None
+
+    @property
+    def _in_process(self) -> bool:
+        # Threads share the global generators, so they cannot each draw what a seed says.
+        return super()._in_process or (self._wants_threads and self._seed is not None)
+
+    def _describe_place(self) -> str:
+        if not self._wants_threads:
+            return super()._describe_place()
+        if self._in_process:
+            return "Runs on the trainer's thread, because threads cannot follow a seed."
+        return f"Runs on {self.num_workers} threads of the trainer's process."
+
+    def _job(self) -> Job:
+        gluon = import_mxnet().gluon.data.dataloader
+        is_default = self._batchify_fn in (gluon.default_batchify_fn, gluon.default_mp_batchify_fn)
+        return Job(
+            framework="mxnet",
+            dataset=self._dataset,
+            collate_fn=None if is_default else self._batchify_fn,
+            batch_transform=self.batch_transform,
+            fuse=self.fuse,
+        )
+
+    def _samplers(self) -> Iterable[Any]:
+        inner = getattr(self._batch_sampler, "_sampler", None)
+        return [self._batch_sampler] if inner is None else [self._batch_sampler, inner]
+
+    def _start(self) -> BatchIterator:
+        epoch = self._new_epoch()
+        if self._in_process:
+            return self._iterate_in_process(epoch, None)
+        threads = self._wants_threads
+        pacing = Pacing(
+            workers=max(self.num_workers, 1),
+            prefetch=self._prefetch if threads else max(self._prefetch, 1),
+            timeout_s=self._timeout,
+            timeout_error=multiprocessing.TimeoutError,
+        )
+        if not threads:
+            return self._iterate_on_workers(epoch, pacing, None)
+        iterator = ThreadIterator(self._job().compiled()[0], epoch, pacing)
+        self._on_threads.add(iterator)
+        return iterator
+
+    def _new_epoch(self) -> Epoch:
+        number, source, seed = self._begin_epoch(), self._batch_sampler, self._seed
+        if seed is None:
+            # Gluon's loader draws no seed, so NumPy's generator is read and left where it is.
+            generator = derive(pickle.dumps(np.random.get_state(legacy=False)).hex())
+            key, entries, sampler_draws = self._epoch_key(generator, number), iter(source), True
+        else:
+            key = self._epoch_key(seed, number)
+            entries, sampler_draws = _seeded_entries(source, derive(seed, number, "order"))
+        return Epoch(
+            number,
+            key,
+            key,
+            entries,
+            batched=True,
+            seeded=seed is not None,
+            length=functools.partial(len, source),
+            sampler_draws=sampler_draws,
+        )
+
+    def _deliver(self, batch: Any) -> Any:
+        """On the trainer's thread, as only one may give MXNet's engine work."""
+        mx = import_mxnet()
+        # A fused batch may have been adopted on another thread, and NumPy mode belongs to a thread.
+        if mx.is_np_array() and type(batch) is list and self._has_default_types():
+            batch = [field.as_np_ndarray() if type(field) is mx.nd.NDArray else field for field in batch]
+        if self._pin_memory:
+            batch = mx.gluon.data.dataloader._as_in_context(batch, mx.cpu_pinned(self._pin_device_id))
+        return batch if self.device is None else moved(batch, self.device, mx.nd.NDArray)
+
+    def _has_default_types(self) -> bool:
+        return self.batch_transform is None and self._job().collate_fn is None
+
+
+def _seeded_entries(source: Any, key: int) -> tuple[Iterator[Any], bool]:
+    """The entries that `key` gives, and whether pulling them may draw from the global generators."""
+    gluon_data = import_mxnet().gluon.data
+    kind = type(source._sampler) if type(source) is gluon_data.BatchSampler else None
+    if kind is gluon_data.RandomSampler:
+        return _batches_of(seeded_permutation(len(source._sampler), key), like=source), False
+    return _lazily(source), kind not in (gluon_data.SequentialSampler, gluon_data.FilterSampler)
+
+
+def _lazily(source: Iterable[Any]) -> Iterator[Any]:
+    """A sampler may shuffle in `__iter__`, which must then run under the seed of the first pull."""
+    yield from source
+
+
+def _batches_of(indices: Iterator[int], *, like: Any) -> Iterator[Any]:
+    """It takes and leaves the batch sampler's rolled-over samples, as the sampler itself would."""
+    batches = type(like)(indices, like._batch_size, like._last_batch)
+    batches._prev, like._prev = like._prev, []
+    yield from batches
+    like._prev = batches._prev

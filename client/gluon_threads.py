@@ -1,0 +1,95 @@
+"""`thread_pool=True`: batches made by threads of the trainer, for datasets that cannot leave its process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from multiprocessing.pool import AsyncResult, ThreadPool
+from typing import Any
+
+from ..job import frameworks
+from ..job.fetch import Fetcher, adopt_arrays
+from ..job.frameworks.mxnet_compat import import_mxnet
+from ..job.spec import Job, Order
+from ..protocol.messages import ARRAYS
+from .epoch import Epoch
+from .iterators import BatchIterator, Pacing
+
+_record_lock = threading.Lock()
+
+
+class ThreadIterator(BatchIterator):
+    def __init__(self, job: Job, epoch: Epoch, pacing: Pacing) -> None:
+        super().__init__(epoch)
+        _serialise_record_reads()
+        self._pacing = pacing
+        self._maker = _BatchMaker(job)
+        self._results: deque[AsyncResult[Any]] = deque()
+        framework = frameworks.get(job.framework)
+        # NumPy mode belongs to a thread.
+        self._pool = ThreadPool(pacing.workers, framework.apply_settings, (framework.settings(),))
+        self._close = weakref.finalize(self, self._pool.terminate)
+        for _ in range(pacing.prefetch):
+            self._submit()
+
+    def close(self) -> None:
+        self._close()
+
+    def _submit(self) -> None:
+        if (order := self._epoch.next_order()) is not None:
+            self._results.append(self._pool.apply_async(self._maker.make, (order,)))
+
+    def _next_batch(self) -> Any:
+        if not self._close.alive:
+            raise RuntimeError("the loader was closed")
+        self._submit()
+        if not self._results:
+            raise StopIteration
+        result, timeout_s = self._results.popleft(), self._pacing.timeout_s
+        result.wait(min(timeout_s, threading.TIMEOUT_MAX))
+        if not result.ready():
+            raise self._pacing.timeout_error(f"DataLoader timed out after {timeout_s} seconds")
+        return result.get()
+
+
+class _BatchMaker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._first = threading.Lock()
+        self._warm = False
+
+    def make(self, order: Order) -> Any:
+        # A hybridized Block compiles itself at its first call, and breaks if two threads make that call.
+        with self._first:
+            if not self._warm:
+                batch = self._fetch(order)
+                self._warm = True
+                return batch
+        return self._fetch(order)
+
+    def _fetch(self, order: Order) -> Any:
+        kind, batch = Fetcher(self._job).fetch(order)
+        return adopt_arrays(self._job.framework, batch) if kind == ARRAYS else batch
+
+
+@functools.cache
+def _serialise_record_reads() -> None:
+    """MXNet seeks and then reads, so threads that share a RecordIO file would get each other's records."""
+    file_class = import_mxnet().recordio.MXIndexedRecordIO
+    read = file_class.read_idx
+
+    @functools.wraps(read)
+    def read_idx(self: Any, idx: Any) -> Any:
+        with _record_lock:
+            return read(self, idx)
+
+    file_class.read_idx = read_idx
+    os.register_at_fork(after_in_child=_renew_record_lock)
+
+
+def _renew_record_lock() -> None:
+    global _record_lock
+    _record_lock = threading.Lock()
