@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeGuard, cast
 
@@ -16,7 +17,15 @@ Transform = Callable[[Any], Any]
 
 def is_fusable(transform: object) -> TypeGuard[Step]:
     """Whether calling it does just what lowering it does. A user's subclass may do more."""
-    return isinstance(transform, Step) and type(transform).__call__ is Step.__call__
+    return isinstance(transform, Step) and type(transform).__call__ is Step.__call__ and transform.lowers
+
+
+def leaves_of(transforms: Iterable[Transform]) -> Iterator[Transform]:
+    for transform in transforms:
+        if type(transform) is Compose:
+            yield from leaves_of(transform.transforms)
+        else:
+            yield transform
 
 
 class Compose:
@@ -24,28 +33,22 @@ class Compose:
 
     def __init__(self, transforms: Iterable[Transform]) -> None:
         self.transforms = list(transforms)
-        self._compile(list(self._leaves()))
+        self._compile(list(leaves_of(self.transforms)))
 
     def __call__(self, image: Any) -> Any:
-        leaves = list(self._leaves())  # Users edit `transforms` in place, as they do torchvision's.
+        leaves = list(
+            leaves_of(self.transforms)
+        )  # Users edit `transforms` in place, as they do torchvision's.
         if len(leaves) != len(self._compiled) or not all(map(operator.is_, leaves, self._compiled)):
             self._compile(leaves)
-        stages = self._stages
-        if isinstance(image, bytes | bytearray | memoryview) and not (stages and isinstance(stages[0], Plan)):
+        if isinstance(image, bytes | bytearray | memoryview) and not (leaves and is_fusable(leaves[0])):
             image = decode_image(bytes(image))
-        for stage in stages:
+        for stage in self._stages:
             image = stage(image)
         return image
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.transforms!r})"
-
-    def _leaves(self) -> Iterator[Transform]:
-        for transform in self.transforms:
-            if type(transform) is Compose:
-                yield from transform._leaves()
-            else:
-                yield transform
 
     def _compile(self, leaves: list[Transform]) -> None:
         for number, leaf in enumerate(leaves, 1):
@@ -55,5 +58,24 @@ class Compose:
         stages: list[Transform] = []
         for fusable, run in groupby(leaves, is_fusable):
             members = list(run)
-            stages += [Plan(cast("list[Step]", members))] if fusable else members
+            stages += [Plan(cast("list[Step]", members))] if fusable and len(members) > 1 else members
         self._stages, self._compiled = stages, leaves
+
+
+@dataclass(frozen=True)
+class Lambda:
+    """Call `lambd` on the image. It runs as written, between fused stretches."""
+
+    lambd: Transform
+
+    def __post_init__(self) -> None:
+        if not callable(self.lambd):
+            raise TypeError(f"Lambda needs a callable, not {self.lambd!r}")
+
+    def __call__(self, image: Any) -> Any:
+        if isinstance(image, bytes | bytearray | memoryview):
+            image = decode_image(bytes(image))
+        return self.lambd(image)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({getattr(self.lambd, '__qualname__', None) or repr(self.lambd)})"

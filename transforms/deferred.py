@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from .inputs import Inputs
 from .plan import Allocate, Plan
-from .program import Array
+from .program import Array, Layout, Size
 from .randomness import Draws
+from .steps.values import ChannelsLast, PILToTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,13 +22,23 @@ class Deferred:
     def finish(self, allocate: Allocate) -> Array:
         """The batch, bit for bit as if it had been finished where it was made."""
         _, height, width, channels = self.pixels.shape
-        inputs = Inputs(list(self.pixels), channels)
+        inputs = Inputs(self.pixels, channels)
         return self.tail.stack(inputs, self.draws.fork(), allocate, (height, width))
 
 
-def stack_deferred(plan: Plan, inputs: Inputs, draws: Draws, allocate: Allocate) -> Deferred | Array:
+def stack_deferred(
+    plan: Plan, inputs: Inputs, draws: Draws, allocate: Allocate, size: Size | None = None
+) -> Deferred | Array:
     """Like `plan.stack`, but stopping at uint8 pixels if the plan goes further and they share a size."""
-    head, tail = Plan(plan.pixel_steps), Plan(plan.value_steps + plan.later_steps)
-    if not tail.steps or head.output_size() is None:
-        return plan.stack(inputs, draws, allocate)
-    return Deferred(head.stack(inputs, draws, allocate), tail, draws)
+    head = Plan(plan.pixel_steps)
+    if (
+        not plan.value_steps
+        or head.output_size(size) is None
+        or head.output_channels(inputs.channels) is None
+    ):
+        return plan.stack(inputs, draws, allocate, size)
+    rest = plan.value_steps + plan.later_steps + (ChannelsLast(),) * plan.interleaves
+    if head.output_layout() is Layout.HWC:
+        return Deferred(head.stack(inputs, draws, allocate, size), Plan(rest), draws)
+    pixels = Plan((*head.steps, ChannelsLast())).stack(inputs, draws, allocate, size)
+    return Deferred(np.moveaxis(pixels, 1, 3), Plan((PILToTensor(), *rest)), draws)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from .dtypes import BFLOAT16, bits, is_float
 from .program import Array, Layout
 
 
@@ -25,9 +26,9 @@ class Picture:
         if isinstance(image, Image.Image):
             array, layout = np.asarray(image.convert("L") if image.mode == "1" else image), Layout.HWC
         elif isinstance(image, np.ndarray):
-            array, layout = image, expected or (Layout.CHW if image.dtype.kind == "f" else Layout.HWC)
-        elif _is_tensor(image):
-            array, layout = image.numpy(), Layout.CHW
+            array, layout = image, expected or (Layout.CHW if is_float(image.dtype) else Layout.HWC)
+        elif is_tensor(image):
+            array, layout = _array_of(image), Layout.CHW
         else:
             raise TypeError(
                 f"expected encoded bytes, a Pillow image, an array or a tensor, not {type(image).__name__}"
@@ -40,19 +41,39 @@ class Picture:
             array = np.moveaxis(array, (-2, -1), (0, 1))
         return cls(image, array, layout, image.mode if isinstance(image, Image.Image) else None)
 
-    def restore(self, result: Array, layout: Layout) -> Any:
-        """`result` is contiguous, in `layout`."""
+    def restore(self, result: Array, layout: Layout, *, still_pixels: bool) -> Any:
+        """`result` is in `layout`. `still_pixels` says that no value step has run."""
         original = self.original
         if isinstance(original, Image.Image):
-            return _like_pillow_image(result, original) if layout is Layout.HWC else result
-        if original.ndim == 2 and layout is self.layout:
+            if layout is Layout.CHW or not still_pixels:
+                return result
+            if result.shape[2] == self.pixels.shape[2]:
+                return _like_pillow_image(result, original)
+            image = Image.fromarray(result[..., 0] if result.shape[2] == 1 else result)
+            image.info = original.info.copy()
+            return image
+        if original.ndim == 2 and layout is self.layout and result.shape[2 * (layout is Layout.HWC)] == 1:
             result = result[..., 0] if layout is Layout.HWC else result[0]
-        return result if isinstance(original, np.ndarray) else sys.modules["torch"].from_numpy(result)
+        return result if isinstance(original, np.ndarray) else tensor_of(result)
 
 
-def _is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def tensor_of(array: Array) -> Any:
+    """A torch tensor on the same memory, with the same strides."""
+    import torch  # Only those who ask for tensors pay for this.
+
+    tensor = torch.from_numpy(bits(array).view(np.int16) if array.dtype == BFLOAT16 else array)
+    return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
+
+
+def _array_of(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    array: Array = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+    return array.view(BFLOAT16) if tensor.dtype is torch.bfloat16 else array
 
 
 def _like_pillow_image(pixels: Array, original: Image.Image) -> Image.Image:

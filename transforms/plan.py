@@ -1,27 +1,32 @@
 """A chain of steps, arranged for a back end.
 
 A plan has three parts, any of which may be empty: steps on uint8 pixels, which become kernel calls;
-value steps, which become one look-up table applied as the result is written; and steps after those,
-which run on the reference kernels.
+value steps, which become one look-up table applied as the result is written; and steps after those.
+If these last only erase patches and map values, the table takes in their value steps too and the
+patches are written over the result. Otherwise they run on the reference kernels.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .backend import open_images
+from .dtypes import UINT8, bits, convert
 from .inputs import Files, Inputs
 from .pictures import Picture
 from .program import Array, Layout, Program, Size
 from .randomness import Draws, current_draws
 from .reference import apply_ops
-from .step import Step, ValueStep, check_order
+from .reference.erasing import erase_in_place
+from .step import Step, ValueStep, check_order, lower_steps
 
 Allocate = Callable[[int], Array]
+Outs = Sequence[Array]  # An array for each image, with its axes in memory's order. It may be a whole batch.
 
 # Files are read this many at a time: enough to spread the cost of drawing, few enough to stay in cache.
 _FILES_AT_ONCE = 32
@@ -31,12 +36,15 @@ class Plan:
     def __init__(self, steps: Iterable[Step]) -> None:
         self.steps = tuple(steps)
         check_order(self.steps)
-        self.pixel_steps = tuple(takewhile(lambda step: not isinstance(step, ValueStep), self.steps))
-        rest = self.steps[len(self.pixel_steps) :]
+        work = tuple(step for step in self.steps if not step.interleaves)
+        self.interleaves = len(work) < len(self.steps)
+        self.pixel_steps = tuple(takewhile(lambda step: not isinstance(step, ValueStep), work))
+        rest = work[len(self.pixel_steps) :]
         self.value_steps = tuple(takewhile(lambda step: isinstance(step, ValueStep), rest))
         self.later_steps = rest[len(self.value_steps) :]
-        self._needy = next((step for step in self.steps if step.needs), None)
-        self._tables: dict[int, Array] = {}
+        self._in_place = all(isinstance(part, ValueStep) or part.overwrites for part in _parts(rest))
+        self._needy = next((part for part in _parts(self.steps) if part.needs), None)
+        self._tables: dict[tuple[int, bool], Array | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.steps,)
@@ -54,6 +62,17 @@ class Plan:
             size = step.output_size(size)
         return size
 
+    def output_channels(self, channels: int | None) -> int | None:
+        """The number of channels of every result, or None if it depends on a draw."""
+        for step in self.steps:
+            channels = step.output_channels(channels)
+        return channels
+
+    def output_layout(self, layout: Layout = Layout.HWC) -> Layout:
+        for step in self.steps:
+            layout = step.makes or layout
+        return layout
+
     def __call__(self, image: Any) -> Any:
         """Transform one image of any supported type, drawing for the current sample."""
         draws = current_draws()
@@ -61,74 +80,125 @@ class Plan:
             return self.run(Inputs([bytes(image)]), draws)[0]
         picture = Picture.of(image, self.needs)
         self._require(picture.layout)
-        pixels, layout = picture.pixels, picture.layout
-        if pixels.dtype == np.uint8 and layout is Layout.HWC and picture.mode in (None, "L", "RGB"):
-            result = self.run(Inputs([pixels], pixels.shape[2]), draws)[0]
+        pixels, layout = picture.pixels, self.output_layout(picture.layout)
+        if pixels.dtype == np.uint8 and pixels.ndim == 3 and picture.mode in (None, "L", "RGB"):
+            result = self._run(Inputs([pixels], pixels.shape[2]), draws, None, picture.layout)[0]
         else:
             heights, widths = np.array(pixels.shape[:2], np.int64)[:, None]
-            program = Program(heights, widths, draws, layout, picture.mode)
-            _lower(self.steps, program)
-            result = np.array(_laid_out(apply_ops(program.ops, pixels, 0), program.layout), order="C")
-        return picture.restore(result, _layout_after(self.steps, layout))
+            program = Program(
+                heights, widths, draws, picture.layout, picture.mode, [], pixels.shape[-1], pixels.dtype
+            )
+            lower_steps(self.steps, program)
+            result = np.array(self._stored(apply_ops(program.ops, pixels, 0), layout), order="C")
+        return picture.restore(self._shown(result), layout, still_pixels=not self.value_steps)
 
     def run(self, inputs: Inputs, draws: Draws) -> list[Array]:
         """One new array for each image."""
-        return self._run_in_parts(inputs, draws, None)
+        return list(map(self._shown, self._run_in_parts(inputs, draws, None)))
 
     def stack(self, inputs: Inputs, draws: Draws, allocate: Allocate, size: Size | None = None) -> Array:
         """All the results as one array in `allocate`'s memory. `size` is the inputs', if they share one."""
-        size = self.output_size(size)
-        if size is None:
-            raise ValueError(f"the results of {self!r} differ in size, so they cannot be stacked")
+        size, channels = self.output_size(size), self.output_channels(inputs.channels)
+        if size is None or channels is None:
+            varies = "size" if size is None else "their number of channels"
+            raise ValueError(f"the results of {self!r} differ in {varies}, so they cannot be stacked")
         self._require(Layout.HWC)
-        dtype = _map_values(self.steps, inputs.channels).dtype
-        shape = (len(inputs), *_shape(size, inputs.channels, _layout_after(self.steps, Layout.HWC)))
-        nbytes = len(inputs) * size[0] * size[1] * inputs.channels * dtype.itemsize
+        dtype = self._output_dtype(inputs.channels)
+        shape = (len(inputs), *_shape(size, channels, self._is_planar(self.output_layout())))
+        nbytes = len(inputs) * size[0] * size[1] * channels * dtype.itemsize
         batch = allocate(nbytes)[:nbytes].view(dtype).reshape(shape)
-        self._run_in_parts(inputs, draws, list(batch))
-        return batch
+        self._run_in_parts(inputs, draws, cast("Outs", batch))
+        return self._shown(batch)
 
-    def _run_in_parts(self, inputs: Inputs, draws: Draws, outs: list[Array] | None) -> list[Array]:
+    def _run_in_parts(self, inputs: Inputs, draws: Draws, outs: Outs | None) -> list[Array]:
+        """Returns the results if there are no `outs` to fill."""
         self._require(Layout.HWC)
-        if not isinstance(inputs.items, Files) or len(inputs) <= _FILES_AT_ONCE:
+        at_once = _FILES_AT_ONCE if isinstance(inputs.items, Files) else len(inputs)
+        if _channels_diverge(self.steps, inputs.channels):
+            at_once = 1
+        if len(inputs) <= at_once:
             return self._run(inputs, draws, outs) if len(inputs) else []
         results = []
-        for start in range(0, len(inputs), _FILES_AT_ONCE):
-            rows = slice(start, start + _FILES_AT_ONCE)
+        for start in range(0, len(inputs), at_once):
+            rows = slice(start, start + at_once)
             forked = draws.fork(rows)
-            results += self._run(inputs.part(rows), forked, outs[rows] if outs else None)
+            results += self._run(inputs.part(rows), forked, None if outs is None else outs[rows])
         draws.calls = forked.calls
         return results
 
-    def _run(self, inputs: Inputs, draws: Draws, outs: list[Array] | None) -> list[Array]:
+    def _run(
+        self, inputs: Inputs, draws: Draws, outs: Outs | None, layout: Layout = Layout.HWC
+    ) -> list[Array]:
         images = open_images(inputs)
-        program = Program(images.sizes[:, 0], images.sizes[:, 1], draws)
-        _lower(self.pixel_steps, program)
-        table = self._table(inputs.channels)
-        layout = program.layout = _layout_after(self.value_steps, Layout.HWC)
+        program = Program(images.sizes[:, 0], images.sizes[:, 1], draws, layout, channels=inputs.channels)
+        if report := inputs.on_error:
+            program.on_error = lambda error, row: report(error, inputs.first_row + row)
+        lower_steps(self.pixel_steps, program)
+        layout = self.output_layout(layout)
+        planar = self._is_planar(layout)
+        table = self._table(program.channels, planar)
 
-        rendered = outs
-        if rendered is None or self.later_steps:
-            dtype = np.uint8 if table is None else table.dtype
+        made: list[Array] = []
+        if outs is None or not self._in_place:
             sizes = zip(program.heights.tolist(), program.widths.tolist(), strict=True)
-            rendered = [np.empty(_shape(size, inputs.channels, layout), dtype) for size in sizes]
-        images.render(program.take_ops(), table, layout, rendered)
+            dtype = UINT8 if table is None else table.dtype
+            made = [np.empty(_shape(size, program.channels, planar), dtype) for size in sizes]
+        rendered = _bits(made or outs)
+        written = Layout.CHW if planar else Layout.HWC
+        images.render(program.take_ops(), None if table is None else bits(table), written, rendered)
         if not self.later_steps:
-            return rendered
+            return made
+        if self._in_place:
+            self._erase(program, rendered, planar)
+            return made
 
-        _lower(self.later_steps, program)
-        for row, image in enumerate(rendered):
-            image = apply_ops(program.ops, image.transpose(1, 2, 0) if layout is Layout.CHW else image, row)
+        lower_steps(self.value_steps, program)
+        program.take_ops()  # The table has done these.
+        lower_steps(self.later_steps, program)
+        for row, image in enumerate(made):
+            image = apply_ops(program.ops, image.transpose(1, 2, 0) if planar else image, row)
             if outs is None:
-                rendered[row] = np.array(_laid_out(image, program.layout), order="C")
+                made[row] = np.array(self._stored(image, layout), order="C")
             else:
-                outs[row][...] = _laid_out(image, program.layout)
-        return outs or rendered
+                outs[row][...] = self._stored(image, layout)
+        return made if outs is None else []
 
-    def _table(self, channels: int) -> Array | None:
-        if self.value_steps and channels not in self._tables:
-            self._tables[channels] = _map_values(self.value_steps, channels)
-        return self._tables.get(channels)
+    def _erase(self, program: Program, images: Outs, planar: bool) -> None:
+        steps = self.value_steps + self.later_steps
+        for number, step in enumerate(steps):
+            lower_steps([step], program)
+            ops = program.take_ops()
+            for op in () if isinstance(step, ValueStep) else ops:
+                erase_in_place(op, images, planar, partial(_finish_patch, program.dtype, steps[number:]))
+
+    def _table(self, channels: int, planar: bool) -> Array | None:
+        """What becomes of each uint8 level: shape (channels, 256). Planes are always written through one."""
+        if (channels, planar) not in self._tables:
+            steps = self.value_steps + self.later_steps if self._in_place else self.value_steps
+            levels = np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, channels)
+            table = np.ascontiguousarray(_map_values(steps, levels)[0].T)
+            self._tables[channels, planar] = table if steps or planar else None
+        return self._tables[channels, planar]
+
+    def _output_dtype(self, channels: int) -> np.dtype[Any]:
+        dtype = UINT8
+        for step in self.steps:
+            if isinstance(step, ValueStep):
+                dtype = step.output_dtype(dtype, channels)
+            channels = step.output_channels(channels) or channels
+        return dtype
+
+    def _is_planar(self, layout: Layout) -> bool:
+        return layout is Layout.CHW and not self.interleaves
+
+    def _stored(self, image: Array, layout: Layout) -> Array:
+        """A kernel's result, with its axes in the order that they are to have in memory."""
+        if self._is_planar(layout):
+            return np.moveaxis(image, (0, 1), (-2, -1))
+        return np.moveaxis(image, (0, 1), (-3, -2)) if image.ndim > 3 else image
+
+    def _shown(self, stored: Array) -> Array:
+        return np.moveaxis(stored, -1, -3) if self.interleaves else stored
 
     def _require(self, layout: Layout) -> None:
         if self.needs not in (None, layout):
@@ -138,29 +208,34 @@ class Plan:
             )
 
 
-def _lower(steps: Sequence[Step], program: Program) -> None:
+def _parts(steps: Sequence[Step]) -> list[Step]:
+    return [part for step in steps for part in step.parts()]
+
+
+def _channels_diverge(steps: Sequence[Step], channels: int) -> bool:
+    """Whether at some point the images would not all have the same number of channels."""
     for step in steps:
-        step.lower(program)
+        count = step.output_channels(channels)
+        if count is None:
+            return True
+        channels = count
+    return False
 
 
-def _map_values(steps: Sequence[Step], channels: int) -> Array:
-    """What the value steps among `steps` make of each uint8 level: shape (channels, 256)."""
-    levels: Array = np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, channels)
+def _map_values(steps: Sequence[Step], values: Array) -> Array:
     for step in steps:
         if isinstance(step, ValueStep):
-            levels = step.map_values(levels)
-    return np.ascontiguousarray(levels[0].T)
+            values = step.map_values(values)
+    return values
 
 
-def _layout_after(steps: Sequence[Step], layout: Layout) -> Layout:
-    for step in steps:
-        layout = step.makes or layout
-    return layout
+def _finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
+    return bits(_map_values(steps, convert(values, dtype)))
 
 
-def _shape(size: Size, channels: int, layout: Layout) -> tuple[int, int, int]:
-    return (channels, *size) if layout is Layout.CHW else (*size, channels)
+def _bits(outs: Any) -> Outs:
+    return cast("Outs", bits(outs)) if isinstance(outs, np.ndarray) else list(map(bits, outs))
 
 
-def _laid_out(image: Array, layout: Layout) -> Array:
-    return np.moveaxis(image, (0, 1), (-2, -1)) if layout is Layout.CHW else image
+def _shape(size: Size, channels: int, planar: bool) -> tuple[int, int, int]:
+    return (channels, *size) if planar else (*size, channels)

@@ -6,13 +6,15 @@ Back ends see only these, so none of them draws a random number or knows a step'
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .dtypes import UINT8
 from .randomness import Draws
 
 Array = NDArray[Any]
@@ -53,6 +55,10 @@ class Program:
     layout: Layout = Layout.HWC
     mode: str | None = None  # Pillow's, when the input was a Pillow image.
     ops: list[Op] = field(default_factory=list)
+    channels: int = 3
+    dtype: np.dtype[Any] = UINT8
+    selected: NDArray[np.bool_] | bool = True  # The images that `only` lets ops apply to.
+    on_error: Callable[[Exception, int], None] | None = None  # Told the row of an image that is refused.
 
     def emit(
         self,
@@ -71,10 +77,32 @@ class Program:
             table[:, column] = values
         active = np.empty(count, np.bool_)
         active[:] = where
+        if self.selected is not True:
+            active &= self.selected
         self.ops.append(Op(kernel, table, active))
         if size is not None:
             self.heights = np.where(active, size[0], self.heights).astype(np.int64, copy=False)
             self.widths = np.where(active, size[1], self.widths).astype(np.int64, copy=False)
+
+    @contextmanager
+    def only(self, where: NDArray[np.bool_]) -> Iterator[None]:
+        """Keep the ops emitted inside to the images that `where` selects."""
+        outer = self.selected
+        self.selected = where & outer
+        try:
+            yield
+        finally:
+            self.selected = outer
+
+    def refuse(self, where: NDArray[np.bool_], complaint: Callable[[int], str]) -> None:
+        """Raise ValueError for the first selected image in `where`, if any. `complaint` is given its row."""
+        refused = where & self.selected
+        if refused.any():
+            row = int(refused.argmax())
+            error = ValueError(complaint(row))
+            if self.on_error:
+                self.on_error(error, row)
+            raise error
 
     def take_ops(self) -> list[Op]:
         ops, self.ops = self.ops, []

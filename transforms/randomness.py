@@ -6,11 +6,14 @@ No generator is kept anywhere, so a sample draws the same alone, in any batch an
 from __future__ import annotations
 
 import random
+import statistics
 import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,13 +46,30 @@ class Draws:
         self.calls[step] = call + 1
         words = [int(self.key) & _MASK, zlib.crc32(step.encode()) << 32 | call]
         key, stream = _scramble(np.array(words, np.uint64))
-        samples = _scramble(np.array(self.positions, np.uint64) * _STRIDE + key)
+        positions: Any = self.positions
+        if isinstance(positions, range):
+            positions = np.arange(positions.start, positions.stop, positions.step)
+        samples = _scramble(np.array(positions, np.uint64) * _STRIDE + key)
         bits = _scramble((samples ^ stream)[:, None] + np.arange(count, dtype=np.uint64) * _STRIDE)
         return (bits >> np.uint64(11)) * 2.0**-53
 
     def fork(self, part: slice = slice(None)) -> Draws:
         """The draws still to come for some of the samples, counted apart from these."""
         return Draws(self.key, self.positions[part], dict(self.calls))
+
+
+def normal_noise(seed: int, count: int) -> NDArray[np.float32]:
+    """Standard normal numbers that depend only on `seed`. Each takes 16 random bits, which is quick."""
+    first = _scramble(np.array([seed], np.uint64))
+    words = _scramble(np.arange(-(-count // 4), dtype=np.uint64) * _STRIDE + first)
+    return _normal_quantiles().take(words.view(np.uint16)[:count], mode="wrap")
+
+
+@cache
+def _normal_quantiles() -> NDArray[np.float32]:
+    quantile = statistics.NormalDist().inv_cdf
+    lower = np.array([quantile((step + 0.5) / 2**16) for step in range(2**15)], np.float32)
+    return np.concatenate([lower, -lower[::-1]])
 
 
 _current: ContextVar[Draws | None] = ContextVar("feedline_sample", default=None)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
 
 from .program import Array, Layout, Program, Size
-
-if TYPE_CHECKING:
-    from .plan import Plan
 
 
 class TransformOrderError(ValueError):
@@ -22,6 +21,8 @@ class Step(ABC):
 
     needs: ClassVar[Layout | None] = None  # None: either.
     makes: ClassVar[Layout | None] = None  # None: what it was given.
+    overwrites: ClassVar[bool] = False  # Whether it emits only the kernels of `reference/erasing.py`.
+    interleaves: ClassVar[bool] = False  # Whether all it does is to put channels last in memory.
 
     @abstractmethod
     def lower(self, program: Program) -> None:
@@ -31,11 +32,24 @@ class Step(ABC):
         """The size of every result, given that of every input. None stands for sizes that vary."""
         return size
 
+    def output_channels(self, channels: int | None) -> int | None:
+        """The same for the number of channels."""
+        return channels
+
+    def parts(self) -> Iterator[Step]:
+        """The steps that may do its work: itself, unless it holds others."""
+        yield self
+
+    @property
+    def lowers(self) -> bool:
+        """False if it holds something that a plan cannot run."""
+        return True
+
     def __call__(self, image: Any) -> Any:
         return self._alone(image)
 
     @cached_property
-    def _alone(self) -> Plan:
+    def _alone(self) -> Callable[[Any], Any]:
         from .plan import Plan  # Plans are made of steps.
 
         return Plan([self])
@@ -60,24 +74,48 @@ class ValueStep(Step):
 
     def lower(self, program: Program) -> None:
         program.emit(self.map_values)
-        program.layout = self.makes or program.layout
+        program.dtype = self.output_dtype(program.dtype, program.channels)
+
+    def output_dtype(self, dtype: np.dtype[Any], channels: int) -> np.dtype[Any]:
+        return self.map_values(np.zeros((1, 1, channels), dtype)).dtype
+
+
+def lower_steps(steps: Iterable[Step], program: Program) -> None:
+    for step in steps:
+        channels = step.output_channels(program.channels)
+        step.lower(program)
+        program.layout = step.makes or program.layout
+        program.channels = channels or program.channels  # If it depends on a draw, `lower` has set it.
 
 
 def check_order(chain: Sequence[object]) -> None:
     """Raise if a step is sure to get the wrong layout. Anything may come out of other callables."""
     layout: Layout | None = None
-    cause = ""
+    cause: tuple[Step, str] | None = None  # The step that fixed the layout, and its place.
     for number, step in enumerate(chain, 1):
         if not isinstance(step, Step):
             layout = None
             continue
-        name = f"{type(step).__name__} (step {number})"
-        if layout and step.needs and step.needs is not layout:
-            raise TransformOrderError(
-                f"{name} needs a{'n' * (step.needs is Layout.HWC)} {step.needs.value} image, but {cause}: "
-                "swap them, or remove one"
-            )
-        if step.makes:
-            layout, cause = step.makes, f"{name} made it {step.makes.value}"
-        elif step.needs and not layout:
-            layout, cause = step.needs, f"{name} before it needs {step.needs.value}"
+        for part in step.parts():
+            place = f"step {number}" if part is step else f"in step {number}, {type(step).__name__}"
+            if cause and layout and part.needs not in (None, layout):
+                raise TransformOrderError(_misorder(*cause, part, place))
+            if part.makes or (part.needs and not layout):
+                layout, cause = part.makes or part.needs, (part, place)
+
+
+def _misorder(earlier: Step, earlier_place: str, later: Step, later_place: str) -> str:
+    first, second = type(earlier).__name__, type(later).__name__
+    wanted, given = ("an HWC", "CHW") if later.needs is Layout.HWC else ("a CHW", "HWC")
+    cause = f"made it {given}" if earlier.makes else f"before it needs {given}"
+    if earlier.makes and later.makes:
+        fix = "remove one of them"
+    elif earlier.makes:
+        fix = f"move {second} before {first}"
+    elif later.makes:
+        fix = f"move {first} after {second}"
+    elif later.needs is Layout.CHW:
+        fix = "put ToTensor between them"
+    else:
+        fix = f"put {second} first, then ToTensor, then {first}"
+    return f"{second} ({later_place}) needs {wanted} image, but {first} ({earlier_place}) {cause}: {fix}"

@@ -3,22 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ...transforms.compose import Compose, Transform, is_fusable
+from ...transforms.compose import Compose, Lambda, Transform, is_fusable
 from ...transforms.plan import Plan
-from ...transforms.program import Layout
-from ...transforms.step import Step, TransformOrderError, check_order
-from ..fused import Pipeline, Stretch, as_array, as_pillow_image, as_tensor
-from . import torchvision_v1
-from .dialect import Kind, Translation
+from ...transforms.program import Layout, Size
+from ...transforms.step import Step, TransformOrderError, ValueStep
+from ...transforms.steps.containers import RandomApply, RandomChoice
+from ..pipeline import Pipeline, Stretch, as_array, as_ndarray, as_pillow_image, as_tensor, as_tv_image
+from . import torchvision_shared, torchvision_v1, torchvision_v2
+from .dialect import TENSORS, Container, Kind, Translation, keeping
 from .provenance import Unfusable, class_path, require_own_methods, require_plain_call
 
-_DIALECTS = (torchvision_v1.DIALECT,)
+_DIALECTS = (torchvision_v1.DIALECT, torchvision_v2.DIALECT)
 _STEPS = {path: translate for dialect in _DIALECTS for path, translate in dialect.steps.items()}
+_STEPS[class_path(Lambda)] = torchvision_shared.own_function
 _CHAINS = {path: members for dialect in _DIALECTS for path, members in dialect.chains.items()}
 _CHAINS[class_path(Compose)] = lambda compose: compose.transforms
-_WRAPS = {Kind.ARRAY: as_array, Kind.PILLOW: as_pillow_image, Kind.TENSOR: as_tensor}
+_CONTAINERS = {path: opened for dialect in _DIALECTS for path, opened in dialect.containers.items()}
+_CONTAINERS[class_path(RandomApply)] = torchvision_shared.random_apply
+_CONTAINERS[class_path(RandomChoice)] = torchvision_shared.random_choice
+_WRAPS = {
+    Kind.ARRAY: as_array,
+    Kind.PILLOW: as_pillow_image,
+    Kind.NDARRAY: as_ndarray,
+    Kind.BYTE_TENSOR: as_tensor,
+    Kind.TENSOR: as_tensor,
+    Kind.BYTE_IMAGE: as_tv_image,
+    Kind.IMAGE: as_tv_image,
+}
+_AFTER_VALUE_STEPS = {Kind.BYTE_TENSOR: Kind.TENSOR, Kind.BYTE_IMAGE: Kind.IMAGE}
 
 
 @dataclass
@@ -26,31 +41,83 @@ class _Run:
     """Consecutive transforms that fuse, and the type that the last returns."""
 
     kind: Kind
+    size: Size | None = None  # Of the images that come in, like the next. None if it is not known.
+    channels: int | None = None
     steps: list[Step] = field(default_factory=list)
     originals: list[Transform] = field(default_factory=list)
 
     def add(self, original: Transform) -> None:
-        translation = _translate(original)
+        if class_path(type(original)) in _CONTAINERS:
+            translation = self._translate_container(original)
+        else:
+            translation = _translate(original)
+        if self.kind in translation.passes:
+            self.kind = translation.passes[self.kind]
+        else:
+            self._extend(translation)
+        self.originals.append(original)
+
+    def _extend(self, translation: Translation) -> None:
         if self.kind not in translation.kinds:
-            wanted = " or ".join(kind.value for kind in translation.kinds)
-            raise Unfusable(f"it is fused only where it is sure to get {wanted}")
-        steps = [*self.steps, *translation.steps]
+            *others, last = (kind.value for kind in translation.kinds)
+            wanted = f"{', '.join(others)} or {last}" if others else last
+            particular = translation.refusal if self.kind in TENSORS else ""
+            raise Unfusable(particular or f"it is fused only where it is sure to get {wanted}")
+        if translation.check:
+            so_far = Plan(self.steps)
+            translation.check(so_far.output_size(self.size), so_far.output_channels(self.channels))
         try:
-            check_order(steps)
+            plan = Plan([*self.steps, *translation.steps])
         except TransformOrderError as error:
             raise Unfusable(str(error)) from None
-        if Plan(steps).needs is Layout.CHW:
+        if plan.needs is Layout.CHW:
             raise Unfusable("no fused ToTensor comes just before it")
-        self.kind, self.steps = translation.kinds[self.kind], steps
-        self.originals.append(original)
+        kind = translation.kinds[self.kind]
+        if kind is Kind.PILLOW and (plan.value_steps or plan.output_layout() is Layout.CHW):
+            raise Unfusable("the image is no longer HWC uint8 by then")
+        self.kind = _AFTER_VALUE_STEPS.get(kind, kind) if plan.value_steps else kind
+        self.steps = list(plan.steps)
+
+    def _translate_container(self, original: Transform) -> Translation:
+        require_plain_call(original)
+        require_own_methods(original, ["lower"])
+        with _options_checked():
+            container = _CONTAINERS[class_path(type(original))](original)
+            step = container.build(self._branch_steps(container))
+        if not step.lowers:
+            raise Unfusable("it changes the type or layout of only some images")
+        return Translation((step,), keeping(self.kind))
+
+    def _branch_steps(self, container: Container) -> list[list[Step]]:
+        branches = []
+        for members in container.branches:
+            branch = _Run(self.kind, self.size, self.channels, self.steps)
+            for leaf in (leaf for member in members for leaf in _leaves(member)):
+                try:
+                    branch.add(leaf)
+                except Unfusable as reason:
+                    raise Unfusable(f"it holds {_name(leaf)}, and {reason}") from None
+            if branch.kind is not self.kind:
+                raise Unfusable("it changes the type or layout of only some images")
+            branches.append(branch.steps[len(self.steps) :])
+        return branches
 
     def names(self) -> str:
         return ", ".join(map(_name, self.originals))
 
 
-def compile_chain(transform: Transform | None, kind: Kind) -> tuple[Pipeline, list[str]]:
-    """The pipeline for `transform` on decoded images of `kind`, and a line on each of its parts."""
-    runs = [_Run(kind)]
+def compile_chain(
+    transform: Transform | None,
+    kind: Kind,
+    start: str = "reading, decoding",
+    size: Size | None = None,
+    channels: int = 3,
+) -> tuple[Pipeline, list[str]]:
+    """The pipeline for `transform` on uint8 images of `kind`, and a line on each of its parts.
+
+    `start` says how the images are got. `size` is theirs, if they share one.
+    """
+    runs = [_Run(kind, size, channels)]
     unfused: list[tuple[Transform, str]] = []  # Each comes between two runs, which may be empty.
     for leaf in () if transform is None else _leaves(transform):
         try:
@@ -60,7 +127,7 @@ def compile_chain(transform: Transform | None, kind: Kind) -> tuple[Pipeline, li
             runs.append(_Run(Kind.PILLOW))  # A guess, which Stretch checks on each image.
 
     first = runs[0]
-    notes = [f"fused: reading, decoding{', ' if first.originals else ''}{first.names()}"]
+    notes = [f"fused: {start}{', ' if first.originals else ''}{first.names()}"]
     rest: list[Transform] = []
     past_pixels = Plan(first.steps).needs is not None
     for (leaf, why), run in zip(unfused, runs[1:], strict=True):
@@ -79,10 +146,15 @@ def compile_chain(transform: Transform | None, kind: Kind) -> tuple[Pipeline, li
 def wants_pillow_images(transform: Transform | None) -> bool:
     """Whether it starts with a known step that takes Pillow images and refuses arrays."""
     first = None if transform is None else next(_leaves(transform), None)
+    return first is not None and _fuses(first, Kind.PILLOW) and not _fuses(first, Kind.ARRAY)
+
+
+def _fuses(transform: Transform, kind: Kind) -> bool:
     try:
-        return first is not None and set(_translate(first).kinds) == {Kind.PILLOW}
+        _Run(kind, channels=3).add(transform)
     except Unfusable:
         return False
+    return True
 
 
 def _leaves(transform: Transform) -> Iterator[Transform]:
@@ -107,20 +179,32 @@ def _translate(original: Transform) -> Translation:
     path = class_path(type(original))
     if is_fusable(original) and path.startswith("feedline."):
         require_own_methods(original, ["__call__", "lower", "map_values"])
-        kinds = {kind: kind for kind in Kind}
-        return Translation((original,), {**kinds, Kind.PILLOW: Kind.ARRAY} if original.makes else kinds)
+        makes_array = original.makes or isinstance(original, ValueStep)
+        kinds = {
+            **keeping(Kind.ARRAY, Kind.BYTE_TENSOR, Kind.TENSOR),
+            Kind.PILLOW: Kind.ARRAY if makes_array else Kind.PILLOW,
+            Kind.BYTE_IMAGE: Kind.BYTE_TENSOR,
+            Kind.IMAGE: Kind.TENSOR,
+        }
+        return Translation((original,), kinds)
     if path not in _STEPS:
         _members(original)  # A chain is here only if it was refused, and this raises the reason.
     require_plain_call(original)
-    try:
+    with _options_checked():
         return _STEPS[path](original)
+
+
+@contextmanager
+def _options_checked() -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, TypeError, ValueError) as error:
         raise Unfusable(f"Feedline's step cannot take its options: {error}") from None
 
 
 def _why_unknown(transform: Transform) -> str:
     for base in type(transform).__mro__[1:]:
-        if class_path(base) in _STEPS or class_path(base) in _CHAINS or Step in base.__mro__:
+        if any(class_path(base) in table for table in (_STEPS, _CHAINS, _CONTAINERS)) or Step in base.__mro__:
             return f"it is a subclass of {base.__name__}, and may do something else"
     return "Feedline has no fused form of it"
 

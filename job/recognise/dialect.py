@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...transforms.compose import Transform
+from ...transforms.program import Size
 from ...transforms.step import Step
 
 
@@ -16,18 +17,45 @@ class Kind(enum.Enum):
 
     ARRAY = "an array"
     PILLOW = "a Pillow image"
-    TENSOR = "a tensor"
+    NDARRAY = "an NDArray"
+    BYTE_TENSOR = "a uint8 tensor"
+    BYTE_IMAGE = "a uint8 tv_tensors.Image"
+    TENSOR = "a float tensor"  # Or, like the next, whatever else a value step has made of the pixels.
+    IMAGE = "a float tv_tensors.Image"
+
+
+BYTES = (Kind.BYTE_TENSOR, Kind.BYTE_IMAGE)
+FLOATS = (Kind.TENSOR, Kind.IMAGE)
+TENSORS = BYTES + FLOATS
+TV_IMAGES = (Kind.BYTE_IMAGE, Kind.IMAGE)
+
+
+def keeping(*kinds: Kind) -> dict[Kind, Kind]:
+    return {kind: kind for kind in kinds}
 
 
 @dataclass(frozen=True)
 class Translation:
     steps: tuple[Step, ...]
     kinds: Mapping[Kind, Kind]  # For each type on which `steps` match the original, the type it returns.
+    # Given the size and channels that come in, each None if it is not known. It may raise Unfusable.
+    check: Callable[[Size | None, int | None], None] | None = None
+    passes: Mapping[Kind, Kind] = field(default_factory=dict)  # As `kinds`, where it leaves the values alone.
+    refusal: str = ""  # Why `kinds` lacks some types of tensor, if there is more to say than that it does.
+
+
+@dataclass(frozen=True)
+class Container:
+    """A transform that runs some of its `branches`. `build` is given the steps that each became."""
+
+    branches: Sequence[Sequence[Transform]]
+    build: Callable[[Sequence[Sequence[Step]]], Step]
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Both tables are keyed by a class's module and name. Their functions may raise Unfusable."""
+    """The tables are keyed by a class's module and name. Their functions may raise Unfusable."""
 
     steps: Mapping[str, Callable[[Any], Translation]]
-    chains: Mapping[str, Callable[[Any], Sequence[Transform]]]
+    chains: Mapping[str, Callable[[Any], Sequence[Transform]]] = field(default_factory=dict)
+    containers: Mapping[str, Callable[[Any], Container]] = field(default_factory=dict)

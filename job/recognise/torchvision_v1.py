@@ -2,83 +2,138 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ... import transforms
-from ...transforms.compose import Transform
 from ...transforms.step import Step
-from .dialect import Dialect, Kind, Translation
-from .provenance import Unfusable, require_own_functions, require_own_methods
+from ...transforms.steps.values import DividingCast
+from . import torchvision_shared as shared
+from .dialect import TENSORS, TV_IMAGES, Dialect, Kind, Translation, keeping
+from .provenance import require_own_functions, require_own_methods
 
 _CLASSES = "torchvision.transforms.transforms"
-_FUNCTIONS = "torchvision.transforms.functional"
+_FUNCTIONS = shared.FUNCTIONS
 _PILLOW_FUNCTIONS = "torchvision.transforms._functional_pil"
 _TENSOR_FUNCTIONS = "torchvision.transforms._functional_tensor"
 
+# It resizes uint8 tensors as floats, so it does not clip bicubic overshoot between passes, as Pillow does.
+_SMOOTH = ("bilinear",)
 
-def _on_pillow_images(step: Step, *functions: str) -> Translation:
-    """`functions` are those that the original calls, in torchvision's two layers."""
-    require_own_functions(_FUNCTIONS, functions)
-    require_own_functions(_PILLOW_FUNCTIONS, functions)
-    return Translation((step,), {Kind.PILLOW: Kind.PILLOW})
+
+def _require_functions(*names: str) -> None:
+    for layer in (_FUNCTIONS, _PILLOW_FUNCTIONS, _TENSOR_FUNCTIONS):
+        require_own_functions(layer, names)
+
+
+def _require_tensor_function(name: str) -> None:
+    for layer in (_FUNCTIONS, _TENSOR_FUNCTIONS):
+        require_own_functions(layer, [name])
+
+
+def _moving(step: Step, *functions: str) -> Translation:
+    """For steps that only move values, and so are exact on any type."""
+    _require_functions(*functions)
+    return Translation((step,), keeping(Kind.PILLOW, *TENSORS))
 
 
 def _resize(original: Any) -> Translation:
+    _require_functions("resize")
     step = transforms.Resize(original.size, original.interpolation, original.max_size)
-    return _on_pillow_images(step, "resize")
+    return shared.resizing(step, original.antialias, _SMOOTH)
 
 
 def _center_crop(original: Any) -> Translation:
     require_own_functions(_FUNCTIONS, ["center_crop"])
-    return _on_pillow_images(transforms.CenterCrop(original.size), "crop", "pad")
+    return _moving(transforms.CenterCrop(original.size), "crop", "pad")
 
 
 def _random_resized_crop(original: Any) -> Translation:
     require_own_methods(original, ["get_params"])
     require_own_functions(_FUNCTIONS, ["resized_crop"])
-    if isinstance(original.size, int) or len(original.size) != 2:
-        raise Unfusable("its size was changed to one number, which torchvision takes as the short side")
-    step = transforms.RandomResizedCrop(original.size, original.scale, original.ratio, original.interpolation)
-    return _on_pillow_images(step, "crop", "resize")
+    _require_functions("crop", "resize")
+    return shared.resizing(shared.random_resized_crop(original), original.antialias, _SMOOTH)
 
 
 def _random_horizontal_flip(original: Any) -> Translation:
-    return _on_pillow_images(transforms.RandomHorizontalFlip(original.p), "hflip")
+    return _moving(transforms.RandomHorizontalFlip(original.p), "hflip")
 
 
-def _to_tensor(original: Any) -> Translation:
-    require_own_functions(_FUNCTIONS, ["to_tensor"])
-    dtype = str(sys.modules["torch"].get_default_dtype()).removeprefix("torch.")
-    if dtype == "bfloat16":
-        raise Unfusable("torch's default dtype is bfloat16, which NumPy lacks")
-    return Translation((transforms.ToTensor(dtype),), {Kind.PILLOW: Kind.TENSOR, Kind.ARRAY: Kind.TENSOR})
+def _random_vertical_flip(original: Any) -> Translation:
+    return _moving(transforms.RandomVerticalFlip(original.p), "vflip")
+
+
+def _pad(original: Any) -> Translation:
+    _require_functions("pad")
+    step = transforms.Pad(original.padding, original.fill, original.padding_mode)
+    return shared.padding(step, tensors_take_fill=isinstance(original.fill, int | float | None))
+
+
+def _random_crop(original: Any) -> Translation:
+    require_own_methods(original, ["get_params"])
+    _require_functions("crop", "pad")
+    step = transforms.RandomCrop(
+        original.size, original.padding, original.pad_if_needed, original.fill, original.padding_mode
+    )
+    return shared.padding(step, tensors_take_fill=isinstance(original.fill, int | float | None))
+
+
+def _random_erasing(original: Any) -> Translation:
+    require_own_methods(original, ["get_params"])
+    _require_tensor_function("erase")
+    step = transforms.RandomErasing(original.p, original.scale, original.ratio, original.value)
+    return shared.erasing(step)
+
+
+def _pil_to_tensor(original: Any) -> Translation:
+    require_own_functions(_FUNCTIONS, ["pil_to_tensor"])
+    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.BYTE_TENSOR})
+
+
+def _convert_image_dtype(original: Any) -> Translation:
+    _require_tensor_function("convert_image_dtype")
+    return shared.conversion(DividingCast(original.dtype, scale=True))
 
 
 def _normalize(original: Any) -> Translation:
-    require_own_functions(_FUNCTIONS, ["normalize"])
-    require_own_functions(_TENSOR_FUNCTIONS, ["normalize"])
-    mean, std = (
-        value.tolist() if hasattr(value, "tolist") else value for value in (original.mean, original.std)
-    )
-    return Translation((transforms.Normalize(mean, std),), {Kind.TENSOR: Kind.TENSOR})
+    _require_tensor_function("normalize")
+    return shared.normalize(original)
 
 
-def _compose(original: Any) -> Sequence[Transform]:
-    if not isinstance(original.transforms, list | tuple):
-        raise Unfusable("its transforms are not a list")
-    return original.transforms
+def _plain(translate: Callable[[Any], Translation]) -> Callable[[Any], Translation]:
+    """Given a tv_tensors.Image, this API returns one or a plain tensor, by whether it changed anything."""
 
+    def translate_plain(original: Any) -> Translation:
+        translation = translate(original)
+        kinds = {given: made for given, made in translation.kinds.items() if given not in TV_IMAGES}
+        return replace(translation, kinds=kinds)
+
+    return translate_plain
+
+
+_STEPS: dict[str, Callable[[Any], Translation]] = {
+    "CenterCrop": _center_crop,
+    "ConvertImageDtype": _convert_image_dtype,
+    "Lambda": shared.own_function,
+    "Normalize": _normalize,
+    "PILToTensor": _pil_to_tensor,
+    "Pad": _pad,
+    "RandomCrop": _random_crop,
+    "RandomErasing": _random_erasing,
+    "RandomHorizontalFlip": _random_horizontal_flip,
+    "RandomResizedCrop": _random_resized_crop,
+    "RandomVerticalFlip": _random_vertical_flip,
+    "Resize": _resize,
+    "ToPILImage": shared.to_pillow_image,
+    "ToTensor": lambda original: shared.to_tensor(),
+}
 
 DIALECT = Dialect(
-    steps={
-        f"{_CLASSES}.CenterCrop": _center_crop,
-        f"{_CLASSES}.Normalize": _normalize,
-        f"{_CLASSES}.RandomHorizontalFlip": _random_horizontal_flip,
-        f"{_CLASSES}.RandomResizedCrop": _random_resized_crop,
-        f"{_CLASSES}.Resize": _resize,
-        f"{_CLASSES}.ToTensor": _to_tensor,
+    steps={f"{_CLASSES}.{name}": _plain(translate) for name, translate in _STEPS.items()},
+    chains={f"{_CLASSES}.Compose": shared.members},
+    containers={
+        f"{_CLASSES}.RandomApply": shared.random_apply,
+        f"{_CLASSES}.RandomChoice": shared.random_choice,
     },
-    chains={f"{_CLASSES}.Compose": _compose},
 )

@@ -127,7 +127,7 @@ def test_torchs_default_dtype_is_kept(folder, dtype):
     dataset = image_folder(folder, evaluation()[1:])
     torch.set_default_dtype(dtype)
     try:
-        assert recognise(dataset).dataset.stacks == (dtype is not torch.bfloat16)
+        assert recognise(dataset).dataset.stacks
         assert_same_samples(dataset)
     finally:
         torch.set_default_dtype(torch.float32)
@@ -154,7 +154,8 @@ def test_changes_between_epochs_are_seen(folder):
 
 def test_unchanged_samples_are_not_indexed_again(folder):
     dataset = image_folder(folder, evaluation())
-    assert recognise(dataset).dataset.files is recognise(dataset).dataset.files
+    first, second = (recognise(dataset).dataset.members[0].images.paths for _ in range(2))
+    assert first is second
 
 
 def disguised(function):

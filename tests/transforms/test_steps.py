@@ -109,7 +109,7 @@ def test_layout_comes_from_the_type_and_the_chain_not_the_shape(back_end):
 @pytest.mark.parametrize(
     ("steps", "message"),
     [
-        ([ours.Normalize(0, 1), ours.ToTensor()], r"ToTensor \(step 2\).*Normalize \(step 1\).*swap"),
+        ([ours.Normalize(0, 1), ours.ToTensor()], r"ToTensor \(step 2\).*move Normalize after ToTensor"),
         ([ours.Compose([ours.ToTensor()]), ours.CenterCrop(3), ours.ToTensor()], r"step 3.*step 1"),
     ],
 )

@@ -6,14 +6,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..dtypes import BFLOAT16, convert, widen
 from ..inputs import Inputs
 from ..program import Array, Layout, Op
+from ..step import ValueStep
 
 
 def apply_ops(ops: Sequence[Op], image: Array, row: int) -> Array:
     for op in ops:
-        if op.active[row]:
-            image = op.kernel(image, *op.parameters[row].tolist())
+        if not op.active[row]:
+            continue
+        parameters = op.parameters[row].tolist()
+        if image.dtype != BFLOAT16 or isinstance(getattr(op.kernel, "__self__", None), ValueStep):
+            image = op.kernel(image, *parameters)
+        else:
+            image = convert(op.kernel(widen(image), *parameters), BFLOAT16)
     return image
 
 

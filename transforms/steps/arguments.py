@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..program import Size
+from ..program import Program, Size
 
 SizeLike = int | Sequence[int]
 InterpolationLike = str | int | enum.Enum
@@ -58,3 +58,23 @@ def bounds(name: str, pair: Sequence[float]) -> tuple[float, float]:
     if np.shape(pair) != (2,) or not 0 <= pair[0] <= pair[1] < np.inf:
         raise ValueError(f"{name} must be (low, high) with 0 <= low <= high, not {pair!r}")
     return float(pair[0]), float(pair[1])
+
+
+def per_channel(name: str, values: float | Sequence[float]) -> tuple[float, ...]:
+    try:
+        array = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        array = np.empty(0)
+    if array.ndim > 1 or array.size == 0 or values is None:
+        raise ValueError(f"{name} must be a number, or one number for each channel, not {values!r}")
+    return tuple(array.reshape(-1).tolist())
+
+
+def colour_parameters(colour: Sequence[float], program: Program) -> tuple[float, ...]:
+    """A number for each channel, and at least the three that native kernels take."""
+    if len(colour) not in (1, program.channels):
+        raise ValueError(f"the fill {tuple(colour)} does not fit an image with {program.channels} channel(s)")
+    if program.dtype.kind in "iu":
+        limits = np.iinfo(program.dtype)
+        colour = [int(min(max(value, limits.min), limits.max)) for value in colour]
+    return (*colour, *[colour[0]] * (max(program.channels, 3) - len(colour)))

@@ -32,7 +32,8 @@ def emit_resize(program: Program, height: ArrayLike, width: ArrayLike, interpola
     elif program.mode in ("LA", "RGBA"):
         program.emit(geometry.resize_with_alpha, *size, Filter[interpolation.upper()], size=size)
     else:
-        order = vertical_first(program.heights, program.widths, *size)
+        # torch always resizes across first.
+        order = program.layout is Layout.HWC and vertical_first(program.heights, program.widths, *size)
         program.emit(geometry.resize, *size, Filter[interpolation.upper()], order, size=size)
 
 
@@ -178,3 +179,16 @@ class RandomHorizontalFlip(Step):
 
     def lower(self, program: Program) -> None:
         program.emit(geometry.mirror, where=program.draws.uniform("RandomHorizontalFlip", 1)[:, 0] < self.p)
+
+
+@dataclass(frozen=True, init=False)
+class RandomVerticalFlip(Step):
+    """Swap top and bottom with probability `p`."""
+
+    p: float
+
+    def __init__(self, p: float = 0.5) -> None:
+        self._settle(p=arguments.probability(p))
+
+    def lower(self, program: Program) -> None:
+        program.emit(geometry.upend, where=program.draws.uniform("RandomVerticalFlip", 1)[:, 0] < self.p)

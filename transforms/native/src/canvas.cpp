@@ -3,15 +3,26 @@
 namespace feedline {
 namespace {
 
-template <int kChannels>
-void copy_reversed(const uint8_t* in, uint8_t* out, size_t width) {
-  for (size_t x = 0; x < width; ++x)
-    std::memcpy(out + x * kChannels, in + (width - 1 - x) * kChannels, kChannels);
+void reverse_grey(const uint8_t* in, uint8_t* out, size_t width) {
+  size_t x = 0;
+  for (uint64_t word; x + 8 <= width; x += 8) {
+    std::memcpy(&word, in + width - 8 - x, 8);
+    word = __builtin_bswap64(word);
+    std::memcpy(out + x, &word, 8);
+  }
+  for (; x < width; ++x) out[x] = in[width - 1 - x];
+}
+
+// Moves four bytes at a time, so `in` needs slack. The next pixel overwrites the fourth.
+void reverse_rgb(const uint8_t* in, uint8_t* out, size_t width) {
+#pragma GCC unroll 4
+  for (size_t x = width - 1; x > 0; --x, out += 3) std::memcpy(out, in + x * 3, 4);
+  std::memcpy(out, in, 3);
 }
 
 }  // namespace
 
-void Canvas::crop(Rect window) {
+void Canvas::crop(Rect window, Colour fill) {
   const int top = std::max(window.top, 0), bottom = std::min(window.top + window.height, height());
   const int left = std::max(window.left, 0), right = std::min(window.left + window.width, width());
   const bool overlaps = top < bottom && left < right;
@@ -21,12 +32,11 @@ void Canvas::crop(Rect window) {
              right - left};
     if (shown.height == window.height && shown.width == window.width) return;
   }
-  const Image inside = result();
+  if (resize_ || !overlaps) result();  // A damaged file is an error even if none of it shows.
   const Image padded = blank(window.height, window.width, channels_);
-  std::memset(padded.data, 0, padded.bytes());
-  for (int y = top; overlaps && y < bottom; ++y)
-    std::memcpy(padded.row(y - window.top) + size_t(left - window.left) * channels_, inside.row(y - top),
-                inside.row_bytes());
+  fill_pixels(padded.data, padded.pixel_count(), channels_, fill);
+  if (overlaps)
+    copy_window(padded.row(top - window.top) + size_t(left - window.left) * channels_, padded.row_bytes());
   adopt(padded);
 }
 
@@ -40,7 +50,7 @@ void Canvas::resize(Resize resize) {
 Image Canvas::pixels() {
   if (source_ == &adopted_ && is_source(adopted_.decoded())) return *adopted_.decoded();
   const Image out = blank(height(), width(), channels_);
-  resize_ ? resample_window(out) : copy_window(out);
+  resize_ ? resample_window(out) : copy_window(out.data, out.row_bytes());
   adopt(out);
   return out;
 }
@@ -65,14 +75,14 @@ bool Canvas::is_source(const Image* image) const {
   return image && !resize_ && !mirrored_ && window_.height == image->height && window_.width == image->width;
 }
 
-void Canvas::copy_window(Image out) {
+void Canvas::copy_window(uint8_t* out, size_t stride) {
   source_->open(window_, workspace_.source_row);
-  for (int y = 0; y < out.height; ++y) {
+  for (int y = 0; y < window_.height; ++y, out += stride) {
     const uint8_t* row = source_->next_row();
     if (!mirrored_)
-      std::memcpy(out.row(y), row, out.row_bytes());
+      std::memcpy(out, row, size_t(window_.width) * channels_);
     else
-      (channels_ == 3 ? copy_reversed<3> : copy_reversed<1>)(row, out.row(y), out.width);
+      (channels_ == 3 ? reverse_rgb : reverse_grey)(row, out, window_.width);
   }
 }
 

@@ -37,8 +37,8 @@ class Canvas {
   int channels() const { return channels_; }
   const Level& level() const { return level_; }
 
-  // What the window covers outside the image is zero.
-  void crop(Rect window);
+  // What the window covers outside the image is `fill`.
+  void crop(Rect window, Colour fill = {});
   void resize(Resize resize);
   void mirror() { mirrored_ = !mirrored_; }
 
@@ -54,7 +54,7 @@ class Canvas {
  private:
   const Rect& visible() const { return resize_ ? resized_window_ : window_; }
   bool is_source(const Image* image) const;
-  void copy_window(Image out);
+  void copy_window(uint8_t* out, size_t stride);
   void resample_window(Image out);
 
   const Level& level_;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 #include <utility>
@@ -55,6 +57,17 @@ struct Image {
   size_t bytes() const { return height * row_bytes(); }
   uint8_t* row(int y) const { return data + y * row_bytes(); }
 };
+
+// A grey image uses only the first.
+using Colour = std::array<uint8_t, 3>;
+
+inline void fill_pixels(uint8_t* out, size_t count, int channels, Colour colour) {
+  const size_t bytes = count * channels;
+  if (channels == 1 || (colour[0] == colour[1] && colour[1] == colour[2]))
+    return void(std::memset(out, colour[0], bytes));
+  if (count) std::memcpy(out, colour.data(), 3);
+  for (size_t done = 3; done < bytes; done *= 2) std::memcpy(out + done, out, std::min(done, bytes - done));
+}
 
 inline Image image_in(Buffer& buffer, int height, int width, int channels) {
   return {buffer.reserve(size_t(height) * width * channels), height, width, channels};

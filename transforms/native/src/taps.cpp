@@ -23,8 +23,8 @@ void Taps::compute(Filter filter, int old_size, int new_size, int from, int leng
   first.resize(outputs);
   used.resize(outputs);
   const double scale = double(old_size) / new_size;
-  if (filter == Filter::kNearest || old_size == new_size)
-    compute_nearest(scale, old_size, from);
+  if (filter == Filter::kNearest || filter == Filter::kCorner || old_size == new_size)
+    compute_nearest(filter, scale, old_size, from);
   else
     compute_filtered(filter, scale, old_size, from);
   begin = first.front();
@@ -33,7 +33,7 @@ void Taps::compute(Filter filter, int old_size, int new_size, int from, int leng
   if (reversed) reverse();
 }
 
-void Taps::compute_nearest(double scale, int old_size, int from) {
+void Taps::compute_nearest(Filter filter, double scale, int old_size, int from) {
   count = 2;
   shift = 14;
   weights.assign(size_t(outputs) * count, 0);
@@ -41,7 +41,8 @@ void Taps::compute_nearest(double scale, int old_size, int from) {
   double centre = scale / 2;
   for (int output = -from; output < outputs; ++output, centre += scale) {
     if (output < 0) continue;
-    first[output] = std::min(int(centre), old_size - 1);
+    const int input = filter == Filter::kCorner ? int(float(from + output) * float(scale)) : int(centre);
+    first[output] = std::min(input, old_size - 1);
     used[output] = 1;
     weights[size_t(output) * count] = int16_t(1 << shift);
   }

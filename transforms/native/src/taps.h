@@ -6,7 +6,7 @@
 
 namespace feedline {
 
-enum class Filter { kNearest = 0, kBilinear = 1, kBicubic = 2 };
+enum class Filter { kNearest = 0, kBilinear = 1, kBicubic = 2, kCorner = 3 };  // The last is torch's "nearest".
 
 struct Taps {
   int outputs = 0;
@@ -21,7 +21,7 @@ struct Taps {
   void compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed);
 
  private:
-  void compute_nearest(double scale, int old_size, int from);
+  void compute_nearest(Filter filter, double scale, int old_size, int from);
   void compute_filtered(Filter filter, double scale, int old_size, int from);
   void reverse();
 

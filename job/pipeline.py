@@ -1,0 +1,66 @@
+"""What a recognised transform became: plans, and the code that runs as written between them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..transforms.compose import Transform
+from ..transforms.pictures import tensor_of
+from ..transforms.plan import Plan
+from ..transforms.program import Array
+from . import frameworks
+
+# Turns a plan's result into the type that the steps it replaces would have returned.
+Wrap = Callable[[Array], Any]
+
+
+def as_array(result: Array) -> Array:
+    return result
+
+
+def as_pillow_image(result: Array) -> Image.Image:
+    return Image.fromarray(result[..., 0] if result.shape[2] == 1 else result)
+
+
+def as_tensor(result: Array) -> Any:
+    return tensor_of(result)
+
+
+def as_tv_image(result: Array) -> Any:
+    return importlib.import_module("torchvision.tv_tensors").Image(tensor_of(result))
+
+
+def as_ndarray(result: Array) -> Any:
+    return frameworks.get("mxnet").adopt(result)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Fused steps that follow user code, which may hand them anything."""
+
+    plan: Plan
+    wrap: Wrap
+    as_written: tuple[Transform, ...]
+
+    def __call__(self, image: Any) -> Any:
+        if isinstance(image, Image.Image) and image.mode in ("RGB", "L"):
+            result = self.plan(image)
+            return self.wrap(result) if isinstance(result, np.ndarray) else result
+        for step in self.as_written:
+            image = step(image)
+        return image
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What happens to an image: `plan` runs as it is loaded, then `wrap`, then each of `rest`."""
+
+    plan: Plan
+    wrap: Wrap
+    rest: tuple[Transform, ...] = ()

@@ -1,0 +1,137 @@
+"""Steps that choose, for each image, which of their members to run."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from ..compose import Compose, Transform, is_fusable, leaves_of
+from ..plan import Plan
+from ..program import Array, Program, Size
+from ..randomness import Draws, current_draws
+from ..step import Step, ValueStep, lower_steps
+from . import arguments
+
+_Property = TypeVar("_Property")
+
+
+class _Branching(Step):
+    """Every branch is lowered for every image and masked, so a step's call number never depends on a draw."""
+
+    _branches: tuple[tuple[Transform, ...], ...]
+    _lowers: bool
+
+    def _set_branches(self, branches: Iterable[Iterable[Transform]]) -> None:
+        flat = tuple(tuple(leaves_of(branch)) for branch in branches)
+        for branch in flat:
+            for member in branch:
+                if not callable(member):
+                    raise TypeError(f"{type(self).__name__} takes callables, not {member!r}")
+            Compose(branch)  # Checks the order.
+        self._settle(_branches=flat, _lowers=all(_can_be_masked(step) for branch in flat for step in branch))
+
+    @abstractmethod
+    def _choose(self, draws: Draws) -> Array:
+        """Each image's branch."""
+
+    @property
+    def lowers(self) -> bool:
+        return self._lowers
+
+    @property
+    def _steps(self) -> tuple[tuple[Step, ...], ...]:
+        return cast("tuple[tuple[Step, ...], ...]", self._branches)
+
+    def parts(self) -> Iterator[Step]:
+        for branch in self._steps:
+            for step in branch:
+                yield from step.parts()
+
+    def lower(self, program: Program) -> None:
+        chosen = self._choose(program.draws)
+        before = after = program.channels
+        for number, branch in enumerate(self._steps):
+            with program.only(chosen == number):
+                lower_steps(branch, program)
+                # Where the branches differ in this, a plan runs one image at a time.
+                after = program.channels if np.any(program.selected) else after
+            program.channels = before
+        program.channels = after
+
+    def output_size(self, size: Size | None) -> Size | None:
+        return _agreed(Plan(branch).output_size(size) for branch in self._steps)
+
+    def output_channels(self, channels: int | None) -> int | None:
+        counts = []
+        for branch in self._steps:
+            counts.append(channels)
+            for step in branch:
+                counts[-1] = step.output_channels(counts[-1])
+        return _agreed(counts)
+
+    @cached_property
+    def _alone(self) -> Callable[[Any], Any]:
+        return Plan([self]) if self.lowers else partial(self._run_one, list(map(Compose, self._branches)))
+
+    def _run_one(self, branches: Sequence[Compose], image: Any) -> Any:
+        return branches[int(self._choose(current_draws())[0])](image)
+
+
+def _can_be_masked(member: Transform) -> bool:
+    """The images of one program share a layout and a type."""
+    return is_fusable(member) and not (isinstance(member, ValueStep) or member.makes or member.interleaves)
+
+
+def _agreed(values: Iterable[_Property | None]) -> _Property | None:
+    distinct = set(values)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def _members(owner: str, transforms: Iterable[Transform]) -> tuple[Transform, ...]:
+    if not isinstance(transforms, Iterable):
+        raise TypeError(f"{owner} takes a list of transforms, not {transforms!r}")
+    return tuple(transforms)
+
+
+@dataclass(frozen=True, init=False)
+class RandomApply(_Branching):
+    """Apply all of `transforms` with probability `p`, and otherwise none."""
+
+    transforms: tuple[Transform, ...]
+    p: float
+
+    def __init__(self, transforms: Iterable[Transform], p: float = 0.5) -> None:
+        self._settle(transforms=_members("RandomApply", transforms), p=arguments.probability(p))
+        self._set_branches([self.transforms, ()])
+
+    def _choose(self, draws: Draws) -> Array:
+        return draws.uniform("RandomApply", 1)[:, 0] >= self.p
+
+
+@dataclass(frozen=True, init=False)
+class RandomChoice(_Branching):
+    """Apply one of `transforms`. `p` holds their relative weights, which are equal by default."""
+
+    transforms: tuple[Transform, ...]
+    p: tuple[float, ...] | None
+
+    def __init__(self, transforms: Iterable[Transform], p: Sequence[float] | None = None) -> None:
+        members = _members("RandomChoice", transforms)
+        if not members:
+            raise ValueError("RandomChoice needs at least one transform")
+        if p is not None and not (np.shape(p) == (len(members),) and min(p) >= 0 and 0 < sum(p) < np.inf):
+            raise ValueError(
+                f"p must hold a weight for each of the {len(members)} transforms, none negative and not all "
+                f"zero, but is {p!r}"
+            )
+        self._settle(transforms=members, p=None if p is None else tuple(map(float, p)))
+        self._set_branches([member] for member in members)
+
+    def _choose(self, draws: Draws) -> Array:
+        totals = np.cumsum(self.p or [1.0] * len(self.transforms))
+        return np.searchsorted(totals / totals[-1], draws.uniform("RandomChoice", 1)[:, 0], side="right")

@@ -1,0 +1,95 @@
+"""Random erasing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..dtypes import is_float
+from ..program import Program
+from ..reference import erasing
+from ..step import Step
+from . import arguments
+
+_TRIES = 10
+
+
+def emit_erase(
+    program: Program,
+    top: ArrayLike,
+    left: ArrayLike,
+    height: ArrayLike,
+    width: ArrayLike,
+    fill: Sequence[float],
+    where: ArrayLike = True,
+) -> None:
+    """The patch must lie within each image that `where` selects."""
+    colour = arguments.colour_parameters(fill, program)
+    program.emit(erasing.erase, top, left, height, width, *colour, where=where)
+
+
+@dataclass(frozen=True, init=False)
+class RandomErasing(Step):
+    """With probability `p`, overwrite a random share of the area (`scale`) at a height over width (`ratio`).
+
+    `value` is a number, one for each channel, or "random" for standard normal noise. `inplace` is taken
+    for torchvision's sake; the input is never changed.
+    """
+
+    overwrites = True
+
+    p: float
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    value: tuple[float, ...] | str
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0,
+        inplace: bool = False,
+    ) -> None:
+        if isinstance(value, str) and value != "random":
+            raise ValueError(f"value must be a number, one for each channel, or 'random', not {value!r}")
+        self._settle(
+            p=arguments.probability(p),
+            scale=arguments.bounds("scale", scale),
+            ratio=arguments.bounds("ratio", ratio),
+            value=value if isinstance(value, str) else arguments.per_channel("value", value),
+        )
+        if self.scale[1] > 1:
+            raise ValueError(f"scale must lie between 0 and 1, not {scale!r}")
+        if self.ratio[0] == 0:
+            raise ValueError(f"ratio must be positive, not {ratio!r}")
+
+    def lower(self, program: Program) -> None:
+        full_height, full_width = program.heights, program.widths
+        uniform = program.draws.uniform("RandomErasing", 4 + 2 * _TRIES)
+        (least, most), (flattest, tallest) = self.scale, self.ratio
+        areas = (full_height * full_width)[:, None] * (least + (most - least) * uniform[:, 4::2])
+        ratios = flattest * np.exp(math.log(tallest / flattest) * uniform[:, 5::2])
+        heights, widths = np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
+        fits = (heights < full_height[:, None]) & (widths < full_width[:, None])
+
+        first = (np.arange(len(fits)), fits.argmax(axis=1))
+        height, width = heights[first], widths[first]
+        top = np.floor(uniform[:, 1] * (full_height - height + 1))
+        left = np.floor(uniform[:, 2] * (full_width - width + 1))
+        where = fits[first] & (uniform[:, 0] < self.p)
+        if not isinstance(self.value, str):
+            emit_erase(program, top, left, height, width, self.value, where)
+        elif is_float(program.dtype):
+            program.emit(
+                erasing.erase_with_noise, top, left, height, width, uniform[:, 3] * 2**53, where=where
+            )
+        else:
+            raise TypeError(
+                f"RandomErasing(value='random') needs a float image, not {program.dtype}: "
+                "put it after ToTensor and Normalize"
+            )

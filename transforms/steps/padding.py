@@ -1,0 +1,156 @@
+"""Steps that pad, with torchvision's conventions."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..program import Program, Size
+from ..reference.padding import BORDERS, crop_padded
+from ..step import Step
+from . import arguments
+from .arguments import SizeLike
+from .geometry import emit_crop
+
+Margins = tuple[int, int, int, int]  # Left, top, right, bottom.
+FillLike = float | Sequence[float] | None
+
+
+def emit_padded_crop(
+    program: Program,
+    top: ArrayLike,
+    left: ArrayLike,
+    height: ArrayLike,
+    width: ArrayLike,
+    fill: Sequence[float] = (0,),
+    mode: str = "constant",
+) -> None:
+    """The window may reach outside the image, which `mode` extends."""
+    colour = arguments.colour_parameters(fill if mode == "constant" else (0,), program)
+    program.emit(crop_padded, top, left, height, width, BORDERS.index(mode), *colour, size=(height, width))
+
+
+def _emit_pad(program: Program, margins: Margins, fill: Sequence[float], mode: str) -> None:
+    left, top, right, bottom = margins
+    heights, widths = program.heights, program.widths
+    # A constant border can stand alone. The others repeat what is left when negative margins are cut.
+    cuts = margins if mode == "constant" else tuple(min(margin, 0) for margin in margins)
+    cut_heights, cut_widths = heights + cuts[1] + cuts[3], widths + cuts[0] + cuts[2]
+    program.refuse(
+        (cut_heights < 1) | (cut_widths < 1),
+        lambda row: f"padding {margins} leaves nothing of an image of size ({heights[row]}, {widths[row]})",
+    )
+    if mode != "constant" and any(cuts):
+        emit_crop(program, -cuts[1], -cuts[0], cut_heights, cut_widths)
+        left, top, right, bottom = (max(margin, 0) for margin in margins)
+    height, width = program.heights + top + bottom, program.widths + left + right
+    emit_padded_crop(program, -top, -left, height, width, fill, mode)
+
+
+def _margins(padding: Any) -> Margins:
+    forms = "an int, (left and right, top and bottom) or (left, top, right, bottom)"
+    try:
+        values = [operator.index(margin) for margin in (padding if np.ndim(padding) else [padding])]
+    except TypeError:
+        raise TypeError(f"padding must be {forms}, not {padding!r}") from None
+    if len(values) not in (1, 2, 4):
+        raise ValueError(f"padding must be {forms}, not {padding!r}")
+    left, top, right, bottom = values * (4 // len(values))
+    return left, top, right, bottom
+
+
+def _border(fill: FillLike, padding_mode: str) -> dict[str, object]:
+    if padding_mode not in BORDERS:
+        raise ValueError(f"padding_mode must be one of {', '.join(BORDERS)}, not {padding_mode!r}")
+    return {"fill": arguments.per_channel("fill", 0 if fill is None else fill), "padding_mode": padding_mode}
+
+
+@dataclass(frozen=True, init=False)
+class Pad(Step):
+    """Add a border on each side. A negative width cuts that side instead."""
+
+    padding: Margins
+    fill: tuple[float, ...]
+    padding_mode: str
+
+    def __init__(self, padding: SizeLike, fill: FillLike = 0, padding_mode: str = "constant") -> None:
+        self._settle(padding=_margins(padding), **_border(fill, padding_mode))
+
+    def lower(self, program: Program) -> None:
+        _emit_pad(program, self.padding, self.fill, self.padding_mode)
+
+    def output_size(self, size: Size | None) -> Size | None:
+        left, top, right, bottom = self.padding
+        if size is None or size[0] + top + bottom < 1 or size[1] + left + right < 1:
+            return None
+        return size[0] + top + bottom, size[1] + left + right
+
+
+@dataclass(frozen=True, init=False)
+class RandomCrop(Step):
+    """Pad as Pad does, then take a window of `size` at a random place.
+
+    An image that is still too small is an error, unless `pad_if_needed` adds the shortfall to both sides.
+    """
+
+    size: Size
+    padding: Margins | None
+    pad_if_needed: bool
+    fill: tuple[float, ...]
+    padding_mode: str
+
+    def __init__(
+        self,
+        size: SizeLike,
+        padding: SizeLike | None = None,
+        pad_if_needed: bool = False,
+        fill: FillLike = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        self._settle(
+            size=arguments.height_and_width(size),
+            padding=None if padding is None else _margins(padding),
+            pad_if_needed=bool(pad_if_needed),
+            **_border(fill, padding_mode),
+        )
+
+    @property
+    def pads_in_two_goes(self) -> bool:
+        """Whether its border differs from that of the image extended once, in which any window can lie."""
+        if not self.padding or not any(self.padding):
+            return False
+        return min(self.padding) < 0 or (self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"))
+
+    def lower(self, program: Program) -> None:
+        margins = self.padding or (0, 0, 0, 0)
+        if self.pads_in_two_goes:
+            _emit_pad(program, margins, self.fill, self.padding_mode)
+            margins = (0, 0, 0, 0)
+        left, top, right, bottom = margins
+        height, width = self.size
+        spare_rows = program.heights + (top + bottom - height)
+        spare_columns = program.widths + (left + right - width)
+        if not self.pad_if_needed:
+            program.refuse(
+                (spare_rows < 0) | (spare_columns < 0),
+                lambda row: (
+                    f"RandomCrop of size {self.size} is larger than the image, which is "
+                    f"({spare_rows[row] + height}, {spare_columns[row] + width}) with its padding: "
+                    "resize it first, or set pad_if_needed=True"
+                ),
+            )
+        uniform = program.draws.uniform("RandomCrop", 2)
+        down = np.floor(uniform[:, 0] * (np.abs(spare_rows) + 1)) + np.minimum(spare_rows, 0)
+        across = np.floor(uniform[:, 1] * (np.abs(spare_columns) + 1)) + np.minimum(spare_columns, 0)
+        if any(margins) or self.pad_if_needed:
+            emit_padded_crop(program, down - top, across - left, height, width, self.fill, self.padding_mode)
+        else:
+            emit_crop(program, down, across, height, width)
+
+    def output_size(self, size: Size | None) -> Size:
+        return self.size
