@@ -17,6 +17,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from .options import KeyFileOption, usable_cores
+from .recipe import training_recipe
 from .terminal import console, plain
 
 _GENERATED_IMAGES = 100
@@ -73,7 +74,7 @@ def _choose_libraries(root: Path, say: Callable[[str], None]) -> tuple[Any, Any,
     """The dataset, Feedline's loader class and torch's. With torchvision, both get the very same dataset."""
     from .. import sources, transforms
 
-    ours = sources.ImageFolder(root, _recipe(transforms))  # Its errors for a wrong folder say more.
+    ours = sources.ImageFolder(root, training_recipe(transforms))  # Its errors for a wrong folder say more.
     try:
         torchvision = importlib.import_module("torchvision")
     except (ImportError, RuntimeError) as error:
@@ -83,19 +84,10 @@ def _choose_libraries(root: Path, say: Callable[[str], None]) -> tuple[Any, Any,
         return ours, DataLoader, None
     from ..client import torch_loader
 
-    dataset = torchvision.datasets.ImageFolder(root, _recipe(torchvision.transforms), allow_empty=True)
-    return dataset, torch_loader.DataLoader, importlib.import_module("torch.utils.data").DataLoader
-
-
-def _recipe(library: Any) -> Any:
-    return library.Compose(
-        [
-            library.RandomResizedCrop(224),
-            library.RandomHorizontalFlip(),
-            library.ToTensor(),
-            library.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-        ]
+    dataset = torchvision.datasets.ImageFolder(
+        root, training_recipe(torchvision.transforms), allow_empty=True
     )
+    return dataset, torch_loader.DataLoader, importlib.import_module("torch.utils.data").DataLoader
 
 
 def _repeated_shuffle(length: int, count: int) -> list[int]:

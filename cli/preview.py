@@ -1,0 +1,93 @@
+"""`feedline preview`: what a pipeline does to samples, through the same path as a loader."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .terminal import plain
+
+
+def preview(
+    source: Annotated[
+        str,
+        typer.Argument(help="A folder of images, one class a subfolder, or a dataset as module:attribute."),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")] = Path(
+        "preview.png"
+    ),
+    transform: Annotated[
+        str | None,
+        typer.Option(help="For a folder, as module:attribute. Default: the ImageNet training recipe."),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=256, help="Rows: different samples.")] = 6,
+    draws: Annotated[int, typer.Option(min=1, max=64, help="Columns: augmentations of each.")] = 6,
+    seed: int = 0,
+) -> None:
+    """Write a PNG sheet of augmented samples."""
+    from ..client.samplers import seeded_permutation
+    from ..job.fetch import Fetcher
+    from ..job.seeding import derive, seed_globals
+    from ..job.spec import Job, Order
+    from .sheet import draw_sheet
+
+    if output.suffix.lower() != ".png":
+        raise ValueError(f"--output must name a .png file, not {str(output)!r}")
+    dataset = _open_dataset(source, transform)
+    key = derive(seed)
+    rows = sorted(list(seeded_permutation(len(dataset), key))[:samples])
+    job, notes = Job("numpy", dataset, collate_fn=list).compiled()
+    seed_globals(key)
+    _, loaded = Fetcher(job).fetch(Order(0, key, key, 0, [row for row in rows for _ in range(draws)]))
+    draw_sheet(loaded, dataset, columns=draws).save(output)
+    print("\n".join(map(plain, notes)))
+    print(f"Wrote {plain(str(output))}: {draws} draws each of samples {rows}, from the top.")
+
+
+def _open_dataset(source: str, transform: str | None) -> Any:
+    from .. import sources, transforms
+    from .recipe import training_recipe
+
+    if os.path.isdir(os.path.expanduser(source)):
+        return sources.ImageFolder(source, _look_up(transform) if transform else training_recipe(transforms))
+    if ":" not in source:
+        raise ValueError(f"{source!r} is neither a folder nor a dataset named as module:attribute")
+    if transform:
+        raise ValueError("--transform is for folders: a dataset has its own")
+    dataset = _look_up(source)
+    if callable(dataset) and (isinstance(dataset, type) or not hasattr(dataset, "__getitem__")):
+        dataset = dataset()
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise ValueError(f"{source} is a {type(dataset).__name__}, not a dataset with a length and indexing")
+    if not len(dataset):
+        raise ValueError(f"{source} is empty")
+    return dataset
+
+
+def _look_up(name: str) -> Any:
+    """The module may be named as for `import`, from the working folder, or by the path of its file."""
+    module, _, attributes = name.rpartition(":")
+    if not module or not attributes:
+        raise ValueError(f"{name!r} must be written as module:attribute")
+    is_file = module.endswith(".py")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if is_file else os.getcwd())
+    try:
+        namespace = runpy.run_path(module) if is_file else vars(importlib.import_module(module))
+    except ModuleNotFoundError as error:
+        raise ValueError(f"cannot import {module}: {error}") from error
+    first, *rest = attributes.split(".")
+    try:
+        value = namespace[first]
+        for attribute in rest:
+            value = getattr(value, attribute)
+    except (KeyError, AttributeError):
+        raise ValueError(
+            f"{module} has no {attributes!r}. It must exist on import, outside `if __name__ == '__main__'`"
+        ) from None
+    return value
