@@ -32,6 +32,8 @@ class BaseLoader:
     """A face supplies `num_workers`, `_job` and `_samplers`, and starts iterators with the methods here."""
 
     num_workers: int
+    seed: int | None = None
+    batch_transform: Callable[[Any], Any] | None = None
 
     def _configure(
         self,
@@ -48,9 +50,15 @@ class BaseLoader:
         # Public under the arguments' names: libraries that rebuild a loader look for them.
         self.address = address
         self.key_file = key_file
-        self.seed = None if seed is None else _integer("seed", seed)
         self.fuse = fuse
-        self.batch_transform = batch_transform
+        # A subclass written for the framework's loader may use these two names for its own ends.
+        is_stock = type(self).__module__.startswith("feedline.")
+        self._obeys_seed = is_stock or seed is not None
+        self._obeys_batch_transform = is_stock or batch_transform is not None
+        if seed is not None:
+            self.seed = _integer("seed", seed)
+        if batch_transform is not None:
+            self.batch_transform = batch_transform
         self._next_epoch = 0
         self._engine = Engine()
 
@@ -65,6 +73,14 @@ class BaseLoader:
     @property
     def _in_process(self) -> bool:
         return self.num_workers <= 0 and service_address(self.address) is None
+
+    @property
+    def _seed(self) -> int | None:
+        return self.seed if self._obeys_seed else None
+
+    @property
+    def _batch_transform(self) -> Callable[[Any], Any] | None:
+        return self.batch_transform if self._obeys_batch_transform else None
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` epoch number `epoch`, and tell samplers and datasets that can be told."""
@@ -87,6 +103,10 @@ class BaseLoader:
     def close(self) -> None:
         """End this loader's work and workers now. Batches stay valid, and `iter()` starts again."""
         self._engine.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has workers of its own, so that closing it leaves the original running."""
+        return {**vars(self), "_engine": Engine()}
 
     def __enter__(self) -> Self:
         return self
@@ -117,14 +137,19 @@ class BaseLoader:
                     parts += (value,)
         return derive(*parts)
 
+    def _job_to_run(self) -> Job:
+        """A face may add what is too costly to work out for every `_job()`."""
+        return self._job()
+
     def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
         _warn_if_slow()
-        return InProcessIterator(self._job().compiled()[0], epoch, finish)
+        return InProcessIterator(self._job_to_run().compiled()[0], epoch, finish)
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
         _warn_if_slow()
         address = service_address(self.address)
-        return self._engine.start(self._job(), epoch, pacing, finish, address=address, key_file=self.key_file)
+        job = self._job_to_run()
+        return self._engine.start(job, epoch, pacing, finish, address=address, key_file=self.key_file)
 
 
 def _integer(name: str, value: Any) -> int:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..job.blame import culprit_of
+from ..job.blame import take_culprit
+from ..job.failures import fresh
 from ..job.fetch import Fetcher, adopt_arrays, describe_indices
 from ..job.spec import Job, Order
 from ..protocol import messages as m
@@ -26,9 +27,11 @@ log = logging.getLogger("feedline")
 _WINDOW_BYTES = 2 << 30
 _MAX_ORDER_BYTES = MAX_MESSAGE_BYTES - 1024
 _START_UP_ALLOWANCE_S = 60.0
+_ATTACH_ALLOWANCE_S = 3.0
 _POLL_S = 0.25
 _FIRST_NOTICE_S = 5.0
 _NOTICE_INTERVAL_S = 60.0
+_NOTE = "It was raised while loading"
 
 
 class BatchIterator(Iterator[Any]):
@@ -61,7 +64,7 @@ class InProcessIterator(BatchIterator):
         self._fetcher = Fetcher(job)
         if job.stream:
             with epoch.isolated("stream", 0):
-                self._fetcher.open_stream(epoch.number)
+                self._fetcher.open_stream(epoch.shared_seed)
 
     def _next_batch(self) -> Any:
         order = self._epoch.next_order()
@@ -71,14 +74,20 @@ class InProcessIterator(BatchIterator):
             with self._epoch.isolated("task", order.position):
                 kind, batch = self._fetcher.fetch(order)
         except Exception as error:
-            if (culprit := culprit_of(error)) and hasattr(error, "add_note"):
-                error.add_note(f"It was raised while loading {culprit}.")
+            _note_culprit(error)
             raise
         if kind == m.END:
             raise StopIteration
         if kind == m.ARRAYS:
             batch = adopt_arrays(self._framework, batch)
         return self._finish(batch) if self._finish else batch
+
+
+def _note_culprit(error: Exception) -> None:
+    """As `add_note`, which Python 3.10 lacks and frozen classes refuse. An earlier such note goes."""
+    if culprit := take_culprit(error):
+        notes = [note for note in vars(error).get("__notes__", ()) if not str(note).startswith(_NOTE)]
+        vars(error)["__notes__"] = [*notes, f"{_NOTE} {culprit}."]
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,7 @@ class ServiceIterator(BatchIterator):
         self._owner = owner  # Collecting it would close the session.
         self._numbers = itertools.count()
         self._outstanding: dict[int, tuple[Order, int | None]] = {}
+        self._stale: set[int] = set()  # Tasks of an epoch that was cut short.
         self._batch_bytes = 1
         self._close = weakref.finalize(self, session.post, m.Close(run.spec.run))
         session.post(run)
@@ -114,9 +124,15 @@ class ServiceIterator(BatchIterator):
     def usable(self) -> bool:
         return self._close.alive and self._run.failure is None and self._session.usable
 
+    @property
+    def base_seed(self) -> int:
+        """The one that its workers began with."""
+        return self._run.spec.base_seed
+
     def restart(self, epoch: Epoch) -> None:
         """Begin an epoch on the same workers. As under torch, they finish what they were given first."""
         self._epoch, self._yielded = epoch, 0
+        self._stale.update(self._outstanding)
         self._outstanding.clear()
         self._live_lanes = list(range(self._pacing.workers))
         self._lane_turns = itertools.cycle(range(self._pacing.workers))
@@ -125,6 +141,8 @@ class ServiceIterator(BatchIterator):
 
     def close(self) -> None:
         self._close()
+
+    _shutdown_workers = close  # torch's name, which programs call although it is private.
 
     def _next_batch(self) -> Any:
         while self._outstanding or self._fill():
@@ -144,9 +162,13 @@ class ServiceIterator(BatchIterator):
     def _open(self, arrival: Arrival, order: Order) -> Any:
         if arrival.kind == ABANDONED:
             raise RuntimeError(f"{arrival.take()} at loading {describe_indices(self._job, order.indices)}")
-        if arrival.kind == m.ERROR:
-            raise arrival.take().rebuild(self._run.shipment.codec)
-        return arrival.take()
+        try:
+            if arrival.kind == m.ERROR:
+                raise arrival.take().rebuild(self._run.shipment.codec)
+            return arrival.take()
+        except StopIteration as error:  # From worker_init_fn, say. It would end the loop without a word.
+            culprit = describe_indices(self._job, order.indices)
+            raise RuntimeError(f"StopIteration was raised while loading {culprit}") from error
 
     def _window(self) -> int:
         pacing = self._pacing
@@ -187,26 +209,26 @@ class ServiceIterator(BatchIterator):
         return min(self._live_lanes, key=busy.__getitem__)
 
     def _arrived_number(self) -> int | None:
-        oldest = next(iter(self._outstanding))
-        arrived = list(self._run.arrived)
-        for stale in (number for number in arrived if number not in self._outstanding):
-            self._run.arrived.pop(stale, None)  # Of an epoch that was cut short.
+        if not self._session.owned_here:
+            raise RuntimeError("this iterator belongs to the parent process: call iter(loader) after a fork")
+        arrived = self._run.arrived
+        if self._stale:
+            self._stale = {number for number in self._stale if arrived.pop(number, None) is None}
+        if not self._close.alive:
+            return None
         if self._pacing.in_order:
+            oldest = next(iter(self._outstanding))
             return oldest if oldest in arrived else None
-        return next((number for number in arrived if number in self._outstanding), None)
+        return next((number for number in list(arrived) if number in self._outstanding), None)
 
     def _await_arrival(self) -> int:
         began = progressed_at = time.monotonic()
         notice_at = began + _FIRST_NOTICE_S
         progress = None
-        while True:
+        while (number := self._arrived_number()) is None:
             self._check_alive()
-            if (number := self._arrived_number()) is not None:
-                return number
-            if failure := self._run.failure or self._session.failure:
-                raise failure
             now = time.monotonic()
-            if progress != (progress := (len(self._run.arrived), self._run.working)):
+            if progress != (progress := (len(self._run.arrived), len(self._stale), self._run.working)):
                 progressed_at = now
             self._check_timeout(now - progressed_at)
             if now >= notice_at and not self._session.pools:
@@ -216,15 +238,18 @@ class ServiceIterator(BatchIterator):
                 )
             self._fill()  # The window grows as pools join.
             self._run.wait(min(_POLL_S, self._pacing.timeout_s / 10 or _POLL_S))
+        return number
 
     def _check_alive(self) -> None:
-        if not self._session.owned_here:
-            raise RuntimeError("this iterator belongs to the parent process: call iter(loader) after a fork")
+        if failure := self._run.failure or self._session.failure:
+            self.close()
+            raise fresh(failure)
         if not self._close.alive:
             raise RuntimeError("the loader was closed")
 
     def _check_timeout(self, waited_s: float) -> None:
+        """The time that workers take to start does not count, as under torch they are forked at once."""
         timeout_s = self._pacing.timeout_s
-        starting = not self._run.working and self._session.pools
-        if timeout_s and waited_s >= timeout_s + (_START_UP_ALLOWANCE_S if starting else 0):
+        allowance_s = _START_UP_ALLOWANCE_S if self._session.pools else _ATTACH_ALLOWANCE_S
+        if timeout_s and waited_s >= timeout_s + (0 if self._run.working else allowance_s):
             raise self._pacing.timeout_error(f"DataLoader timed out after {timeout_s} seconds")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ import numpy as np
 
 from ..job.frameworks.numpy import default_collate, default_convert
 from ..protocol.keys import KeyFile
+from . import datapipes
 from .base_loader import service_address
 from .run import Finish
 from .samplers import BatchSampler, EndlessSampler, RandomSampler, SequentialSampler, batch_count
@@ -63,7 +65,6 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         self._configure(
             address=address, key_file=key_file, seed=seed, fuse=fuse, batch_transform=batch_transform
         )
-        has_workers = num_workers > 0 or service_address(address) is not None
         self.dataset = dataset
         self.num_workers = num_workers
         self.pin_memory = pin_memory
@@ -75,24 +76,36 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         self.persistent_workers = persistent_workers
         self.in_order = in_order
         self.match_torch = match_torch
-        self._check_worker_options(has_workers)
-        if has_workers and prefetch_factor is None:
+        self._check_worker_options(not self._in_process)
+        if num_workers > 0 and prefetch_factor is None:
             self.prefetch_factor = DEFAULT_PREFETCH_FACTOR
-        self.multiprocessing_context = _checked_context(multiprocessing_context, has_workers)
+        self.multiprocessing_context = multiprocessing_context
         self._choose_samplers(batch_size, shuffle, sampler, batch_sampler, drop_last)
         self.collate_fn = self._default_collate_fn() if collate_fn is None else collate_fn
         self._constructed = True
+        self.check_worker_number_rationality()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._constructed and name in _FIXED:
             raise ValueError(f"{name} attribute should not be set after {type(self).__name__} is initialized")
+        if name == "multiprocessing_context":
+            value = _checked_context(value, not self._in_process)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
         if not self._is_stream():
-            return len(self.sampler if self.batch_sampler is None else self.batch_sampler)
+            return len(self._index_sampler)
         length = self._IterableDataset_len_called = len(self.dataset)
         return length if self.batch_size is None else batch_count(length, self.batch_size, self.drop_last)
+
+    def check_worker_number_rationality(self) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        if cores and self.num_workers > cores and service_address(self.address) is None:
+            warnings.warn(
+                f"This DataLoader will create {self.num_workers} worker processes in total, "
+                f"which is more than the {cores} cores that it may use",
+                stacklevel=3,
+            )
 
     # Programs match on the wording of torch's errors, so these keep its key phrases.
 
@@ -109,6 +122,9 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
     def _choose_samplers(
         self, batch_size: int | None, shuffle: bool | None, sampler: Any, batch_sampler: Any, drop_last: bool
     ) -> None:
+        if datapipes.is_iter_pipe(self.dataset):
+            datapipes.set_shuffle(self.dataset, shuffle)
+            shuffle = None
         if self._is_stream():
             given = {"shuffle": shuffle or None, "sampler": sampler, "batch_sampler": batch_sampler}
             for name, value in given.items():
@@ -145,7 +161,7 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
 
     def _torch_if_it_draws(self) -> Any:
         torch = sys.modules.get("torch")
-        if torch is None or self.seed is not None:
+        if torch is None or self._seed is not None:
             return None
         asked = isinstance(self.generator, torch.Generator) or (self.match_torch and self.generator is None)
         return torch if asked else None
@@ -159,20 +175,22 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
     def _default_collate_fn(self) -> Callable[[Any], Any]:
         return default_convert if self.batch_sampler is None else default_collate
 
-    def _is_plain_shuffle(self) -> bool:
-        return type(self.sampler) is RandomSampler
-
     def _draw_base_seed(self) -> int:
         if torch := self._torch_if_it_draws():
             return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator).item())
         if isinstance(self.generator, np.random.Generator):
             return int(self.generator.integers(_SEED_LIMIT))
+        if not (self.generator is None or isinstance(self.generator, np.random.RandomState)):
+            raise TypeError(
+                "generator must be NumPy's Generator or RandomState, or torch's Generator, "
+                f"not {self.generator!r}"
+            )
         return int((self.generator or np.random).randint(_SEED_LIMIT, dtype=np.int64))
 
     def _finish(self) -> Finish | None:
         if self.pin_memory:
             warnings.warn(
-                "'pin_memory' argument is set as true, but NumPy arrays are not pinned", stacklevel=3
+                "'pin_memory' argument is set as true, but NumPy arrays are not pinned", stacklevel=4
             )
         return None
 

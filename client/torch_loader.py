@@ -87,23 +87,20 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        # As given, because libraries build torch's own loader from these attributes.
         self.num_workers = num_workers
+        if not num_workers:
+            self.prefetch_factor = prefetch_factor
 
     def check_worker_number_rationality(self) -> None:
         if service_address(self.address) is None:
-            super().check_worker_number_rationality()
+            data.DataLoader.check_worker_number_rationality(self)
 
     def _is_stream(self) -> bool:
         return isinstance(self.dataset, data.IterableDataset)
 
     def _default_collate_fn(self) -> Callable[[Any], Any]:
         return data.default_convert if self.batch_sampler is None else data.default_collate
-
-    def _is_plain_shuffle(self) -> bool:
-        sampler = self.sampler
-        return (
-            type(sampler) is data.RandomSampler and not sampler.replacement and sampler._num_samples is None
-        )
 
     def _draw_base_seed(self) -> int:
         return int(torch.empty((), dtype=torch.int64).random_(generator=self.generator).item())
@@ -112,18 +109,20 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
         if not self.pin_memory:
             return None
         if self.pin_memory_device:
-            warnings.warn("pin_memory_device is deprecated and ignored, as it is by torch", stacklevel=3)
+            warnings.warn("pin_memory_device is deprecated and ignored, as it is by torch", stacklevel=4)
         accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         if accelerator is None or accelerator.type == "mps":
             warnings.warn(
                 "'pin_memory' argument is set as true but no accelerator is found that has pinned memory",
-                stacklevel=3,
+                stacklevel=4,
             )
             return None
-        return functools.partial(_pin, accelerator.type, torch.accelerator.current_device_index())
+        index = torch.accelerator.current_device_index()
+        return functools.partial(_pin, accelerator.type, None if self._in_process else index)
 
 
-def _pin(device_type: str, device_index: int, batch: Any) -> Any:
+def _pin(device_type: str, device_index: int | None, batch: Any) -> Any:
     # The current device is per thread. On the default one, pinning would open a second context.
-    torch.accelerator.set_device_index(device_index)
+    if device_index is not None:
+        torch.accelerator.set_device_index(device_index)
     return torch_pin_memory(batch, device_type)

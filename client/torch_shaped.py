@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..job.seeding import derive, globals_seeded
 from ..job.spec import Job
+from . import datapipes
 from .base_loader import BaseLoader
 from .epoch import Epoch
 from .iterators import BatchIterator, Pacing, ServiceIterator
@@ -38,7 +40,7 @@ class TorchShapedLoader(BaseLoader):
 
     _framework: str
     _IterableDataset_len_called: int | None = None  # torch's name: its `__len__` sets this.
-    _persistent: tuple[ServiceIterator, int] | None = None  # With the base seed of its workers.
+    _iterator: Any = None  # That of persistent workers. Programs drop it under this name, which is torch's.
 
     def _is_stream(self) -> bool:
         raise NotImplementedError
@@ -46,8 +48,7 @@ class TorchShapedLoader(BaseLoader):
     def _default_collate_fn(self) -> Callable[[Any], Any]:
         raise NotImplementedError
 
-    def _is_plain_shuffle(self) -> bool:
-        """Whether the sampler is the one that `shuffle=True` makes."""
+    def check_worker_number_rationality(self) -> None:
         raise NotImplementedError
 
     def _draw_base_seed(self) -> int:
@@ -56,36 +57,52 @@ class TorchShapedLoader(BaseLoader):
     def _finish(self) -> Finish | None:
         return None
 
+    @property
+    def _index_sampler(self) -> Any:
+        return self.sampler if self.batch_sampler is None else self.batch_sampler
+
     def __iter__(self) -> BatchIterator:
+        if not self.persistent_workers or self._in_process:
+            return self._get_iterator()
+        iterator = self._iterator
+        if isinstance(iterator, ServiceIterator) and iterator.usable:
+            iterator.restart(self._new_epoch(iterator.base_seed))
+        else:
+            iterator = self._iterator = self._get_iterator()
+        return iterator  # type: ignore[no-any-return]
+
+    def _get_iterator(self) -> BatchIterator:
+        """Under torch's name, because subclasses call it for a fresh iterator."""
         if self._in_process:
             if self.timeout != 0:
                 raise AssertionError("timeout needs workers: it must be 0 with num_workers=0")
-            return self._iterate_in_process(self._new_epoch(None, sampler_calls=1), self._finish())
-        if self._persistent is not None and self._persistent[0].usable:
-            iterator, base_seed = self._persistent
-            iterator.restart(self._new_epoch(base_seed, sampler_calls=1))
-            return iterator
+            if datapipes.is_pipe(self.dataset):
+                datapipes.shard_in_process(self.dataset)
+            return self._iterate_in_process(self._new_epoch(None), self._finish())
+        self.check_worker_number_rationality()
         workers = max(self.num_workers, 1)
         factor = DEFAULT_PREFETCH_FACTOR if self.prefetch_factor is None else self.prefetch_factor
         if factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
         pacing = Pacing(workers, workers * factor, self.in_order, self.persistent_workers, self.timeout)
-        epoch = self._new_epoch(None, sampler_calls=2)
-        iterator = self._iterate_on_workers(epoch, pacing, self._finish())
-        if self.persistent_workers:
-            self._persistent = iterator, epoch.base_seed
-        return iterator
+        return self._iterate_on_workers(self._new_epoch(None), pacing, self._finish())
 
     def refresh(self) -> None:
         """Give persistent workers a fresh copy of the dataset at the next `iter()`."""
-        self._persistent = None
+        self._iterator = None
 
     def close(self) -> None:
-        self._persistent = None
+        self._iterator = None
         super().close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_persistent": None}
+        return {**super().__getstate__(), "_iterator": None}
+
+    def _job_to_run(self) -> Job:
+        job = self._job()
+        if not datapipes.is_pipe(job.dataset):
+            return job
+        return replace(job, worker_init_fn=datapipes.setup_for_workers(job.dataset, job.worker_init_fn))
 
     def _job(self) -> Job:
         return Job(
@@ -96,7 +113,7 @@ class TorchShapedLoader(BaseLoader):
             stream=self._is_stream(),
             drop_last=self.drop_last,
             worker_init_fn=self.worker_init_fn,
-            batch_transform=self.batch_transform,
+            batch_transform=self._batch_transform,
             fuse=self.fuse,
             match_torch=self.match_torch,
         )
@@ -105,20 +122,27 @@ class TorchShapedLoader(BaseLoader):
         parts = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None), self.sampler)
         return {id(part): part for part in parts if part is not None}.values()
 
-    def _new_epoch(self, base_seed: int | None, *, sampler_calls: int) -> Epoch:
+    def _new_epoch(self, base_seed: int | None) -> Epoch:
         """`base_seed` is that of persistent workers, which keep theirs."""
-        number = self._begin_epoch()
-        source = self.sampler if self.batch_sampler is None else self.batch_sampler
-        if self.seed is not None:
-            base_seed = key = self._epoch_key(self.seed, number)
-            entries = self._seeded_entries(source, derive(self.seed, number, "order"))
+        number, source, seed = self._begin_epoch(), self._index_sampler, self._seed
+        is_pipe, shared_seed, sampler_draws = datapipes.is_iter_pipe(self.dataset), None, True
+        if seed is not None:
+            base_seed = key = self._epoch_key(seed, number)
+            entries, sampler_draws = _seeded_entries(source, derive(seed, number, "order"))
+            if is_pipe:
+                shared_seed = derive(seed, number, "pipe")
         else:
+            starts_workers = base_seed is None and not self._in_process
+            if is_pipe:
+                shared_seed = datapipes.seed_of_first_rank(self._draw_base_seed())
             entries = iter(source)
             # A fresh base seed is all that tells epochs apart, so that restoring the generator repeats one.
             parts = (self._draw_base_seed(),) if base_seed is None else (base_seed, number)
             base_seed, key = parts[0], self._epoch_key(*parts)
-            if sampler_calls == 2:
-                entries = iter(source)
+            if starts_workers and (self.num_workers > 0 or self.match_torch):
+                entries = iter(source)  # torch begins again once its workers have started.
+                if is_pipe:
+                    self._draw_base_seed()
         promised = self._IterableDataset_len_called
         return Epoch(
             number,
@@ -126,18 +150,35 @@ class TorchShapedLoader(BaseLoader):
             key,
             entries,
             batched=self.batch_sampler is not None,
-            seeded=self.seed is not None,
+            seeded=seed is not None,
             length=functools.partial(len, source),
             on_yield=None if promised is None else functools.partial(_warn_if_longer, promised),
+            sampler_draws=sampler_draws,
+            shared_seed=shared_seed,
         )
 
-    def _seeded_entries(self, source: Iterable[Any], key: int) -> Iterator[Any]:
-        if self._is_plain_shuffle():
-            indices = seeded_permutation(len(self.sampler), key)
-            size = self.batch_size
-            return indices if size is None else iter(BatchSampler(indices, size, self.drop_last))
-        with globals_seeded(key):
-            return iter(source)
+
+def _seeded_entries(source: Any, key: int) -> tuple[Iterator[Any], bool]:
+    """The entries that `key` gives, and whether pulling them may draw from the global generators."""
+    batched = _is_stock(source, "BatchSampler")
+    sampler = source.sampler if batched else source
+    if _is_stock(sampler, "SequentialSampler"):
+        return iter(source), False
+    if _is_stock(sampler, "RandomSampler") and _visits_each_once(sampler):
+        indices = seeded_permutation(len(sampler), key)
+        return iter(BatchSampler(indices, source.batch_size, source.drop_last)) if batched else indices, False
+    with globals_seeded(key):
+        return iter(source), True
+
+
+def _is_stock(sampler: object, name: str) -> bool:
+    """Whether it is torch's or Feedline's own class of that name, and not a subclass."""
+    kind = type(sampler)
+    return kind.__name__ == name and kind.__module__ in ("torch.utils.data.sampler", BatchSampler.__module__)
+
+
+def _visits_each_once(sampler: Any) -> bool:
+    return not getattr(sampler, "replacement", False) and len(sampler) == len(sampler.data_source)
 
 
 def check_match_torch(match_torch: bool, seed: int | None) -> None:

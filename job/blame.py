@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
 
 _ATTRIBUTE = "_feedline_culprit"
@@ -15,10 +14,14 @@ def blame(error: BaseException, index: object, name: str | None = None) -> None:
 
 def blame_on(error: BaseException, culprit: str) -> None:
     """Record what was being loaded. The innermost record wins, being the most exact."""
-    if culprit_of(error) is None:
-        with contextlib.suppress(AttributeError):  # Frozen exception classes take no attributes.
-            setattr(error, _ATTRIBUTE, culprit)
+    vars(error).setdefault(_ATTRIBUTE, culprit)  # Not setattr, which frozen classes refuse.
 
 
 def culprit_of(error: BaseException) -> str | None:
-    return getattr(error, "__dict__", {}).get(_ATTRIBUTE)
+    return vars(error).get(_ATTRIBUTE)
+
+
+def take_culprit(error: BaseException) -> str | None:
+    """Leave `error` as it was raised: the same object may be raised again for another sample."""
+    culprit: str | None = vars(error).pop(_ATTRIBUTE, None)
+    return culprit

@@ -6,6 +6,7 @@ The text always arrives. The type, arguments and attributes are pickled apart, a
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import socket
 import traceback
@@ -14,7 +15,15 @@ from typing import Any
 
 from ..protocol.codec import Codec
 from ..protocol.messages import Encoded
-from .blame import culprit_of
+from .blame import take_culprit
+
+# Built-in exceptions keep these outside their __dict__. None of them shows in the message.
+_BUILT_IN_FIELDS = (
+    (OSError, "errno"),
+    (ImportError, "name"),
+    (ImportError, "path"),
+    (AttributeError, "name"),
+)
 
 
 class WorkerTraceback(Exception):
@@ -28,13 +37,22 @@ class _Unquoted(str):
         return str(self)
 
 
+def fresh(error: BaseException) -> BaseException:
+    """A copy to raise. The original would keep the frames that it passed through, and all that they hold."""
+    try:
+        twin = copy.copy(error)
+    except Exception:
+        return error
+    twin.args, twin.__cause__ = error.args, error.__cause__
+    return twin.with_traceback(error.__traceback__)
+
+
 @dataclass(frozen=True)
 class Failure:
     text: str
     kind: bytes | None
-    attributes: bytes | None
+    attributes: dict[str, bytes | None]
     whole: bytes | None
-    errno: int | None
 
     @classmethod
     def of(cls, error: BaseException, worker: int, codec: Codec) -> Failure:
@@ -44,16 +62,19 @@ class Failure:
             except Exception:
                 return None
 
-        culprit = culprit_of(error)
+        culprit = take_culprit(error)
         text = (
             f"Caught {type(error).__name__} in DataLoader worker process {worker}.\n"
             f"It was raised{f' while loading {culprit},' if culprit else ''} "
             f"on {socket.gethostname()} (pid {os.getpid()}).\n"
             f"Original {''.join(traceback.format_exception(error))}"
         )
-        attributes = {name: value for name, value in vars(error).items() if name != "__notes__"}
-        errno = error.errno if isinstance(error, OSError) and isinstance(error.errno, int) else None
-        return cls(text, pickled(type(error)), pickled(attributes), pickled(error), errno)
+        fields = {
+            name: getattr(error, name, None) for kind, name in _BUILT_IN_FIELDS if isinstance(error, kind)
+        }
+        attributes = {name: pickled(value) for name, value in (fields | vars(error)).items()}
+        attributes.pop("__notes__", None)  # They are in the text.
+        return cls(text, pickled(type(error)), attributes, pickled(error))
 
     def rebuild(self, codec: Codec) -> BaseException:
         def unpickled(data: bytes | None) -> Any:
@@ -62,7 +83,8 @@ class Failure:
             except Exception:
                 return None
 
-        retold = self._retell(unpickled(self.kind), unpickled(self.attributes) or {})
+        attributes = {name: unpickled(data) for name, data in self.attributes.items()}
+        retold = self._retell(unpickled(self.kind), attributes)
         if retold is not None and self.text in str(retold):
             return retold
         error = unpickled(self.whole)
@@ -70,17 +92,15 @@ class Failure:
             error = retold
         if error is None:
             return RuntimeError(self.text)
-        error.__cause__ = WorkerTraceback(self.text)
+        BaseException.__setattr__(error, "__cause__", WorkerTraceback(self.text))
         return error  # type: ignore[no-any-return]
 
     def _retell(self, kind: Any, attributes: dict[str, Any]) -> BaseException | None:
         """An instance whose one argument is the text, whatever the constructor asks for."""
         with contextlib.suppress(Exception):
             error: BaseException = kind.__new__(kind)
-            error.args = (_Unquoted(self.text),)
-            vars(error).update(attributes)
-            if isinstance(error, OSError):
-                error.errno = self.errno
+            for name, value in {**attributes, "args": (_Unquoted(self.text),)}.items():
+                BaseException.__setattr__(error, name, value)  # Past a frozen class's own.
             str(error)
             return error
         return None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 
@@ -32,16 +31,24 @@ def seed_like_torch(base_seed: int, worker: int) -> None:
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))
 
 
-@contextmanager
-def globals_seeded(seed: int) -> Iterator[None]:
+def globals_seeded(seed: int) -> AbstractContextManager[None]:
     """For users' code in the trainer's process, whose own sequence of draws must go on unchanged."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = [(framework, framework.generator_state()) for framework in frameworks.loaded()]
-    try:
-        seed_globals(seed)
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for framework, state in states:
+    return _Seeded(seed)
+
+
+class _Seeded:
+    # Not a generator: contextlib assigns to the exception that passes through, and a frozen one refuses.
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __enter__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._others = [(framework, framework.generator_state()) for framework in frameworks.loaded()]
+        seed_globals(self._seed)
+
+    def __exit__(self, *exception: object) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for framework, state in self._others:
             framework.set_generator_state(state)

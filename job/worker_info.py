@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,9 @@ _current: WorkerInfo | None = None
 
 def get_worker_info() -> WorkerInfo | None:
     """As torch's function of this name: None in the trainer's process."""
+    if _current is None and (torch_data := sys.modules.get("torch.utils.data")):
+        info = torch_data.get_worker_info()  # A stream must shard itself under torch's loader too.
+        return info and WorkerInfo(info.id, info.num_workers, info.seed, info.dataset)
     return _current
 
 

@@ -38,10 +38,7 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     if isinstance(first, np.ndarray) or _is_tensor(first):
         return _stack([_as_array(sample) for sample in batch], allocate)
     if isinstance(first, (np.number, np.bool_, int, float)):
-        numbers = np.array(batch, np.float64 if type(first) is float else None)
-        if numbers.dtype.kind not in "biufc":
-            raise TypeError(_UNSUPPORTED.format({type(sample).__name__ for sample in batch}))
-        return numbers
+        return _numbers(batch)
     if isinstance(first, (str, bytes)):
         return batch
     if isinstance(first, Mapping):
@@ -51,6 +48,15 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
             raise RuntimeError("each element in list of batch should be of equal size")
         return _like_sequence(first, [_collate(field, allocate) for field in zip(*batch, strict=True)])
     raise TypeError(_UNSUPPORTED.format(type(first)))
+
+
+def _numbers(batch: Sequence[Any]) -> npt.NDArray[Any]:
+    numbers = np.array(batch)  # With a dtype, NumPy would turn None into NaN and parse strings.
+    if numbers.dtype.kind not in "bi" and all(isinstance(sample, int) for sample in batch):
+        raise ValueError(f"Overflow: {max(batch, key=abs)} does not fit in an int64")
+    if numbers.dtype.kind not in "biufc":
+        raise TypeError(_UNSUPPORTED.format({type(sample).__name__ for sample in batch}))
+    return numbers
 
 
 def _is_tensor(value: Any) -> bool:

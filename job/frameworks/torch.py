@@ -14,10 +14,13 @@ import torch
 
 from ...protocol.codec import SMALL_BYTES, memory_order, writable_bytes
 from ...protocol.memory import Allocate
+from ...transforms.dtypes import BFLOAT16
+from ...transforms.pictures import tensor_of
 from ..worker_info import WorkerInfo
 from .base import Framework
 
 _collation: Any = importlib.import_module("torch.utils.data._utils.collate")
+_pipes: Any = importlib.import_module("torch.utils.data.datapipes.datapipe")
 _worker: Any = importlib.import_module("torch.utils.data._utils.worker")
 
 
@@ -37,6 +40,12 @@ def _stack(batch: list[torch.Tensor], *, collate_fn_map: Any = None, allocate: A
     else:
         out = first.new_empty(shape)
     return torch.stack(batch, 0, out=out)
+
+
+def _stack_arrays(batch: list[npt.NDArray[Any]], *, collate_fn_map: Any) -> Any:
+    if batch[0].dtype == BFLOAT16:
+        return _collation.collate(list(map(tensor_of, batch)), collate_fn_map=collate_fn_map)
+    return _collation.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
 
 
 def _bytes_of(owner: object, address: int, size: int) -> pickle.PickleBuffer:
@@ -93,16 +102,18 @@ def _rebuild_typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) ->
 
 class _Torch(Framework):
     def collate(self, samples: Any, allocate: Allocate | None) -> Any:
-        by_type = _collation.default_collate_fn_map
+        by_type = _collation.default_collate_fn_map.copy()
         if allocate and by_type.get(torch.Tensor) is _stack:
-            by_type = {**by_type, torch.Tensor: functools.partial(_stack, allocate=allocate)}
+            by_type[torch.Tensor] = functools.partial(_stack, allocate=allocate)
+        if by_type.get(np.ndarray) is _collation.collate_numpy_array_fn:
+            by_type[np.ndarray] = _stack_arrays
         return _collation.collate(samples, collate_fn_map=by_type)
 
     def convert(self, sample: Any) -> Any:
         return _collation.default_convert(sample)
 
     def adopt(self, array: npt.NDArray[Any]) -> Any:
-        return torch.from_numpy(array)
+        return tensor_of(array)
 
     def reduce_in_batch(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and _pickles_as_tensor(type(value)):
@@ -110,6 +121,9 @@ class _Torch(Framework):
         return NotImplemented
 
     def reduce_in_job(self, value: Any) -> Any:
+        # Its own state is a plain pickle, which cannot carry the functions and classes of a script.
+        if issubclass(type(value), _pipes._DataPipeSerializationWrapper):
+            return type(value), (value._datapipe,)
         # torch would copy a storage once for each of its views. The untyped one is pickled once.
         if type(value) is torch.TypedStorage and value._untyped_storage.device.type == "cpu":
             return _rebuild_typed_storage, (value._untyped_storage, value.dtype)
@@ -118,10 +132,11 @@ class _Torch(Framework):
         return NotImplemented
 
     def settings(self) -> Any:
-        return torch.get_default_dtype(), dict(_collation.default_collate_fn_map)
+        return torch.get_default_dtype(), torch.is_grad_enabled(), dict(_collation.default_collate_fn_map)
 
     def apply_settings(self, settings: Any) -> None:
-        dtype, collate_by_type = settings
+        dtype, grad_enabled, collate_by_type = settings
+        torch.set_grad_enabled(grad_enabled)
         torch.set_default_dtype(dtype)
         _collation.default_collate_fn_map.update(collate_by_type)
 
