@@ -7,6 +7,7 @@ import copyreg
 import os
 import pickle
 import threading
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,14 @@ def _reduce_record_file(file: Any) -> Any:
     return copyreg.__newobj__, (type(file),), state  # type: ignore[attr-defined]
 
 
+def _let_operators_pickle_by_name() -> None:
+    """MXNet names the wrong module in these, so they would travel as code, which holds a C pointer."""
+    for module in (mx.nd.op, mx.nd._internal, mx.sym.op, mx.sym._internal):
+        for operator in vars(module).values():
+            if isinstance(operator, FunctionType) and operator.__module__ in ("ndarray", "symbol"):
+                operator.__module__ = module.__name__
+
+
 def _start_engine_quietly() -> None:
     """Workers use the engine that has no threads, so that they can fork. MXNet announces that choice."""
     if os.environ.get("MXNET_ENGINE_TYPE") == "NaiveEngine" and threading.active_count() == 1:
@@ -148,5 +157,6 @@ class _MXNet(Framework):
         self.seed(state)
 
 
+_let_operators_pickle_by_name()
 _start_engine_quietly()
 FRAMEWORK = _MXNet()

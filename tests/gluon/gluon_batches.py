@@ -5,7 +5,7 @@ import mxnet as mx
 
 def plain(batch):
     if isinstance(batch, mx.nd.NDArray):
-        contents = batch.asnumpy().tobytes() if batch.size else b""
+        contents = batch.asnumpy().tobytes() if all(batch.shape) else b""
         return type(batch), batch.stype, batch.dtype, batch.shape, contents
     if isinstance(batch, (list, tuple)):
         return type(batch), [plain(field) for field in batch]

@@ -68,7 +68,7 @@ def test_views_sparse_and_empty_arrays_arrive(on_workers):
     def odd(samples):
         grid = mx.nd.arange(90000).reshape(300, 300)
         image = mx.nd.Convolution(
-            mx.nd.ones((1, 16, 40, 40)).cumsum(1),
+            mx.nd.array(values((1, 16, 40, 40), "float32", 0)),
             mx.nd.ones((16, 16, 3, 3)),
             no_bias=True,
             kernel=(3, 3),

@@ -1,6 +1,8 @@
 """Gluon's datasets and Blocks in workers, and Feedline's dataset methods beside Gluon's."""
 
 import pickle
+import sys
+from types import FunctionType
 
 import mxnet as mx
 import numpy as np
@@ -15,6 +17,7 @@ from PIL import Image
 from feedline import DataLoader as NumPyLoader
 from feedline import sources
 from feedline.gluon import DataLoader
+from feedline.job import frameworks
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (12, 48, 40, 3), "uint8")
 LABELS = np.arange(12, dtype="int32")
@@ -86,10 +89,22 @@ def test_networks_with_parameters_run_in_workers(on_workers):
     network.add(nn.Dense(3), nn.HybridLambda("relu"), nn.HybridLambda(lambda F, x: x * 2))
     network.initialize(mx.init.Normal(1))
     network.hybridize()
-    imported = nn.SymbolBlock(mx.sym.var("data") + 1, mx.sym.var("data"))
+    variable = mx.sym.var("data", dtype="float32")
+    imported = nn.SymbolBlock(variable + 1, variable)
     dataset = data.SimpleDataset(mx.nd.arange(8).reshape(4, 1, 2)).transform(network).transform(imported)
     expected = numbers(data.DataLoader(dataset, 2))
     np.testing.assert_allclose(numbers(DataLoader(dataset, 2, **on_workers)), expected, rtol=1e-6)
+
+
+def test_every_operator_travels_by_name():
+    frameworks.get("mxnet")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("mxnet.")]
+    functions = {
+        value for module in modules for value in vars(module).values() if type(value) is FunctionType
+    }
+    operators = [function for function in functions if function.__code__.co_filename == "<string>"]
+    assert len(operators) > 1000
+    assert pickle.loads(pickle.dumps(operators)) == operators
 
 
 def test_gluons_blocks_run_in_numpy_mode(on_workers, numpy_mode):
