@@ -36,9 +36,8 @@ class Compose:
         self._compile(list(leaves_of(self.transforms)))
 
     def __call__(self, image: Any) -> Any:
-        leaves = list(
-            leaves_of(self.transforms)
-        )  # Users edit `transforms` in place, as they do torchvision's.
+        # Users edit `transforms` in place, as they do torchvision's.
+        leaves = list(leaves_of(self.transforms))
         if len(leaves) != len(self._compiled) or not all(map(operator.is_, leaves, self._compiled)):
             self._compile(leaves)
         if isinstance(image, bytes | bytearray | memoryview) and not (leaves and is_fusable(leaves[0])):

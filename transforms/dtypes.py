@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,10 +22,8 @@ def dtype_name(dtype: object, *, floats_only: bool = False) -> str:
     if isinstance(dtype, np.dtype) and dtype == BFLOAT16:
         name = "bfloat16"
     elif dtype is not None and name != "bfloat16":
-        try:
+        with suppress(TypeError):
             name = np.dtype(dtype).name  # type: ignore[call-overload]
-        except TypeError:
-            pass
     allowed = _FLOATS if floats_only else _FLOATS + _INTEGERS
     if name not in allowed:
         raise ValueError(f"dtype must be one of {', '.join(allowed)}, not {dtype!r}")

@@ -3,14 +3,14 @@
 A plan has three parts, any of which may be empty: steps on uint8 pixels, which become kernel calls;
 value steps, which become one look-up table applied as the result is written; and steps after those.
 If these last only erase patches and map values, the table takes in their value steps too and the
-patches are written over the result. Otherwise they run on the reference kernels.
+patches are written over the result. Otherwise they run on the reference kernels. A crop or a flip that
+comes after value steps joins the first part, where that changes no bit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import Any, cast
 
 import numpy as np
@@ -38,10 +38,8 @@ class Plan:
         check_order(self.steps)
         work = tuple(step for step in self.steps if not step.interleaves)
         self.interleaves = len(work) < len(self.steps)
-        self.pixel_steps = tuple(takewhile(lambda step: not isinstance(step, ValueStep), work))
-        rest = work[len(self.pixel_steps) :]
-        self.value_steps = tuple(takewhile(lambda step: isinstance(step, ValueStep), rest))
-        self.later_steps = rest[len(self.value_steps) :]
+        self.pixel_steps, self.value_steps, self.later_steps = _in_three_parts(work)
+        rest = self.value_steps + self.later_steps
         self._in_place = all(isinstance(part, ValueStep) or part.overwrites for part in _parts(rest))
         self._needy = next((part for part in _parts(self.steps) if part.needs), None)
         self._tables: dict[tuple[int, bool], Array | None] = {}
@@ -206,6 +204,22 @@ class Plan:
             raise TypeError(
                 f"{type(self._needy).__name__} cannot take an image in {layout.value} layout: {fix}"
             )
+
+
+def _in_three_parts(steps: Sequence[Step]) -> tuple[tuple[Step, ...], tuple[Step, ...], tuple[Step, ...]]:
+    pixel_steps: list[Step] = []
+    value_steps: list[ValueStep] = []
+    later_steps: list[Step] = []
+    for step in steps:
+        if later_steps:
+            later_steps.append(step)
+        elif isinstance(step, ValueStep):
+            value_steps.append(step)
+        elif not value_steps or step.may_overtake(value_steps):
+            pixel_steps.append(step)
+        else:
+            later_steps.append(step)
+    return tuple(pixel_steps), tuple(value_steps), tuple(later_steps)
 
 
 def _parts(steps: Sequence[Step]) -> list[Step]:

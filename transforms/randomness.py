@@ -30,6 +30,14 @@ def _scramble(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return words ^ (words >> np.uint64(31))
 
 
+def _scramble_one(word: int) -> int:
+    """The same, for one number, on which NumPy is slow."""
+    word &= _MASK
+    for shift, multiplier in _ROUNDS:
+        word = (word ^ (word >> int(shift))) * int(multiplier) & _MASK
+    return word ^ (word >> 31)
+
+
 @dataclass(slots=True)
 class Draws:
     """The random numbers of several samples that pass through the same steps."""
@@ -44,13 +52,16 @@ class Draws:
             self.key = random.getrandbits(64)
         call = self.calls.get(step, 0)
         self.calls[step] = call + 1
-        words = [int(self.key) & _MASK, zlib.crc32(step.encode()) << 32 | call]
-        key, stream = _scramble(np.array(words, np.uint64))
+        key = _scramble_one(int(self.key))
+        stream = _scramble_one(zlib.crc32(step.encode()) << 32 | call)
         positions: Any = self.positions
-        if isinstance(positions, range):
-            positions = np.arange(positions.start, positions.stop, positions.step)
-        samples = _scramble(np.array(positions, np.uint64) * _STRIDE + key)
-        bits = _scramble((samples ^ stream)[:, None] + np.arange(count, dtype=np.uint64) * _STRIDE)
+        if len(positions) == 1:
+            starts = np.array([_scramble_one(int(positions[0]) * int(_STRIDE) + key) ^ stream], np.uint64)
+        else:
+            if isinstance(positions, range):
+                positions = np.arange(positions.start, positions.stop, positions.step)
+            starts = _scramble(np.array(positions, np.uint64) * _STRIDE + np.uint64(key)) ^ np.uint64(stream)
+        bits = _scramble(starts[:, None] + np.arange(count, dtype=np.uint64) * _STRIDE)
         return (bits >> np.uint64(11)) * 2.0**-53
 
     def fork(self, part: slice = slice(None)) -> Draws:

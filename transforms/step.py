@@ -36,6 +36,10 @@ class Step(ABC):
         """The same for the number of channels."""
         return channels
 
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        """Whether it gives the same bits if it runs before `value_steps`, on pixels, as after them."""
+        return False
+
     def parts(self) -> Iterator[Step]:
         """The steps that may do its work: itself, unless it holds others."""
         yield self
@@ -67,6 +71,8 @@ class ValueStep(Step):
 
     On uint8 pixels a run of these becomes one look-up table, so they need no kernel on any back end.
     """
+
+    keeps_zero: ClassVar[bool] = False
 
     @abstractmethod
     def map_values(self, image: Array) -> Array:

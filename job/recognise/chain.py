@@ -7,16 +7,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ...transforms.compose import Compose, Lambda, Transform, is_fusable
+from ...transforms.gluon.face import Face
+from ...transforms.gluon.reorder import postpone_casts
 from ...transforms.plan import Plan
 from ...transforms.program import Layout, Size
 from ...transforms.step import Step, TransformOrderError, ValueStep
 from ...transforms.steps.containers import RandomApply, RandomChoice
+from ..ndarray_stretch import NDArrayStretch
 from ..pipeline import Pipeline, Stretch, as_array, as_ndarray, as_pillow_image, as_tensor, as_tv_image
-from . import torchvision_shared, torchvision_v1, torchvision_v2
+from . import gluon_blocks, torchvision_augment, torchvision_shared, torchvision_v1, torchvision_v2
 from .dialect import TENSORS, Container, Kind, Translation, keeping
 from .provenance import Unfusable, class_path, require_own_methods, require_plain_call
+from .v2_checks import V2
 
-_DIALECTS = (torchvision_v1.DIALECT, torchvision_v2.DIALECT)
+_DIALECTS = (
+    torchvision_augment.DIALECT,
+    gluon_blocks.DIALECT,
+    torchvision_v1.DIALECT,
+    torchvision_v2.DIALECT,
+)
 _STEPS = {path: translate for dialect in _DIALECTS for path, translate in dialect.steps.items()}
 _STEPS[class_path(Lambda)] = torchvision_shared.own_function
 _CHAINS = {path: members for dialect in _DIALECTS for path, members in dialect.chains.items()}
@@ -53,6 +62,8 @@ class _Run:
             translation = _translate(original)
         if self.kind in translation.passes:
             self.kind = translation.passes[self.kind]
+        elif self.kind is Kind.ARRAY and self.kind not in translation.kinds and _is_v2(original):
+            raise Unfusable("it is given an array, which v2 hands on untouched: put v2.ToImage() before it")
         else:
             self._extend(translation)
         self.originals.append(original)
@@ -102,6 +113,29 @@ class _Run:
             branches.append(branch.steps[len(self.steps) :])
         return branches
 
+    def successor(self) -> _Run:
+        """The run after a transform that is not fused. What comes in is a guess, checked on each image."""
+        if self.kind is not Kind.NDARRAY:
+            return _Run(Kind.PILLOW)
+        plan = Plan(self.steps)
+        return _Run(self.kind, plan.output_size(self.size), plan.output_channels(self.channels))
+
+    def plan(self) -> Plan:
+        return Plan(postpone_casts(self.steps, self.size))
+
+    def stretch(self) -> tuple[Stretch, str]:
+        """And what it must be given."""
+        parts = (self.plan(), _WRAPS[self.kind], tuple(self.originals))
+        if self.kind is not Kind.NDARRAY:
+            return Stretch(*parts), "an RGB or grey Pillow image"
+        return NDArrayStretch(*parts, self.size, self.channels), "a uint8 NDArray whose shape is unchanged"
+
+    @property
+    def leaves_pixels(self) -> bool:
+        """Whether its result is something other than an HWC uint8 image."""
+        plan = Plan(self.steps)
+        return bool(plan.value_steps) or plan.output_layout() is Layout.CHW
+
     def names(self) -> str:
         return ", ".join(map(_name, self.originals))
 
@@ -124,12 +158,12 @@ def compile_chain(
             runs[-1].add(leaf)
         except Unfusable as reason:
             unfused.append((leaf, str(reason)))
-            runs.append(_Run(Kind.PILLOW))  # A guess, which Stretch checks on each image.
+            runs.append(runs[-1].successor())
 
     first = runs[0]
     notes = [f"fused: {start}{', ' if first.originals else ''}{first.names()}"]
     rest: list[Transform] = []
-    past_pixels = Plan(first.steps).needs is not None
+    past_pixels = first.leaves_pixels
     for (leaf, why), run in zip(unfused, runs[1:], strict=True):
         rest.append(leaf)
         notes.append(f"as written: {_name(leaf)}, because {why}")
@@ -137,16 +171,23 @@ def compile_chain(
             rest += run.originals
             notes.append(f"as written: {run.names()}, because the image is a tensor by then")
         elif run.originals:
-            rest.append(Stretch(Plan(run.steps), _WRAPS[run.kind], tuple(run.originals)))
-            notes.append(f"fused, one image at a time, if given an RGB or grey Pillow image: {run.names()}")
-            past_pixels = Plan(run.steps).needs is not None
-    return Pipeline(Plan(first.steps), _WRAPS[first.kind], tuple(rest)), notes
+            stretch, wanted = run.stretch()
+            rest.append(stretch)
+            notes.append(f"fused, one image at a time, if given {wanted}: {run.names()}")
+            past_pixels = run.leaves_pixels
+    return Pipeline(first.plan(), _WRAPS[first.kind], tuple(rest)), notes
 
 
 def wants_pillow_images(transform: Transform | None) -> bool:
     """Whether it starts with a known step that takes Pillow images and refuses arrays."""
     first = None if transform is None else next(_leaves(transform), None)
-    return first is not None and _fuses(first, Kind.PILLOW) and not _fuses(first, Kind.ARRAY)
+    if first is None or _is_v2(first):  # Those do not refuse arrays, but hand them on untouched.
+        return False
+    return _fuses(first, Kind.PILLOW) and not _fuses(first, Kind.ARRAY)
+
+
+def _is_v2(transform: Transform) -> bool:
+    return class_path(type(transform)).startswith(f"{V2}.")
 
 
 def _fuses(transform: Transform, kind: Kind) -> bool:
@@ -179,6 +220,8 @@ def _translate(original: Transform) -> Translation:
     path = class_path(type(original))
     if is_fusable(original) and path.startswith("feedline."):
         require_own_methods(original, ["__call__", "lower", "map_values"])
+        if isinstance(original, Face):
+            return Translation((original,), keeping(Kind.ARRAY, Kind.NDARRAY))
         makes_array = original.makes or isinstance(original, ValueStep)
         kinds = {
             **keeping(Kind.ARRAY, Kind.BYTE_TENSOR, Kind.TENSOR),

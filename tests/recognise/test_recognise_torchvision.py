@@ -98,7 +98,7 @@ def test_either_folder_with_either_library_draws_the_same(folder, folder_class, 
         evaluation()[:2],
         [ImageOps.exif_transpose, *evaluation()],
         [theirs.CenterCrop((30, 40)), ImageOps.exif_transpose, theirs.ToTensor()],
-        [theirs.CenterCrop(50), theirs.Grayscale(), *evaluation()],
+        [theirs.CenterCrop(50), ImageOps.grayscale, *evaluation()],
         [lambda image: image.quantize(8), *evaluation()],
         [theirs.PILToTensor(), theirs.Resize(9), theirs.ConvertImageDtype(torch.float32)],
         [theirs.ToTensor(), theirs.Resize((9, 9), antialias=False), theirs.Normalize([0.5], [1.0])],
@@ -114,10 +114,10 @@ def test_other_steps_run_as_written_on_the_types_they_always_got(folder, steps):
 
 
 def test_the_notes_say_what_was_left_and_why(folder):
-    dataset = image_folder(folder, [theirs.Resize(40), theirs.Grayscale(), *evaluation()[1:]])
+    dataset = image_folder(folder, [theirs.Resize(40), theirs.RandomPerspective(), *evaluation()[1:]])
     assert recognise(dataset).notes[1:] == (
         "fused: reading, decoding, Resize",
-        "as written: Grayscale, because Feedline has no fused form of it",
+        "as written: RandomPerspective, because Feedline has no fused form of it",
         "fused, one image at a time, if given an RGB or grey Pillow image: CenterCrop, ToTensor, Normalize",
     )
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from distributions import distance_between
 from PIL import Image
 from sample_images import assert_within_tolerance, noise
 
@@ -78,13 +79,6 @@ def test_steps_on_tensors(shape):
     pairs += [both("CenterCrop", (40, 10)), both("RandomHorizontalFlip", 1), both("Normalize", [0.5], [0.2])]
     for step, original in pairs:
         torch.testing.assert_close(step(tensor), original(tensor))
-
-
-def distance_between(first, second):
-    """The Kolmogorov-Smirnov statistic."""
-    points = np.union1d(first, second)
-    shares = [np.searchsorted(np.sort(values), points, "right") / len(values) for values in (first, second)]
-    return np.abs(shares[0] - shares[1]).max()
 
 
 def lowered(step, count, height, width):

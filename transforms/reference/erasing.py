@@ -23,7 +23,8 @@ def erase_with_noise(
 def erase_in_place(op: Op, images: Sequence[Array], planar: bool, finish: Callable[[Array], Array]) -> None:
     """Run either kernel on finished images. `finish` makes of a patch what later steps would have."""
     last_fill, values = None, np.empty(0)
-    for row, parameters in zip(np.flatnonzero(op.active), op.parameters[op.active].tolist(), strict=True):
+    active = np.flatnonzero(op.active)
+    for row, parameters in zip(active.tolist(), op.parameters[active].tolist(), strict=True):
         top, left, height, width, *source = parameters
         rows, columns = slice(int(top), int(top + height)), slice(int(left), int(left + width))
         patch = images[row][:, rows, columns] if planar else images[row][rows, columns]
@@ -34,7 +35,10 @@ def erase_in_place(op: Op, images: Sequence[Array], planar: bool, finish: Callab
             last_fill, values = source, finish(np.array([[source[:channels]]]))
             if values.tobytes() == values[..., :1].tobytes() * channels:
                 values = values[..., :1]  # NumPy fills with one value many times faster than with three.
-        patch[...] = values.transpose(2, 0, 1) if planar else values
+        if planar:
+            patch[...] = values.transpose(2, 0, 1)
+        else:
+            patch[...] = values.repeat(patch.shape[1], axis=1) if values.size == channels > 1 else values
 
 
 def _noise(height: float, width: float, channels: int, seed: float) -> Array:

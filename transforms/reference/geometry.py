@@ -36,8 +36,8 @@ def upend(image: Array) -> Array:
 def resize(image: Array, height: float, width: float, method: float, vertical_first: float) -> Array:
     """Pillow's antialiased resize, of each channel apart, an axis at a time."""
     if image.dtype == np.uint8 and height != image.shape[0] and width != image.shape[1]:
-        halfway = (height, image.shape[1]) if vertical_first else (image.shape[0], width)
-        image = resize(image, *halfway, method, vertical_first)
+        half_height, half_width = (height, image.shape[1]) if vertical_first else (image.shape[0], width)
+        image = resize(image, half_height, half_width, method, vertical_first)
     if method == Filter.NEAREST:  # Resizing the indices keeps values of any type exact.
         rows, columns = (
             _pillow_resize(np.arange(old, dtype=np.int32)[None], 1, new, method)[0]

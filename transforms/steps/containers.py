@@ -54,14 +54,14 @@ class _Branching(Step):
 
     def lower(self, program: Program) -> None:
         chosen = self._choose(program.draws)
-        before = after = program.channels
+        before = after = program.channels, program.mode
         for number, branch in enumerate(self._steps):
             with program.only(chosen == number):
                 lower_steps(branch, program)
-                # Where the branches differ in this, a plan runs one image at a time.
-                after = program.channels if np.any(program.selected) else after
-            program.channels = before
-        program.channels = after
+                # Where the branches differ in these, a plan runs one image at a time.
+                after = (program.channels, program.mode) if np.any(program.selected) else after
+            program.channels, program.mode = before
+        program.channels, program.mode = after
 
     def output_size(self, size: Size | None) -> Size | None:
         return _agreed(Plan(branch).output_size(size) for branch in self._steps)
@@ -73,6 +73,9 @@ class _Branching(Step):
             for step in branch:
                 counts[-1] = step.output_channels(counts[-1])
         return _agreed(counts)
+
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        return all(part.may_overtake(value_steps) for part in self.parts())
 
     @cached_property
     def _alone(self) -> Callable[[Any], Any]:

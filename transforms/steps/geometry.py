@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from ..program import Array, Filter, Layout, Program, Size
 from ..reference import geometry
 from ..reference.pass_order import vertical_first
-from ..step import Step
+from ..step import Step, ValueStep
 from . import arguments
 from .arguments import InterpolationLike, SizeLike
 
@@ -102,6 +102,9 @@ class CenterCrop(Step):
     def output_size(self, size: Size | None) -> Size:
         return self.size
 
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        return all(step.keeps_zero for step in value_steps)
+
     @staticmethod
     def _offset(spare: Array) -> Array:
         # torchvision rounds a margin half to even, but puts the odd pixel of padding last.
@@ -180,6 +183,9 @@ class RandomHorizontalFlip(Step):
     def lower(self, program: Program) -> None:
         program.emit(geometry.mirror, where=program.draws.uniform("RandomHorizontalFlip", 1)[:, 0] < self.p)
 
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        return True
+
 
 @dataclass(frozen=True, init=False)
 class RandomVerticalFlip(Step):
@@ -192,3 +198,6 @@ class RandomVerticalFlip(Step):
 
     def lower(self, program: Program) -> None:
         program.emit(geometry.upend, where=program.draws.uniform("RandomVerticalFlip", 1)[:, 0] < self.p)
+
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        return True

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from ..program import Program, Size
 from ..reference.padding import BORDERS, crop_padded
-from ..step import Step
+from ..step import Step, ValueStep
 from . import arguments
 from .arguments import SizeLike
 from .geometry import emit_crop
@@ -52,6 +52,10 @@ def _emit_pad(program: Program, margins: Margins, fill: Sequence[float], mode: s
     emit_padded_crop(program, -top, -left, height, width, fill, mode)
 
 
+def _border_survives(fill: Sequence[float], mode: str, value_steps: Sequence[ValueStep]) -> bool:
+    return mode != "constant" or (not any(fill) and all(step.keeps_zero for step in value_steps))
+
+
 def _margins(padding: Any) -> Margins:
     forms = "an int, (left and right, top and bottom) or (left, top, right, bottom)"
     try:
@@ -89,6 +93,9 @@ class Pad(Step):
         if size is None or size[0] + top + bottom < 1 or size[1] + left + right < 1:
             return None
         return size[0] + top + bottom, size[1] + left + right
+
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        return _border_survives(self.fill, self.padding_mode, value_steps)
 
 
 @dataclass(frozen=True, init=False)
@@ -154,3 +161,7 @@ class RandomCrop(Step):
 
     def output_size(self, size: Size | None) -> Size:
         return self.size
+
+    def may_overtake(self, value_steps: Sequence[ValueStep]) -> bool:
+        pads = self.pad_if_needed or any(self.padding or ())
+        return not pads or _border_survives(self.fill, self.padding_mode, value_steps)

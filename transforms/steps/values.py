@@ -24,6 +24,7 @@ class ToTensor(ValueStep):
 
     needs = Layout.HWC
     makes = Layout.CHW
+    keeps_zero = True
 
     dtype: str
 
@@ -52,6 +53,8 @@ class PILToTensor(Step):
 class Cast(ValueStep):
     """Change the values' type. With `scale`, their range too: an integer type's largest value is 1.0."""
 
+    keeps_zero = True
+
     dtype: str
     scale: bool
 
@@ -74,7 +77,8 @@ class Cast(ValueStep):
         return shifted
 
     def _shrink(self, values: Array, largest: int) -> Array:
-        return values * values.dtype.type(1 / largest)
+        shrunk: Array = values * values.dtype.type(1 / largest)
+        return shrunk
 
 
 class DividingCast(Cast):
