@@ -46,7 +46,8 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS transforms/native/src/*.cpp)
 nanobind_add_module(_engine NOMINSIZE ${sources})
 target_link_libraries(_engine PRIVATE JPEG::JPEG)
-# Fused multiply-adds would make results depend on the processor.
-target_compile_options(_engine PRIVATE -Wall -Wextra -ffp-contract=off)
+# Fused multiply-adds would make results depend on the processor. Nothing reads floating-point flags or a
+# maths function's errno, and saying so lets loops with conditions vectorise without changing a value.
+target_compile_options(_engine PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math -fno-math-errno)
 set_target_properties(_engine PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS _engine LIBRARY DESTINATION feedline/transforms/native)

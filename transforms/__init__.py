@@ -4,32 +4,45 @@ from .compose import Compose, Lambda
 from .decode import decode_image
 from .mixing import CutMix, MixUp
 from .step import TransformOrderError
+from .steps.auto_augment import AutoAugment, RandAugment, TrivialAugmentWide
+from .steps.colour import ColorJitter, GaussianBlur, Grayscale, RandomGrayscale, RandomSolarize
 from .steps.containers import RandomApply, RandomChoice
 from .steps.erasing import RandomErasing
 from .steps.geometry import CenterCrop, RandomHorizontalFlip, RandomResizedCrop, RandomVerticalFlip, Resize
 from .steps.padding import Pad, RandomCrop
 from .steps.values import Cast, ChannelsLast, Normalize, PILToTensor, ToTensor
+from .steps.warp import RandomAffine, RandomRotation
 
 __all__ = [
+    "AutoAugment",
     "Cast",
     "CenterCrop",
     "ChannelsLast",
+    "ColorJitter",
     "Compose",
     "CutMix",
+    "GaussianBlur",
+    "Grayscale",
     "Lambda",
     "MixUp",
     "Normalize",
     "PILToTensor",
     "Pad",
+    "RandAugment",
+    "RandomAffine",
     "RandomApply",
     "RandomChoice",
     "RandomCrop",
     "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
     "ToTensor",
     "TransformOrderError",
+    "TrivialAugmentWide",
     "decode_image",
 ]

@@ -8,6 +8,15 @@
 
 namespace feedline {
 
+// A run of RGB pixels, a channel to an array.
+struct Planes {
+  static constexpr size_t kPixels = 512;
+  // Loops over whole vectors need no scalar end. What they make of the extra pixels is never stored.
+  static size_t padded(size_t count) { return (count + 31) / 32 * 32; }
+
+  alignas(32) uint8_t red[kPixels], green[kPixels], blue[kPixels];
+};
+
 struct Level {
   const char* name;
   // Lays the weights out in `packed` as `resample_row` wants them.
@@ -18,6 +27,9 @@ struct Level {
   void (*blend_rows)(const Image& in, uint8_t* out, const Taps& taps, int y);
   // Looks each value up in `table` (channels, 256) and writes planes of 4-byte items. Needs no slack.
   void (*write_planes32)(const Image& in, const uint32_t* table, uint32_t* out);
+  // Between `count` packed pixels and planes. Neither needs slack.
+  void (*split_rgb)(const uint8_t* in, Planes& out, size_t count);
+  void (*join_rgb)(const Planes& in, uint8_t* out, size_t count);
 };
 
 extern const Level kPortable;
@@ -29,6 +41,22 @@ const Level* avx2_level();
 inline std::vector<const Level*> usable_levels() {
   if (const Level* avx2 = avx2_level()) return {avx2, &kPortable};
   return {&kPortable};
+}
+
+inline void split_pixels(const uint8_t* __restrict in, Planes& out, size_t first, size_t end) {
+  for (size_t i = first; i < end; ++i) {
+    out.red[i] = in[3 * i];
+    out.green[i] = in[3 * i + 1];
+    out.blue[i] = in[3 * i + 2];
+  }
+}
+
+inline void join_pixels(const Planes& in, uint8_t* __restrict out, size_t first, size_t end) {
+  for (size_t i = first; i < end; ++i) {
+    out[3 * i] = in.red[i];
+    out[3 * i + 1] = in.green[i];
+    out[3 * i + 2] = in.blue[i];
+  }
 }
 
 template <typename Item>

@@ -179,11 +179,61 @@ void write_planes32(const Image& in, const uint32_t* table, uint32_t* out) {
   in.channels == 3 ? stream_planes<3>(in, table, out) : stream_planes<1>(in, table, out);
 }
 
-const Level kAvx2 = {"avx2", pack_taps, resample_row, blend_rows, write_planes32};
+// Sixteen pixels fill three half-vectors, in which a channel never takes the same place twice. So two blends
+// collect a channel, and one shuffle sorts it. Takes each byte from the argument that its place modulo 3 names.
+AVX2 inline __m256i by_thirds(__m256i first, __m256i second, __m256i third) {
+  const __m256i seconds =
+      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
+  return _mm256_blendv_epi8(_mm256_blendv_epi8(first, second, seconds), third, _mm256_slli_si256(seconds, 1));
+}
+
+// Byte i of each half comes from its byte (factor * i + offset) % 16.
+AVX2 inline __m256i strided(__m256i bytes, int factor, int offset) {
+  const auto at = [=](int i) { return char((factor * i + offset) % 16); };
+  return _mm256_shuffle_epi8(
+      bytes, _mm256_setr_epi8(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10),
+                              at(11), at(12), at(13), at(14), at(15), at(0), at(1), at(2), at(3), at(4), at(5),
+                              at(6), at(7), at(8), at(9), at(10), at(11), at(12), at(13), at(14), at(15)));
+}
+
+AVX2 inline void store(void* to, __m256i bytes) { _mm256_storeu_si256(static_cast<__m256i*>(to), bytes); }
+
+AVX2 inline void store_halves(uint8_t* low, uint8_t* high, __m256i bytes) {
+  _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(high), reinterpret_cast<__m128i*>(low), bytes);
+}
+
+AVX2 void split_rgb(const uint8_t* in, Planes& out, size_t count) {
+  size_t i = 0;
+  for (const uint8_t* at = in; i + 32 <= count; i += 32, at += 96) {
+    const __m256i a = load_halves(at, at + 48), b = load_halves(at + 16, at + 64),
+                  c = load_halves(at + 32, at + 80);
+    store(out.red + i, strided(by_thirds(a, c, b), 3, 0));
+    store(out.green + i, strided(by_thirds(b, a, c), 3, 1));
+    store(out.blue + i, strided(by_thirds(c, b, a), 3, 2));
+  }
+  split_pixels(in, out, i, count);
+}
+
+AVX2 void join_rgb(const Planes& in, uint8_t* out, size_t count) {
+  size_t i = 0;
+  for (uint8_t* at = out; i + 32 <= count; i += 32, at += 96) {
+    // 11 undoes 3, modulo 16.
+    const __m256i r = strided(load(in.red + i), 11, 0), g = strided(load(in.green + i), 11, 5),
+                  b = strided(load(in.blue + i), 11, 10);
+    store_halves(at, at + 48, by_thirds(r, g, b));
+    store_halves(at + 16, at + 64, by_thirds(g, b, r));
+    store_halves(at + 32, at + 80, by_thirds(b, r, g));
+  }
+  join_pixels(in, out, i, count);
+}
+
+const Level kAvx2 = {"avx2", pack_taps, resample_row, blend_rows, write_planes32, split_rgb, join_rgb};
 
 }  // namespace
 
-const Level* avx2_level() { return __builtin_cpu_supports("avx2") ? &kAvx2 : nullptr; }
+const Level* avx2_level() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kAvx2 : nullptr;
+}
 
 }  // namespace feedline
 

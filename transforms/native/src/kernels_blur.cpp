@@ -1,0 +1,92 @@
+// The native side of reference/blur.py.
+#include <cmath>
+#include <stdexcept>
+
+#include "kernel.h"
+#include "vectorised.h"
+
+namespace feedline {
+namespace {
+
+// From the centre outwards, without the far weights that together could not move a value by 1/1000 of a level.
+std::vector<float> gaussian_weights(double size, double sigma) {
+  if (!(size >= 1 && sigma > 0)) throw std::invalid_argument("a blur needs a positive size and sigma");
+  std::vector<double> heights = {1};
+  double sum = 1;
+  for (double offset = 1; offset <= std::min(size / 2, 5 * sigma); ++offset) {
+    heights.push_back(std::exp(-0.5 * (offset / sigma) * (offset / sigma)));
+    sum += 2 * heights.back();
+  }
+  std::vector<float> weights;
+  for (double height : heights) weights.push_back(height / sum);
+  return weights;
+}
+
+// Mirrors about the first and last pixels, as often as it takes.
+ptrdiff_t reflected(ptrdiff_t index, ptrdiff_t size) {
+  if (index >= 0 && index < size) return index;
+  const ptrdiff_t period = std::max<ptrdiff_t>(2 * size - 2, 1), place = std::abs(index) % period;
+  return place < size ? place : period - place;
+}
+
+constexpr size_t kBlock = 64;  // Sums that stay in registers while the taps pass.
+
+// `line(offset)` gives the values at that distance from the centre. Works in whole blocks.
+template <typename Line, typename Store>
+void convolve(const std::vector<float>& weights, size_t count, Line line, Store store) {
+  const ptrdiff_t taps = weights.size();
+  for (size_t first = 0; first < count; first += kBlock) {
+    float sums[kBlock];
+    const float* centre = line(0) + first;
+    for (size_t i = 0; i < kBlock; ++i) sums[i] = weights[0] * centre[i];
+    for (ptrdiff_t tap = 1; tap < taps; ++tap) {
+      const float *before = line(-tap) + first, *after = line(tap) + first, weight = weights[tap];
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kBlock; ++i) sums[i] += weight * (before[i] + after[i]);
+    }
+    store(first, sums);
+  }
+}
+
+void blur(const Image& image, const std::vector<float>& across, const std::vector<float>& down) {
+  const ptrdiff_t channels = image.channels, reach_x = across.size() - 1, reach_y = down.size() - 1;
+  const size_t count = image.row_bytes(), stride = (count + kBlock - 1) / kBlock * kBlock;
+  // The rows within reach, as floats. They are copies, so the result can replace the image.
+  const ptrdiff_t kept = std::min<ptrdiff_t>(2 * reach_y + 1, image.height);
+  std::vector<float> ring(kept * stride), padded(stride + 2 * reach_x * channels);
+  std::vector<const float*> rows(2 * reach_y + 1);
+  std::vector<uint8_t> bytes(stride);
+  float* middle = padded.data() + reach_x * channels;
+
+  for (ptrdiff_t y = 0, loaded = 0; y < image.height; ++y) {
+    for (; loaded <= y + reach_y && loaded < image.height; ++loaded)
+      std::copy_n(image.row(loaded), count, &ring[loaded % kept * stride]);
+    for (ptrdiff_t offset = -reach_y; offset <= reach_y; ++offset)
+      rows[offset + reach_y] = &ring[reflected(y + offset, image.height) % kept * stride];
+    convolve(
+        down, count, [centre = &rows[reach_y]](ptrdiff_t offset) { return centre[offset]; },
+        [=](size_t first, const float* sums) {
+          for (size_t i = 0; i < kBlock; ++i) middle[first + i] = sums[i];
+        });
+    for (ptrdiff_t beyond = 1; beyond <= reach_x; ++beyond)
+      for (ptrdiff_t x : {-beyond, image.width - 1 + beyond})
+        for (ptrdiff_t channel = 0; channel < channels; ++channel)
+          middle[x * channels + channel] = middle[reflected(x, image.width) * channels + channel];
+    convolve(
+        across, count, [=](ptrdiff_t offset) { return middle + offset * channels; },
+        [out = bytes.data()](size_t first, const float* sums) {
+          for (size_t i = 0; i < kBlock; ++i) out[first + i] = int(sums[i] + 0.5f);
+        });
+    std::memcpy(image.row(y), bytes.data(), count);
+  }
+}
+
+const Kernel gaussian_blur("gaussian_blur", 3, [](Canvas& canvas, const double* p) {
+  const std::vector<float> across = gaussian_weights(p[0], p[2]), down = gaussian_weights(p[1], p[2]);
+  if (across.size() == 1 && down.size() == 1) return;
+  const Image image = canvas.pixels();
+  vectorised(canvas.level(), [&] { blur(image, across, down); });
+});
+
+}  // namespace
+}  // namespace feedline

@@ -1,0 +1,192 @@
+"""Steps that choose their operations at random, or by a learned policy."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from ..dtypes import UINT8
+from ..program import Array, Layout, Program
+from ..step import Step
+from . import arguments
+from .arguments import InterpolationLike
+from .colour import require_colours
+from .operations import STANDARD, WIDE, Operation, Space, emit_operations
+from .policies import BINS, POLICIES, Policy
+from .warp import Fill, FillLike, sampling_fields, sampling_parameters
+
+_Augment = TypeVar("_Augment", bound="Augment")
+
+
+class Augment(Step):
+    """What the three have in common."""
+
+    _space: ClassVar[Space] = STANDARD
+    _operations: ClassVar[tuple[Operation, ...]] = tuple(Operation)[: Operation.Invert]
+
+    _as_v2 = False
+
+    interpolation: str
+    fill: Fill
+
+    def _emit(self, program: Program, operations: Array, bins: Array, count: int, signs: Array) -> None:
+        """The arrays are (images, operations in a row). `signs` are uniform numbers."""
+        require_colours(self, program)
+        sampling = sampling_parameters(program, self.interpolation, self.fill)
+        as_v2 = self._as_v2 or program.layout is Layout.CHW or program.dtype != UINT8
+        sides = program.heights[:, None], program.widths[:, None]
+        magnitudes = self._space.magnitudes(operations, bins, count, *sides, as_v2)
+        for turn in zip(operations.T, magnitudes.T, signs.T < 0.5, strict=True):
+            emit_operations(program, *turn, sampling, as_v2)
+
+
+def with_v2_magnitudes(step: _Augment) -> _Augment:
+    """The step as torchvision's v2 has it on Pillow images. Tensors get those magnitudes anyway."""
+    twin = copy.copy(step)
+    twin._settle(_as_v2=True)
+    return twin
+
+
+@dataclass(frozen=True, init=False)
+class RandAugment(Augment):
+    """Apply `num_ops` random operations, all at bin `magnitude` out of `num_magnitude_bins`."""
+
+    num_ops: int
+    magnitude: int
+    num_magnitude_bins: int
+    interpolation: str
+    fill: Fill
+
+    def __init__(
+        self,
+        num_ops: int = 2,
+        magnitude: int = 9,
+        num_magnitude_bins: int = 31,
+        interpolation: InterpolationLike = "nearest",
+        fill: FillLike = None,
+    ) -> None:
+        count = _whole("num_magnitude_bins", num_magnitude_bins, 2)
+        self._settle(
+            num_ops=_whole("num_ops", num_ops, 0),
+            magnitude=_whole("magnitude", magnitude, 0, count - 1),
+            num_magnitude_bins=count,
+            **sampling_fields(interpolation, fill),
+        )
+
+    def lower(self, program: Program) -> None:
+        choices, signs = np.hsplit(program.draws.uniform("RandAugment", 2 * self.num_ops), 2)
+        operations = (choices * len(self._operations)).astype(np.intp)
+        self._emit(
+            program, operations, np.full_like(operations, self.magnitude), self.num_magnitude_bins, signs
+        )
+
+
+@dataclass(frozen=True, init=False)
+class TrivialAugmentWide(Augment):
+    """Apply one random operation at a random magnitude, from wider ranges than RandAugment's."""
+
+    _space = WIDE
+
+    num_magnitude_bins: int
+    interpolation: str
+    fill: Fill
+
+    def __init__(
+        self,
+        num_magnitude_bins: int = 31,
+        interpolation: InterpolationLike = "nearest",
+        fill: FillLike = None,
+    ) -> None:
+        self._settle(
+            num_magnitude_bins=_whole("num_magnitude_bins", num_magnitude_bins, 2),
+            **sampling_fields(interpolation, fill),
+        )
+
+    def lower(self, program: Program) -> None:
+        choices, strengths, signs = np.hsplit(program.draws.uniform("TrivialAugmentWide", 3), 3)
+        operations = (choices * len(self._operations)).astype(np.intp)
+        bins = (strengths * self.num_magnitude_bins).astype(np.intp)
+        self._emit(program, operations, bins, self.num_magnitude_bins, signs)
+
+
+@dataclass(frozen=True, init=False)
+class AutoAugment(Augment):
+    """Apply a random sub-policy of `policy`: "imagenet", "cifar10", "svhn", or a list of your own.
+
+    A sub-policy is a sequence of (operation's name, probability, magnitude from 0 to 9 or None).
+    """
+
+    _operations = tuple(Operation)[Operation.ShearX :]
+
+    policy: str | Policy
+    interpolation: str
+    fill: Fill
+
+    def __init__(
+        self,
+        policy: str | enum.Enum | Sequence[Sequence[tuple[str, float, int | None]]] = "imagenet",
+        interpolation: InterpolationLike = "nearest",
+        fill: FillLike = None,
+    ) -> None:
+        self._settle(policy=_checked_policy(policy), **sampling_fields(interpolation, fill))
+
+    def lower(self, program: Program) -> None:
+        count, length, _ = self._table.shape
+        uniform = program.draws.uniform("AutoAugment", 1 + 2 * length)
+        chances, signs = np.hsplit(uniform[:, 1:], 2)
+        operations, probabilities, bins = np.moveaxis(
+            self._table[(uniform[:, 0] * count).astype(np.intp)], 2, 0
+        )
+        applied = np.where(chances < probabilities, operations, Operation.Identity)
+        self._emit(program, applied.astype(np.intp), bins.astype(np.intp), BINS, signs)
+
+    @cached_property
+    def _table(self) -> Array:
+        """(sub-policies, their greatest length, 3), with Identity after the end of shorter ones."""
+        policy = POLICIES[self.policy] if isinstance(self.policy, str) else self.policy
+        table = np.zeros((len(policy), max(map(len, policy)), 3))
+        for rows, sub_policy in zip(table, policy, strict=True):
+            for row, (name, probability, magnitude) in zip(rows, sub_policy, strict=False):
+                row[:] = Operation[name], probability, magnitude or 0
+        return table
+
+
+def _checked_policy(policy: Any) -> str | Policy:
+    policy = policy.value if isinstance(policy, enum.Enum) else policy
+    if isinstance(policy, str) and policy in POLICIES:
+        return policy
+    if not (
+        isinstance(policy, list | tuple) and policy and all(isinstance(sub, list | tuple) for sub in policy)
+    ):
+        raise ValueError(
+            f"policy must be one of {', '.join(POLICIES)}, or a list of sub-policies, not {policy!r}"
+        )
+    checked = tuple(tuple(map(_checked_entry, sub_policy)) for sub_policy in policy)
+    return next((name for name, published in POLICIES.items() if published == checked), checked)
+
+
+def _checked_entry(entry: Any) -> tuple[str, float, int | None]:
+    names = list(Operation.__members__)
+    if not isinstance(entry, list | tuple) or len(entry) != 3 or entry[0] not in names:
+        raise ValueError(
+            f"a sub-policy holds (name, probability, magnitude), named one of {', '.join(names)}, not {entry!r}"
+        )
+    name, probability, magnitude = entry
+    magnitude = (
+        _whole(f"{name}'s magnitude", magnitude, 0, BINS - 1) if Operation[name].has_magnitude else None
+    )
+    return name, arguments.probability(probability), magnitude
+
+
+def _whole(name: str, value: Any, least: int, most: float = np.inf) -> int:
+    if not hasattr(value, "__index__") or not least <= value <= most:
+        limits = f"of at least {least}" if most == np.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}")
+    return operator.index(value)
