@@ -1,0 +1,30 @@
+"""Gluon's fused steps, where they follow code that runs as written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..transforms.gluon.ndarrays import is_ndarray, ndarray_like
+from ..transforms.program import Size
+from .pipeline import Stretch
+
+
+@dataclass(frozen=True)
+class NDArrayStretch(Stretch):
+    """Some of Gluon's blocks match their steps only on some shapes, so the one assumed is checked."""
+
+    size: Size | None
+    channels: int | None
+
+    def __call__(self, image: Any) -> Any:
+        if is_ndarray(image) and image.dtype == np.uint8 and self._fits(image.shape):
+            return ndarray_like(image, self.plan(image.asnumpy()))
+        for step in self.as_written:
+            image = step(image)
+        return image
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        return shape[2:] == (self.channels,) and self.size in (None, shape[:2])

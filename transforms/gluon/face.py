@@ -1,0 +1,53 @@
+"""How Gluon's steps are called: on NumPy arrays or NDArrays, one image or a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..plan import Plan
+from ..program import Array
+from ..step import Step
+from .ndarrays import is_ndarray, ndarray_like
+
+
+def on_array(function: Callable[[Any], Array], image: Any) -> Any:
+    """`function(image)`, in the type that `image` came in. Encoded bytes give a NumPy array."""
+    if is_ndarray(image):
+        return ndarray_like(image, function(image.asnumpy()))
+    if not isinstance(image, np.ndarray | bytes | bytearray | memoryview):
+        raise TypeError(
+            f"Gluon's transforms take a NumPy array, an NDArray or encoded bytes, not {type(image).__name__}"
+        )
+    return function(image)
+
+
+class GluonPlan(Plan):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GluonPlan, (self.steps,)
+
+    def __call__(self, image: Any) -> Any:
+        return on_array(self._each, image)
+
+    def _each(self, images: Any) -> Array:
+        transform = super().__call__
+        if not isinstance(images, np.ndarray) or images.ndim < 4:
+            result: Array = transform(images)
+            return result
+        if images.ndim > 4 or not len(images):
+            raise ValueError(f"an array of shape {images.shape} is neither an image nor a batch of them")
+        return np.stack([transform(image) for image in images])
+
+
+class Face(Step):
+    """A step that can stand where a Gluon block does."""
+
+    @cached_property
+    def _alone(self) -> Callable[[Any], Any]:
+        return GluonPlan([self])
+
+    def hybridize(self, active: bool = True, **options: Any) -> None:
+        """Does nothing: steps are always fused."""
