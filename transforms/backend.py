@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .inputs import Inputs
-from .program import Array, Layout, Op
+from .program import Array, Kernel, Layout, Op
 from .reference import ReferenceImages
 
 try:
     from . import native
+    from .native import floats
 except ImportError as error:
     _import_failure: str | None = str(error)
 else:
@@ -27,7 +28,10 @@ class Images(Protocol):
     sizes: NDArray[np.int64]  # (images, 2): height, width.
 
     def render(self, ops: Sequence[Op], table: Array | None, layout: Layout, outs: Sequence[Array]) -> None:
-        """Run `ops`, look each value up in `table` (channels, 256) and fill one array for each image."""
+        """Run `ops`, look each value up in `table` (channels, 256) and fill one of `outs` for each image.
+
+        `outs` may be one array that holds the whole batch.
+        """
 
 
 def open_images(inputs: Inputs) -> Images:
@@ -35,6 +39,11 @@ def open_images(inputs: Inputs) -> Images:
     if level is None or inputs.channels not in (1, 3):
         return ReferenceImages(inputs)
     return native.NativeImages(inputs, level)
+
+
+def float_kernel(reference: Kernel) -> Kernel:
+    """The chosen back end's form of a kernel that comes after the value steps."""
+    return reference if _vector_level() is None else floats.KERNELS[reference.__name__]
 
 
 def missing_native_reason() -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,12 +34,47 @@ class Files:
 
 
 @dataclass(frozen=True, slots=True)
-class Inputs:
-    """Files, encoded images or HWC uint8 arrays. What is decoded has three channels."""
+class Gathered:
+    """Some rows of an (images, height, width, channels) uint8 array, which native code reads in place."""
 
-    items: Files | Sequence[bytes | Array]
+    images: Array  # With any strides.
+    rows: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, part: slice) -> Gathered:
+        return Gathered(self.images, self.rows[part])
+
+    def read(self, row: int) -> Array:
+        return np.array(self.images[self.rows[row]], order="C")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Decodes what native code does not. A subclass follows another library on odd and damaged files."""
+
+    converts_cmyk_as_pillow: ClassVar[bool] = True  # As native code does, which otherwise declines it.
+
+    def decode(self, data: bytes, damage: str) -> Array:
+        """`damage` is what native code found wrong with the data, if anything."""
+        if damage and not damage_is_allowed():
+            raise OSError(f"image file is truncated or damaged ({damage})")
+        return decode_with_pillow(data)
+
+
+class TorchvisionDecoder(Decoder):
+    def decode(self, data: bytes, damage: str) -> Array:
+        return np.asarray(open_as_torchvision(data))
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """Files, encoded images or HWC uint8 arrays, all with `channels` once they are decoded."""
+
+    items: Files | Gathered | Array | Sequence[bytes | Array]
     channels: int = 3
-    as_torchvision: bool = False  # Decode odd and damaged files as torchvision does.
+    decoder: Decoder = Decoder()
     on_error: Callable[[Exception, int], None] | None = None  # Told the row of an image that fails.
     first_row: int = 0
 
@@ -51,12 +87,8 @@ class Inputs:
     def pixels(self, row: int, damage: str = "") -> Array:
         """Load one image without native code. `damage` is what another decoder found wrong with it."""
         try:
-            if damage and not (self.as_torchvision or damage_is_allowed()):
-                raise OSError(f"image file is truncated or damaged ({damage})")
-            item = self.items.read(row) if isinstance(self.items, Files) else self.items[row]
-            if not isinstance(item, bytes):
-                return item
-            return np.asarray(open_as_torchvision(item)) if self.as_torchvision else decode_with_pillow(item)
+            item = self.items.read(row) if isinstance(self.items, Files | Gathered) else self.items[row]
+            return self.decoder.decode(item, damage) if isinstance(item, bytes) else item
         except Exception as error:
             if self.on_error:
                 self.on_error(error, self.first_row + row)

@@ -4,7 +4,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 from sample_images import SAMPLINGS, encode, jpeg, noise, odd_files, pillow_pixels
 
 from feedline.transforms import CenterCrop, decode_image
-from feedline.transforms.inputs import Inputs
+from feedline.transforms.inputs import Inputs, TorchvisionDecoder
 from feedline.transforms.plan import Plan
 from feedline.transforms.randomness import Draws
 from feedline.transforms.step import Step
@@ -85,7 +85,7 @@ def test_a_file_with_its_middle_missing_is_an_error_not_grey(native, coding):
     holed = data[: len(data) // 2] + data[-2:]
     with pytest.raises(OSError, match="damaged"):
         decode_image(holed)
-    [as_torchvision] = crop_each(holed, [(0, 0, 200, 200)], as_torchvision=True)
+    [as_torchvision] = crop_each(holed, [(0, 0, 200, 200)], decoder=TorchvisionDecoder())
     np.testing.assert_array_equal(as_torchvision, pillow_pixels(holed))
 
 

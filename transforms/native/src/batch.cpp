@@ -14,7 +14,7 @@ namespace {
 // A thread keeps no buffer larger than this between batches.
 constexpr size_t kKeptBytes = size_t(64) << 20;
 
-thread_local Buffer idle_files;
+thread_local Buffer idle_files, packed_input;
 thread_local Workspace workspace;
 
 struct OpenFile {
@@ -62,12 +62,13 @@ void write_out(const Image& in, const Format& format, const Level& level, const 
 
 }  // namespace
 
-Batch::Batch(size_t count, const Level& level)
-    : level_(level), slots_(count), files_(std::move(idle_files)) {}
+Batch::Batch(size_t count, const Level& level, Decoding decoding)
+    : level_(level), decoding_(decoding), slots_(count), files_(std::move(idle_files)) {}
 
 Batch::~Batch() {
   if (files_.capacity() <= kKeptBytes) idle_files = std::move(files_);
-  for (Buffer* buffer : {&workspace.images[0], &workspace.images[1], &workspace.between_passes})
+  for (Buffer* buffer :
+       {&workspace.images[0], &workspace.images[1], &workspace.between_passes, &packed_input})
     if (buffer->capacity() > kKeptBytes) *buffer = Buffer();
 }
 
@@ -91,7 +92,7 @@ void Batch::set_encoded(size_t row, const uint8_t* data, size_t size) {
   slots_.at(row) = {data, 0, size, {}, false};
 }
 
-void Batch::set_pixels(size_t row, Image pixels) { slots_.at(row) = {nullptr, 0, 0, pixels, false}; }
+void Batch::set_pixels(size_t row, StridedImage pixels) { slots_.at(row) = {nullptr, 0, 0, pixels, false}; }
 
 std::vector<size_t> Batch::measure(int64_t* sizes, double pixel_limit) {
   std::vector<size_t> declined;
@@ -101,10 +102,11 @@ std::vector<size_t> Batch::measure(int64_t* sizes, double pixel_limit) {
     sizes[1] = slot.pixels.width;
     if (slot.pixels.data) continue;
     try {
-      const JpegSource jpeg(encoded(slot), slot.size);
+      const JpegSource jpeg(encoded(slot), slot.size, decoding_.channels);
       sizes[0] = jpeg.height();
       sizes[1] = jpeg.width();
-      if (double(sizes[0] * sizes[1]) > pixel_limit) declined.push_back(row);
+      if (double(sizes[0] * sizes[1]) > pixel_limit || (jpeg.is_cmyk() && !decoding_.converts_cmyk))
+        declined.push_back(row);
     } catch (const Declined&) {
       declined.push_back(row);
     }
@@ -128,11 +130,11 @@ std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call
     };
     try {
       if (slot.pixels.data) {
-        PixelSource source(slot.pixels);
+        PixelSource source(slot.pixels.packed(packed_input));
         render_from(source, slot.pixels.height, slot.pixels.width, slot.pixels.channels);
       } else {
-        JpegSource source(encoded(slot), slot.size);
-        render_from(source, source.height(), source.width(), 3);
+        JpegSource source(encoded(slot), slot.size, decoding_.channels);
+        render_from(source, source.height(), source.width(), decoding_.channels);
       }
     } catch (const Declined& reason) {
       declined.emplace_back(row, reason.damage);

@@ -27,9 +27,15 @@ struct Destination {
   size_t shape[3];
 };
 
+// What is made of a JPEG.
+struct Decoding {
+  int channels;  // 1: its luma.
+  bool converts_cmyk;
+};
+
 class Batch {
  public:
-  Batch(size_t count, const Level& level);
+  Batch(size_t count, const Level& level, Decoding decoding);
   ~Batch();
 
   size_t size() const { return slots_.size(); }
@@ -38,7 +44,7 @@ class Batch {
   void read_file(size_t row, const std::string& path);
   // The caller keeps the memory alive for these two.
   void set_encoded(size_t row, const uint8_t* data, size_t size);
-  void set_pixels(size_t row, Image pixels);
+  void set_pixels(size_t row, StridedImage pixels);
 
   // Fills `sizes` (images, 2), and returns the rows that need `set_pixels` first.
   std::vector<size_t> measure(int64_t* sizes, double pixel_limit);
@@ -51,7 +57,7 @@ class Batch {
   struct Slot {
     const uint8_t* encoded = nullptr;  // Null: at `offset` in `files_`, which moves as it grows.
     size_t offset = 0, size = 0;
-    Image pixels;
+    StridedImage pixels;
     bool done = false;
   };
 
@@ -60,6 +66,7 @@ class Batch {
   }
 
   const Level& level_;
+  const Decoding decoding_;
   std::vector<Slot> slots_;
   Buffer files_;
   size_t files_size_ = 0;

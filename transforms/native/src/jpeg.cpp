@@ -56,7 +56,7 @@ void JpegSource::guarded(Calls calls) {
   calls();
 }
 
-JpegSource::JpegSource(const uint8_t* data, size_t size) : end_(data + size) {
+JpegSource::JpegSource(const uint8_t* data, size_t size, int channels) : end_(data + size) {
   if (size < 3 || data[0] != 0xFF || data[1] != 0xD8 || data[2] != 0xFF) throw Declined{};
   decoder_.err = jpeg_std_error(&errors_);
   errors_.error_exit = [](j_common_ptr decoder) {
@@ -74,7 +74,8 @@ JpegSource::JpegSource(const uint8_t* data, size_t size) : end_(data + size) {
   if (decoder_.data_precision != 8 || decoder_.arith_code || components == 2 || components > 4)
     throw Declined{};
   if (!decoder_.progressive_mode && decoder_.Se != DCTSIZE2 - 1) throw Declined{};  // Lossless, or malformed.
-  decoder_.out_color_space = components == 4 ? JCS_CMYK : JCS_RGB;
+  if (is_cmyk() && channels == 1) throw Declined{};
+  decoder_.out_color_space = is_cmyk() ? JCS_CMYK : channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
 }
 
 void JpegSource::open(Rect window, Buffer& scratch) {

@@ -1,4 +1,4 @@
-// Decodes a window of a JPEG to RGB, with exactly the pixels that a full decode has there.
+// Decodes a window of a JPEG to RGB or grey, with exactly the pixels that a full decode has there.
 #pragma once
 
 #include <csetjmp>
@@ -20,11 +20,12 @@ struct Declined {
 class JpegSource final : public Source {
  public:
   // Reads the header. The data must outlive the source.
-  JpegSource(const uint8_t* data, size_t size);
+  JpegSource(const uint8_t* data, size_t size, int channels);
   JpegSource(const JpegSource&) = delete;
 
   int height() const { return int(decoder_.image_height); }
   int width() const { return int(decoder_.image_width); }
+  bool is_cmyk() const { return decoder_.num_components == 4; }
 
   void open(Rect window, Buffer& scratch) override;
   const uint8_t* next_row() override;

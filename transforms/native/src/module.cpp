@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "batch.h"
+#include "gluon_rotate.h"
 #include "jpeg.h"
 
 namespace nb = nanobind;
@@ -19,11 +20,38 @@ namespace {
 template <typename Item, size_t kDimensions>
 using Array = nb::ndarray<Item, nb::ndim<kDimensions>, nb::c_contig, nb::device::cpu>;
 using Table = nb::ndarray<nb::ro, nb::shape<-1, 256>, nb::c_contig, nb::device::cpu>;
-using Out = nb::ndarray<nb::ndim<3>, nb::c_contig, nb::device::cpu>;
+template <size_t kDimensions>
+using Pixels = nb::ndarray<const uint8_t, nb::ndim<kDimensions>, nb::device::cpu>;
+using Out = nb::ndarray<nb::c_contig, nb::device::cpu>;  // One image, or several along a first axis.
 using PythonCall = std::tuple<std::string, Array<const double, 2>, Array<const bool, 1>>;
 
-void require(bool holds, const std::string& complaint) {
+template <typename Text>
+void require(bool holds, const Text& complaint) {
   if (!holds) throw std::invalid_argument(complaint);
+}
+
+template <typename Strided>
+StridedImage last_axes(const Strided& pixels) {
+  const size_t first = pixels.ndim() - 3;
+  const size_t height = pixels.shape(first), width = pixels.shape(first + 1);
+  const size_t channels = pixels.shape(first + 2);
+  require(height > 0 && width > 0 && std::max(height, width) <= 1 << 28 && (channels == 1 || channels == 3),
+          "expected an image with 1 or 3 channels and sides from 1 to 2**28");
+  return {pixels.data(), int(height), int(width), int(channels),
+          pixels.stride(first), pixels.stride(first + 1), pixels.stride(first + 2)};
+}
+
+std::vector<Destination> destinations_in(const std::vector<Out>& outs, size_t item_size) {
+  std::vector<Destination> destinations;
+  for (const Out& out : outs) {
+    require(out.ndim() == 3 || out.ndim() == 4, "an output must have 3 or 4 axes");
+    require(out.itemsize() == item_size, "an output's type is not the table's");
+    const size_t first = out.ndim() - 3, count = first ? out.shape(0) : 1;
+    for (size_t row = 0; row < count; ++row)
+      destinations.push_back({static_cast<uint8_t*>(out.data()) + row * (out.nbytes() / count),
+                              {out.shape(first), out.shape(first + 1), out.shape(first + 2)}});
+  }
+  return destinations;
 }
 
 const Level& level_named(const std::string& name) {
@@ -34,7 +62,10 @@ const Level& level_named(const std::string& name) {
 
 class PythonBatch {
  public:
-  PythonBatch(size_t count, const std::string& level) : batch_(count, level_named(level)) {}
+  PythonBatch(size_t count, const std::string& level, int channels, bool converts_cmyk)
+      : batch_(count, level_named(level), {channels, converts_cmyk}) {
+    require(channels == 1 || channels == 3, "expected 1 or 3 channels");
+  }
 
   void read_files(Array<const uint8_t, 1> blob, Array<const int64_t, 1> starts,
                   Array<const int64_t, 1> ends) {
@@ -54,13 +85,20 @@ class PythonBatch {
     encoded_.push_back(std::move(data));
   }
 
-  void set_pixels(size_t row, Array<const uint8_t, 3> pixels) {
-    const size_t height = pixels.shape(0), width = pixels.shape(1), channels = pixels.shape(2);
-    require(pixels.size() > 0 && std::max(height, width) <= 1 << 28 && (channels == 1 || channels == 3),
-            "expected an image with 1 or 3 channels and sides from 1 to 2**28");
-    // A canvas never writes to its source.
-    batch_.set_pixels(row, {const_cast<uint8_t*>(pixels.data()), int(height), int(width), int(channels)});
-    pixels_.push_back(std::move(pixels));
+  void set_pixels(size_t row, Pixels<3> pixels) {
+    batch_.set_pixels(row, last_axes(pixels));
+    owners_.emplace_back(pixels);
+  }
+
+  void gather(Pixels<4> images, Array<const int64_t, 1> rows) {
+    require(rows.size() == batch_.size(), "expected one row for each image");
+    StridedImage image = last_axes(images);
+    for (size_t row = 0; row < batch_.size(); ++row) {
+      require(size_t(rows(row)) < images.shape(0), "a row lies outside its array");
+      image.data = images.data() + rows(row) * images.stride(0);
+      batch_.set_pixels(row, image);
+    }
+    owners_.emplace_back(images);
   }
 
   std::vector<size_t> measure(Array<int64_t, 2> sizes, double pixel_limit) {
@@ -83,11 +121,8 @@ class PythonBatch {
     require(table || !planar, "planes are written through a table");
     const Format format = table ? Format{table->data(), table->shape(0), table->itemsize(), planar}
                                 : Format{nullptr, 0, 1, false};
-    std::vector<Destination> destinations;
-    for (const Out& out : outs) {
-      require(out.itemsize() == format.item_size, "an output's type is not the table's");
-      destinations.push_back({out.data(), {out.shape(0), out.shape(1), out.shape(2)}});
-    }
+    const std::vector<Destination> destinations = destinations_in(outs, format.item_size);
+    require(destinations.size() == batch_.size(), "expected one output for each image");
     const nb::gil_scoped_release unlocked;
     return batch_.render(calls, format, destinations);
   }
@@ -96,8 +131,16 @@ class PythonBatch {
   Batch batch_;
   // The batch points into these.
   std::vector<nb::bytes> encoded_;
-  std::vector<Array<const uint8_t, 3>> pixels_;
+  std::vector<nb::ndarray<nb::ro>> owners_;
 };
+
+void rotate_planes(Array<const float, 3> in, Array<float, 3> out, double cosine, double sine) {
+  require(std::equal(in.shape_ptr(), in.shape_ptr() + 3, out.shape_ptr()) &&
+              std::max(in.shape(1), in.shape(2)) <= 1 << 28,
+          "expected two images of one shape, with sides up to 2**28");
+  const nb::gil_scoped_release unlocked;
+  gluon_rotate(in.data(), out.data(), in.shape(0), int(in.shape(1)), int(in.shape(2)), cosine, sine);
+}
 
 std::string jpeg_version() {
   constexpr int kNumber = LIBJPEG_TURBO_VERSION_NUMBER;
@@ -120,11 +163,13 @@ NB_MODULE(_engine, module) {
   module.def("jpeg_version", feedline::jpeg_version);
   module.def("vector_levels", feedline::vector_levels);
   // Converting an output would fill a copy, so those arguments take no conversion.
+  module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
   nb::class_<PythonBatch>(module, "Batch")
-      .def(nb::init<size_t, const std::string&>())
+      .def(nb::init<size_t, const std::string&, int, bool>())
       .def("read_files", &PythonBatch::read_files)
       .def("set_encoded", &PythonBatch::set_encoded)
       .def("set_pixels", &PythonBatch::set_pixels)
+      .def("gather", &PythonBatch::gather, "images"_a.noconvert(), "rows"_a)
       .def("measure", &PythonBatch::measure, "sizes"_a.noconvert(), "pixel_limit"_a)
       .def("render", &PythonBatch::render, "calls"_a, "table"_a.none(), "planar"_a, "outs"_a.noconvert());
 }

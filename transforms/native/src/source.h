@@ -19,6 +19,16 @@ class Source {
   virtual const Image* decoded() const { return nullptr; }
 };
 
+// HWC pixels laid out in any way, in memory that belongs to someone else.
+struct StridedImage {
+  const uint8_t* data = nullptr;
+  int height = 0, width = 0, channels = 0;
+  ptrdiff_t down = 0, across = 0, deep = 0;  // The strides of the three axes.
+
+  // The image itself if it is packed already, and otherwise a copy in `scratch`.
+  Image packed(Buffer& scratch) const;
+};
+
 class PixelSource final : public Source {
  public:
   PixelSource() = default;
