@@ -1,167 +1,129 @@
-"""A recognised dataset: flat arrays of paths and labels, and the plans that its transform became."""
+"""A recognised dataset: flat arrays, the plans that its transforms became, and the views over them."""
 
 from __future__ import annotations
 
-import io
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
-from ..sources.paths import PathTable
-from ..transforms.compose import Transform
-from ..transforms.deferred import stack_deferred
-from ..transforms.inputs import Files, Inputs
-from ..transforms.pillow_decode import open_as_torchvision
-from ..transforms.plan import Allocate, Plan
+from ..protocol.codec import SMALL_BYTES
+from ..protocol.memory import aligned_empty
+from ..transforms.deferred import Deferred
+from ..transforms.plan import Allocate
 from ..transforms.program import Array
-from ..transforms.randomness import Draws, current_draws, sample_scope
-from .blame import blame
-
-# Turns a plan's result into the type that the steps it replaces would have returned.
-Wrap = Callable[[Array], Any]
-
-
-def as_array(result: Array) -> Array:
-    return result
-
-
-def as_pillow_image(result: Array) -> Image.Image:
-    return Image.fromarray(result)
-
-
-def as_tensor(result: Array) -> Any:
-    import torch  # Only a job that asks for single samples pays for this.
-
-    return torch.from_numpy(result)
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Fused steps that follow user code, which may hand them anything."""
-
-    plan: Plan
-    wrap: Wrap
-    as_written: tuple[Transform, ...]
-
-    def __call__(self, image: Any) -> Any:
-        if isinstance(image, Image.Image) and image.mode in ("RGB", "L"):
-            result = self.plan(image)
-            return self.wrap(result) if isinstance(result, np.ndarray) else result
-        for step in self.as_written:
-            image = step(image)
-        return image
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """What happens to a file: `plan` runs as it is decoded, then `wrap`, then each of `rest`."""
-
-    plan: Plan
-    wrap: Wrap
-    rest: tuple[Transform, ...] = ()
+from ..transforms.randomness import Draws
+from .members import Member, Picks, TableMember, WrittenMember
+from .routes import Route, sampled_rows
 
 
 @dataclass(frozen=True, eq=False)
 class FusedDataset:
-    files: PathTable
-    labels: NDArray[np.int64] | list[Any]  # A list if they are not all plain ints.
-    pipeline: Pipeline
-    target_transform: Transform | None = None
-    as_torchvision: bool = False  # Decode odd and damaged files as torchvision does.
+    members: tuple[Member, ...]
+    route: Route
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.route)
 
-    @property
+    @cached_property
     def stacks(self) -> bool:
-        """Whether `batch` can be used: default collation would give stacked images and int64 labels."""
-        return (
-            self._is_all_fused
-            and self.pipeline.wrap is not as_pillow_image
-            and self.pipeline.plan.output_size() is not None
-            and isinstance(self.labels, np.ndarray)
-        )
-
-    @property
-    def _is_all_fused(self) -> bool:
-        return not self.pipeline.rest and self.target_transform is None
+        """Whether `batch` can be used: default collation would give one array for each field."""
+        if not all(member.stacks for member in self.members):
+            return False
+        try:
+            return len(self.members) == 1 or len(set(map(_form_of, self.members))) == 1
+        except (TypeError, ValueError):  # A step does not fit its images, which loading them will say.
+            return False
 
     def batch(
         self, indices: Sequence[Any], key: int, positions: Sequence[int], *, allocate: Allocate, defer: bool
     ) -> list[Any]:
-        """`[images, labels]`, the images in `allocate`'s memory. With `defer` they may be a Deferred."""
+        """An array for each field, large ones in `allocate`'s memory. With `defer`, maybe a Deferred."""
         if not self.stacks:
             raise ValueError("this dataset's samples do not stack: collate the result of samples()")
-        rows = self._rows(indices, positions)
-        plan, inputs, draws = self.pipeline.plan, self._inputs(rows, indices), Draws(key, positions)
-        images = (
-            stack_deferred(plan, inputs, draws, allocate) if defer else plan.stack(inputs, draws, allocate)
-        )
-        return [images, np.asarray(self.labels)[rows]]
+        first = self.members[0]
+        if isinstance(first, TableMember) and len(self.members) == 1 and _are_blocks(indices):
+            return first.blocks([self.route.locate(block)[1] for block in indices])
+
+        shares = self._share_out(indices, key, positions)
+        if len(shares) == 1:
+            return _batch_of(*shares[0], allocate, defer)
+        pieces = [_batch_of(member, picks, aligned_empty, defer) for member, picks in shares]
+        slots = [picks.slots for _, picks in shares]
+        return [_merge(field, slots, positions, allocate) for field in zip(*pieces, strict=True)]
 
     def samples(self, indices: Sequence[Any], key: int, positions: Sequence[int]) -> list[Any]:
-        """`(image, label)` pairs, in the types that the original dataset gives."""
-        rows = self._rows(indices, positions)
-        labels = self.labels
-        targets = labels[rows].tolist() if isinstance(labels, np.ndarray) else [labels[row] for row in rows]
-        inputs, pipeline = self._inputs(rows, indices), self.pipeline
-        if self._is_all_fused and pipeline.wrap is not as_pillow_image:
-            images = map(pipeline.wrap, pipeline.plan.run(inputs, Draws(key, positions)))
-            return list(zip(images, targets, strict=True))
-
-        samples = []
-        for slot, target in enumerate(targets):
-            try:
-                with sample_scope(key, positions[slot]):
-                    image = self._load(inputs.part(slice(slot, slot + 1)))
-                    for stage in pipeline.rest:
-                        image = stage(image)
-                    if self.target_transform is not None:
-                        target = self.target_transform(target)
-            except Exception as error:
-                blame(error, indices[slot], self.files[rows[slot]])
-                raise
-            samples.append((image, target))
+        """The samples, in the types that the original dataset gives."""
+        samples: list[Any] = [None] * len(indices)
+        for member, picks in self._share_out(indices, key, positions):
+            for slot, sample in zip(picks.slots, member.samples(picks), strict=True):
+                samples[slot] = sample
         return samples
 
-    def _load(self, one: Inputs) -> Any:
-        plan, wrap = self.pipeline.plan, self.pipeline.wrap
-        if wrap is not as_pillow_image or not self.as_torchvision:
-            return wrap(plan.run(one, current_draws())[0])
-        # User code may read the image's `info`, for its EXIF data say, so that must be what it always was.
-        assert isinstance(one.items, Files)
-        data = one.items.read(0)
-        if not data.startswith(b"\xff\xd8"):
-            return plan(open_as_torchvision(data))
-        info = Image.open(io.BytesIO(data)).info
-        image = wrap(plan.run(Inputs([data], as_torchvision=True), current_draws())[0])
-        image.info = info
-        return image
-
-    def _rows(self, indices: Sequence[Any], positions: Sequence[int]) -> NDArray[np.int64]:
+    def _share_out(
+        self, indices: Sequence[Any], key: int, positions: Sequence[int]
+    ) -> list[tuple[Member, Picks]]:
         if len(indices) != len(positions):
             raise ValueError(f"got {len(indices)} indices but {len(positions)} positions")
-        count, rows = len(self), []
-        for index in indices:
-            try:
-                row = operator.index(index)
-                if not -count <= row < count:
-                    raise IndexError(f"index {row} is out of range for {count} samples")
-            except (TypeError, IndexError) as error:
-                blame(error, index)
-                raise
-            rows.append(row % count)
-        return np.array(rows, np.int64)
+        holders, rows = self.route.locate(sampled_rows(indices, len(self)))
+        if len(self.members) == 1 or not len(rows):
+            return [(self.members[0], Picks(rows, key, positions, indices, range(len(rows))))]
+        shares, places = [], np.array(positions, np.uint64)
+        for holder in np.unique(holders).tolist():
+            slots = np.flatnonzero(holders == holder)
+            picks = Picks(rows[slots], key, places[slots].tolist(), indices, slots.tolist())
+            shares.append((self.members[holder], picks))
+        return shares
 
-    def _inputs(self, rows: NDArray[np.int64], indices: Sequence[Any]) -> Inputs:
-        offsets = self.files.offsets
-        return Inputs(
-            Files(self.files.blob, offsets[rows], offsets[rows + 1]),
-            as_torchvision=self.as_torchvision,
-            on_error=lambda error, slot: blame(error, indices[slot], self.files[rows[slot]]),
-        )
+
+def _are_blocks(indices: Sequence[Any]) -> bool:
+    """Whether the sampler is itself a batch sampler, which plain arrays allow."""
+    return len(indices) > 0 and (
+        isinstance(indices[0], list | tuple | range | slice) or getattr(indices[0], "ndim", 0) > 0
+    )
+
+
+def _batch_of(member: Member, picks: Picks, allocate: Allocate, defer: bool) -> list[Any]:
+    assert not isinstance(member, WrittenMember)
+    return member.batch(picks, allocate, defer)
+
+
+def _form_of(member: Member) -> tuple[Any, ...]:
+    """What must be alike in members whose samples share a batch."""
+    nothing = Picks(np.empty(0, np.int64), 0, (), (), ())
+    fields = _batch_of(member, nothing, aligned_empty, defer=False)
+    return tuple((field.shape, field.dtype) for field in fields)
+
+
+def _merge(
+    pieces: Sequence[Any], slots: Sequence[Sequence[int]], positions: Sequence[int], allocate: Allocate
+) -> Array | Deferred:
+    """One field of a batch, from each member's share of it."""
+    first = pieces[0]
+    if all(isinstance(piece, Deferred) and _finish_alike(first, piece) for piece in pieces):
+        pixels = _scatter([piece.pixels for piece in pieces], slots, allocate)
+        deferred: Deferred = first
+        return replace(deferred, pixels=pixels, draws=Draws(first.draws.key, positions, first.draws.calls))
+    arrays = [piece.finish(aligned_empty) if isinstance(piece, Deferred) else piece for piece in pieces]
+    return _scatter(arrays, slots, allocate)
+
+
+def _finish_alike(one: Deferred, other: Deferred) -> bool:
+    return (
+        one.tail.steps == other.tail.steps
+        and one.pixels.shape[1:] == other.pixels.shape[1:]
+        and (one.draws.calls == other.draws.calls or not one.tail.later_steps)
+    )
+
+
+def _scatter(pieces: Sequence[Array], slots: Sequence[Sequence[int]], allocate: Allocate) -> Array:
+    first, count = pieces[0], sum(map(len, pieces))
+    row_bytes = first[:1].nbytes
+    memory = (allocate if count * row_bytes >= SMALL_BYTES else aligned_empty)(count * row_bytes)
+    strides = (row_bytes, *first.strides[1:]) if row_bytes else None  # Keeps channels last, if they are.
+    merged: Array = np.ndarray((count, *first.shape[1:]), first.dtype, memory, strides=strides)
+    for piece, places in zip(pieces, slots, strict=True):
+        merged[places] = piece
+    return merged

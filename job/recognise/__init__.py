@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ...transforms.backend import describe_backend
 from ..fused import FusedDataset
-from . import folders
+from ..members import Member, WrittenMember
+from ..routes import Joined, Route, Selected, Whole
+from . import folders, in_memory
+from .compiler import Compiler, Maps
+from .holdings import Holdings
 from .provenance import Unfusable, class_path
+from .views import VIEWS, Concatenation, Mapping, Selection
 
 # Keyed by a class's module and name, so that no framework is imported and no subclass matches.
-_DATASETS: dict[str, Callable[[Any], tuple[FusedDataset, list[str]]]] = {**folders.DATASETS}
+_DATASETS: dict[str, Callable[[Any], Holdings]] = {**folders.DATASETS, **in_memory.DATASETS}
 
 
 @dataclass(frozen=True)
@@ -21,20 +27,117 @@ class Recognition:
     notes: tuple[str, ...]  # What was fused, and why the rest was not.
 
 
-def recognise(dataset: object) -> Recognition:
-    """Look at `dataset` as it is now, without changing it."""
-    cls = type(dataset)
+def recognise(dataset: object, *, collated: bool = False) -> Recognition:
+    """Look at `dataset` as it is now, without changing it.
+
+    `collated` says that the loader's default collation will make batches of its samples.
+    """
+    walk, path = _Walk(Compiler(collated)), class_path(type(dataset))
     try:
-        if class_path(cls) not in _DATASETS:
-            raise Unfusable(_why_unknown(cls))
-        fused, notes = _DATASETS[class_path(cls)](dataset)
+        route = walk.visit(dataset, ())
     except Unfusable as reason:
-        return Recognition(None, (f"as written: the dataset {cls.__name__}, because {reason}",))
-    return Recognition(fused, (f"recognised {class_path(cls)}, for the {describe_backend()}", *notes))
+        return Recognition(None, (_as_written(dataset, reason),))
+    fused = FusedDataset(tuple(walk.members), route)
+    notes = [f"recognised {path}, for the {describe_backend()}"]
+    for (held, lines), count in Counter(walk.notes).items():
+        if held != path:
+            notes.append(f"it holds {held}{f' ({count} of them)' * (count > 1)}:")
+        notes += [f"{'  ' * (held != path)}{line}" for line in lines]
+    if not fused.stacks and all(member.stacks for member in fused.members):
+        notes.append("as written: collation, because the datasets' samples differ in shape or dtype")
+    return Recognition(fused, tuple(notes))
+
+
+class _Walk:
+    """Goes down through views, carrying their maps to the datasets that hold the samples."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self.members: list[Member] = []
+        self.notes: list[tuple[str, tuple[str, ...]]] = []  # Each member's class and lines.
+        self._compiler = compiler
+        # A dataset that is reached twice is read, and later shipped, once.
+        self._routes: dict[tuple[Any, ...], Route] = {}
+        self._holdings: dict[int, Holdings] = {}
+
+    def visit(self, dataset: Any, maps: Maps) -> Route:
+        """Raises Unfusable, and adds no member, if nothing in `dataset` can be fused."""
+        key = (id(dataset), *((id(each.function), each.first_only) for each in maps))
+        if key not in self._routes:
+            mark = len(self.members), len(self._routes)
+            try:
+                self._routes[key] = self._route_to(dataset, maps)
+            except Unfusable:
+                self._forget_since(*mark)
+                raise
+        return self._routes[key]
+
+    def _forget_since(self, members: int, routes: int) -> None:
+        del self.members[members:], self.notes[members:]
+        while len(self._routes) > routes:
+            self._routes.popitem()
+
+    def _route_to(self, dataset: Any, maps: Maps) -> Route:
+        path = class_path(type(dataset))
+        try:
+            view = VIEWS[path](dataset) if path in VIEWS else None
+            if path in _DATASETS and id(dataset) not in self._holdings:
+                self._holdings[id(dataset)] = _DATASETS[path](dataset)
+        except AttributeError as error:
+            raise Unfusable(f"it is not laid out as Feedline expects: {error}") from None
+        match view:
+            case Mapping(base, function):
+                return self._look_inside(base, (function, *maps))
+            case Selection(base):
+                route = self._look_inside(base, maps)
+                return Selected(route, view.rows(len(route)))
+            case Concatenation():
+                return self._join(view, maps)
+        if path not in _DATASETS:
+            raise Unfusable(_why_unknown(type(dataset)))
+        holdings = self._holdings[id(dataset)]
+        return self._add(dataset, len(holdings.first), *self._compiler.compile(holdings, maps))
+
+    def _look_inside(self, base: Any, maps: Maps) -> Route:
+        try:
+            return self.visit(base, maps)
+        except Unfusable as reason:
+            raise _inside(base, reason) from None
+
+    def _join(self, view: Concatenation, maps: Maps) -> Route:
+        routes, refusals = [], []
+        for piece, start, end in zip(view.pieces, view.bounds[:-1], view.bounds[1:], strict=True):
+            try:
+                route = self.visit(piece, maps)
+            except Unfusable as reason:
+                refusals.append(_inside(piece, reason))
+                route = self._add(
+                    piece, end - start, WrittenMember(piece, maps), [_as_written(piece, reason)]
+                )
+            if len(route) != end - start:
+                raise Unfusable(
+                    f"the length of the {type(piece).__name__} in it has changed since it was made"
+                )
+            routes.append(route)
+        if len(refusals) == len(routes):
+            raise refusals[0] if refusals else Unfusable("it is empty")
+        return Joined(tuple(routes), view.bounds)
+
+    def _add(self, dataset: object, length: int, member: Member, notes: list[str]) -> Route:
+        self.members.append(member)
+        self.notes.append((class_path(type(dataset)), tuple(notes)))
+        return Whole(len(self.members) - 1, int(length))
+
+
+def _as_written(dataset: object, reason: Unfusable) -> str:
+    return f"as written: the dataset {type(dataset).__name__}, because {reason}"
+
+
+def _inside(dataset: object, reason: Unfusable) -> Unfusable:
+    return Unfusable(f"of the {type(dataset).__name__} in it: {reason}")
 
 
 def _why_unknown(cls: type) -> str:
     for base in cls.__mro__[1:]:
-        if class_path(base) in _DATASETS:
+        if class_path(base) in _DATASETS or class_path(base) in VIEWS:
             return f"it is a subclass of {base.__name__}, and may load its samples differently"
     return "Feedline does not know its class"

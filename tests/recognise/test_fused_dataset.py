@@ -58,7 +58,7 @@ def test_batches_samples_and_deferred_batches_equal_the_dataset(folder, chain, b
     assert_as_written(dataset, zip(images, labels, strict=True))
 
     sent, _ = pickle.loads(pickle.dumps(fused.batch(INDICES, KEY, POSITIONS, allocate=allocate, defer=True)))
-    assert isinstance(sent, Deferred) == (chain not in ("uint8", "sized after ToTensor"))
+    assert isinstance(sent, Deferred) == (chain != "uint8")
     np.testing.assert_array_equal(sent.finish(allocate) if isinstance(sent, Deferred) else sent, images)
 
 

@@ -1,0 +1,75 @@
+"""One field of every sample, held without the library that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..protocol.codec import SMALL_BYTES, memory_order
+from ..transforms.plan import Allocate
+from ..transforms.program import Array
+from .pipeline import as_ndarray, as_tensor
+
+Rows = NDArray[np.int64]
+
+# Every loader collates these into an array of the same dtype.
+_STACKING_DTYPES = frozenset(map(np.dtype, ["bool", "u1", "i1", "i4", "i8", "f2", "f4", "f8"]))
+
+
+def python_numbers(values: Array) -> list[Any]:
+    numbers: list[Any] = values.tolist()
+    return numbers
+
+
+def tensors(values: Array) -> list[Any]:
+    return list(as_tensor(values))
+
+
+def ndarrays(values: Array) -> list[Any]:
+    return [as_ndarray(np.asarray(value)) for value in values]
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    values: Array  # One row for each sample, and perhaps the user's own memory.
+    split: Callable[[Array], list[Any]] = list  # Makes rows into what the dataset would have given.
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickle would copy an array whose axes are transposed, as those of torchvision's CIFAR are.
+        order = memory_order(self.values.strides)
+        return _transposed_column, (self.values.transpose(order), np.argsort(order).tolist(), self.split)
+
+    @property
+    def stacks(self) -> bool:
+        return self.values.dtype in _STACKING_DTYPES
+
+    def items(self, rows: Rows) -> list[Any]:
+        return self.split(np.ascontiguousarray(self.values[rows]))
+
+    def block(self, index: Any) -> Array:
+        """Several rows, chosen as the original array would choose them."""
+        # NumPy would take a tensor of one index for a number, and drop the axis. torch does not.
+        is_tensor = self.split is tensors and hasattr(index, "numpy")
+        return np.asarray(self.values[index.numpy() if is_tensor else index])
+
+    def stack(self, rows: Rows, allocate: Allocate) -> Array:
+        values = self.values
+        nbytes = len(rows) * values[:1].nbytes
+        if nbytes < SMALL_BYTES:
+            return np.ascontiguousarray(values[rows])
+        out: Array = np.ndarray((len(rows), *values.shape[1:]), values.dtype, allocate(nbytes))
+        if values.flags.c_contiguous and values.flags.aligned:  # Otherwise `take` copies all of it first.
+            return np.take(values, rows, axis=0, out=out, mode="clip")  # Checking would take another copy.
+        out[...] = values[rows]
+        return out
+
+
+def _transposed_column(values: Array, axes: list[int], split: Callable[[Array], list[Any]]) -> Column:
+    return Column(values.transpose(axes), split)

@@ -1,0 +1,258 @@
+"""The datasets that hold a fused dataset's samples: images with a plan, plain arrays, or anything else."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..protocol.memory import aligned_empty
+from ..sources.paths import PathTable
+from ..transforms.compose import Transform
+from ..transforms.deferred import stack_deferred
+from ..transforms.inputs import Decoder, Files, Gathered, Inputs, TorchvisionDecoder
+from ..transforms.pillow_decode import open_as_torchvision
+from ..transforms.plan import Allocate
+from ..transforms.program import Size
+from ..transforms.randomness import Draws, current_draws, sample_scope
+from .blame import blame
+from .columns import Column, Rows
+from .pipeline import Pipeline, as_pillow_image
+
+
+@dataclass(frozen=True, slots=True)
+class Picks:
+    """The samples of a batch that one member holds."""
+
+    rows: Rows  # In the member.
+    key: int
+    positions: Sequence[int]
+    indices: Sequence[Any]  # Of the whole batch, as the sampler gave them.
+    slots: Sequence[int]  # Where each sample goes in the batch.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def index(self, pick: int) -> Any:
+        return self.indices[self.slots[pick]]
+
+    def draws(self) -> Draws:
+        return Draws(self.key, self.positions)
+
+    def one_by_one(self) -> Iterator[Picks]:
+        for pick in range(len(self)):
+            one = slice(pick, pick + 1)
+            yield replace(self, rows=self.rows[one], positions=self.positions[one], slots=self.slots[one])
+
+
+@dataclass(frozen=True)
+class SampleMap:
+    """A function that a view applies to each sample, or to its first field, by Gluon's rules."""
+
+    function: Callable[..., Any]
+    first_only: bool
+
+    def __call__(self, sample: Any) -> Any:
+        if not isinstance(sample, tuple):
+            return self.function(sample)
+        if not self.first_only:
+            return self.function(*sample)
+        first, *others = sample
+        return (self.function(first), *others) if others else self.function(first)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFiles:
+    paths: PathTable
+    decoder: Decoder
+    channels: int = 3
+    size = None
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def inputs(self, picks: Picks) -> Inputs:
+        rows, offsets = picks.rows, self.paths.offsets
+        return Inputs(
+            Files(self.paths.blob, offsets[rows], offsets[rows + 1]),
+            self.channels,
+            self.decoder,
+            on_error=lambda error, pick: self.blame(error, picks, pick),
+        )
+
+    def blame(self, error: Exception, picks: Picks, pick: int) -> None:
+        blame(error, picks.index(pick), self.paths[picks.rows[pick]])
+
+
+@dataclass(frozen=True, eq=False)
+class ImageArray:
+    column: Column  # uint8: (images, height, width), or with a last axis of 1 or 3 channels.
+
+    def __len__(self) -> int:
+        return len(self.column)
+
+    @property
+    def size(self) -> Size:
+        _, height, width, *_ = self.column.values.shape
+        return height, width
+
+    @property
+    def channels(self) -> int:
+        values = self.column.values
+        return 1 if values.ndim == 3 else int(values.shape[3])
+
+    def inputs(self, picks: Picks) -> Inputs:
+        values = self.column.values
+        return Inputs(
+            Gathered(values[..., None] if values.ndim == 3 else values, picks.rows),
+            self.channels,
+            on_error=lambda error, pick: self.blame(error, picks, pick),
+        )
+
+    def blame(self, error: Exception, picks: Picks, pick: int) -> None:
+        blame(error, picks.index(pick))
+
+
+@dataclass(frozen=True, eq=False)
+class ImageMember:
+    """Its samples are `(image, *columns)`, or bare images if it has no columns."""
+
+    images: ImageFiles | ImageArray
+    columns: tuple[Column, ...]
+    pipeline: Pipeline
+    target_transform: Transform | None = None
+    maps: tuple[SampleMap, ...] = ()
+
+    @property
+    def stacks(self) -> bool:
+        return (
+            self._is_all_fused
+            and self._has_one_shape
+            and self.pipeline.wrap is not as_pillow_image
+            and bool(self.columns)
+            and all(column.stacks for column in self.columns)
+        )
+
+    @property
+    def _is_all_fused(self) -> bool:
+        return not self.pipeline.rest and self.target_transform is None and not self.maps
+
+    @property
+    def _has_one_shape(self) -> bool:
+        plan, images = self.pipeline.plan, self.images
+        return plan.output_size(images.size) is not None and plan.output_channels(images.channels) is not None
+
+    def batch(self, picks: Picks, allocate: Allocate, defer: bool) -> list[Any]:
+        plan, inputs, size = self.pipeline.plan, self.images.inputs(picks), self.images.size
+        if defer:
+            images: Any = stack_deferred(plan, inputs, picks.draws(), allocate, size)
+        else:
+            images = plan.stack(inputs, picks.draws(), allocate, size)
+        return [images, *(column.stack(picks.rows, allocate) for column in self.columns)]
+
+    def samples(self, picks: Picks) -> list[Any]:
+        if len(picks) > 1 and not (self._is_all_fused or self._has_one_shape):
+            # User code has yet to shrink these, and a batch of whole photographs may not fit in memory.
+            return [self.samples(one)[0] for one in picks.one_by_one()]
+        draws = picks.draws()
+        images = self._load(picks, draws)
+        fields = [column.items(picks.rows) for column in self.columns]
+        if self._is_all_fused:
+            return list(zip(images, *fields, strict=True)) if fields else images
+        samples = []
+        for pick, (image, *others) in enumerate(zip(images, *fields, strict=True)):
+            try:
+                with sample_scope(picks.key, picks.positions[pick]):
+                    current_draws().calls.update(draws.calls)  # A step called again must draw afresh.
+                    samples.append(self._finish(image, others))
+            except Exception as error:
+                self.images.blame(error, picks, pick)
+                raise
+        return samples
+
+    def _finish(self, image: Any, others: list[Any]) -> Any:
+        for stage in self.pipeline.rest:
+            image = stage(image)
+        if self.target_transform is not None:
+            others[0] = self.target_transform(others[0])
+        sample = (image, *others) if others else image
+        for function in self.maps:
+            sample = function(sample)
+        return sample
+
+    def _load(self, picks: Picks, draws: Draws) -> list[Any]:
+        plan, wrap, inputs = self.pipeline.plan, self.pipeline.wrap, self.images.inputs(picks)
+        if wrap is as_pillow_image and isinstance(inputs.decoder, TorchvisionDecoder):
+            return [self._load_with_info(one, draws) for one in picks.one_by_one()]
+        if self._has_one_shape:
+            return list(map(wrap, plan.stack(inputs, draws, aligned_empty, self.images.size)))
+        return list(map(wrap, plan.run(inputs, draws)))
+
+    def _load_with_info(self, one: Picks, draws: Draws) -> Any:
+        """User code may read the image's `info`, for its EXIF data say, so that must be as it always was."""
+        plan, inputs = self.pipeline.plan, self.images.inputs(one)
+        assert isinstance(inputs.items, Files)
+        try:
+            with sample_scope(one.key, one.positions[0]):
+                data = inputs.items.read(0)
+                if data.startswith(b"\xff\xd8"):
+                    image = as_pillow_image(plan.run(replace(inputs, items=[data]), current_draws())[0])
+                    image.info = Image.open(io.BytesIO(data)).info
+                else:
+                    image = plan(open_as_torchvision(data))
+                draws.calls = current_draws().calls  # The same for every sample.
+        except Exception as error:
+            self.images.blame(error, one, 0)
+            raise
+        return image
+
+
+@dataclass(frozen=True, eq=False)
+class TableMember:
+    """Arrays with no transform. Its samples are tuples."""
+
+    columns: tuple[Column, ...]
+
+    @property
+    def stacks(self) -> bool:
+        return all(column.stacks for column in self.columns)
+
+    def batch(self, picks: Picks, allocate: Allocate, defer: bool) -> list[Any]:
+        return [column.stack(picks.rows, allocate) for column in self.columns]
+
+    def samples(self, picks: Picks) -> list[Any]:
+        return list(zip(*(column.items(picks.rows) for column in self.columns), strict=True))
+
+    def blocks(self, blocks: Sequence[Any]) -> list[Any]:
+        """The batch in which each sample is several rows, chosen by a slice or a list."""
+        return [np.stack(list(map(column.block, blocks))) for column in self.columns]
+
+
+@dataclass(frozen=True, eq=False)
+class WrittenMember:
+    """A dataset that runs as written, beside others that do not."""
+
+    dataset: Any
+    maps: tuple[SampleMap, ...]
+    stacks = False
+
+    def samples(self, picks: Picks) -> list[Any]:
+        samples = []
+        for pick, row in enumerate(picks.rows.tolist()):
+            try:
+                with sample_scope(picks.key, picks.positions[pick]):
+                    sample = self.dataset[row]
+                    for function in self.maps:
+                        sample = function(sample)
+            except Exception as error:
+                blame(error, picks.index(pick))
+                raise
+            samples.append(sample)
+        return samples
+
+
+Member = ImageMember | TableMember | WrittenMember

@@ -1,0 +1,105 @@
+"""Joins what a dataset holds to the transforms that it and the views over it apply."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from ...transforms.compose import Compose, Transform
+from ...transforms.program import Layout
+from ..columns import Column
+from ..members import ImageArray, ImageFiles, ImageMember, Member, SampleMap, TableMember
+from ..pipeline import Pipeline, Stretch, as_pillow_image
+from .chain import compile_chain, wants_pillow_images
+from .dialect import Kind
+from .holdings import Holdings
+from .provenance import Unfusable
+
+Maps = tuple[SampleMap, ...]  # In the order in which they run.
+
+
+class Compiler:
+    def __init__(self, collated: bool) -> None:
+        self._collated = collated
+        # A thousand folders in one ConcatDataset usually share one transform.
+        self._chains: dict[tuple[Any, ...], tuple[Pipeline, list[str]]] = {}
+
+    def compile(self, holdings: Holdings, maps: Maps) -> tuple[Member, list[str]]:
+        # A map of bare images may return a tuple, which the next map takes for a sample's fields.
+        on_image = maps[:1] if holdings.bare else tuple(takewhile(lambda each: each.first_only, maps))
+        later = maps[len(on_image) :]
+        transforms = [] if holdings.transform is None else [holdings.transform]
+        transforms += [each.function for each in on_image]
+
+        first, kind = holdings.first, holdings.kind
+        is_plain_array = isinstance(first, Column) and kind is not Kind.PILLOW
+        if isinstance(first, Column) and is_plain_array and not transforms:
+            return self._table(first, holdings, later), ["fused: gathering"]
+        if kind is None:
+            raise Unfusable("Feedline fuses no transform of tensors that it did not make")
+        images = _image_array(first, kind) if isinstance(first, Column) else first
+        pipeline, notes = self._chain(transforms, kind, images)
+        if isinstance(first, Column) and is_plain_array:
+            _require_use_for(pipeline, first, notes)
+
+        notes = notes + ["as written: target_transform"] * (holdings.target_transform is not None)
+        notes += [f"as written: {_name(each.function)}, because {_why_later(each)}" for each in later]
+        return ImageMember(images, holdings.others, pipeline, holdings.target_transform, later), notes
+
+    def _table(self, first: Column, holdings: Holdings, maps: Maps) -> TableMember:
+        table = TableMember((first, *holdings.others))
+        if maps:
+            raise Unfusable(f"{_name(maps[0].function)} takes the whole sample: use transform_first")
+        if holdings.bare:
+            raise Unfusable("it is one array, with no transform")
+        if not self._collated:
+            raise Unfusable("it has no transform, and the default collation is not in use")
+        if not table.stacks:
+            raise Unfusable("it has no transform, and a field that is not an array of a common number type")
+        return table
+
+    def _chain(
+        self, transforms: list[Transform], kind: Kind, images: ImageFiles | ImageArray
+    ) -> tuple[Pipeline, list[str]]:
+        key = (kind, images.size, images.channels, *map(id, transforms))
+        if key not in self._chains:
+            try:
+                transform = Compose(transforms) if len(transforms) > 1 else next(iter(transforms), None)
+            except (TypeError, ValueError) as error:
+                raise Unfusable(f"its transforms do not fit together: {error}") from None
+            converts = kind is Kind.ARRAY and wants_pillow_images(transform)
+            start = "reading, decoding" if isinstance(images, ImageFiles) else "gathering"
+            pipeline, notes = compile_chain(
+                transform, Kind.PILLOW if converts else kind, start, images.size, images.channels
+            )
+            if converts:
+                notes.append("these steps refuse the dataset's arrays, so they work only when fused")
+            self._chains[key] = pipeline, notes
+        return self._chains[key]
+
+
+def _image_array(column: Column, kind: Kind) -> ImageArray:
+    dtype, shape = column.values.dtype, column.values.shape[1:]
+    is_image = shape[2:] in ((1,), (3,)) or (len(shape) == 2 and kind is not Kind.NDARRAY)
+    if dtype != np.uint8 or not is_image or 0 in shape:
+        raise Unfusable(f"its items are {dtype} of shape {shape}, not uint8 HWC images with 1 or 3 channels")
+    return ImageArray(column)
+
+
+def _require_use_for(pipeline: Pipeline, column: Column, notes: list[str]) -> None:
+    plan, makes_pillow_images = pipeline.plan, pipeline.wrap is as_pillow_image
+    has_stretch = any(isinstance(stage, Stretch) for stage in pipeline.rest)
+    if pipeline.rest and not (plan.steps or makes_pillow_images or has_stretch):
+        raise Unfusable(f"no step can be fused ({notes[1]})")
+    if column.values.ndim == 3 and plan.output_layout() is Layout.HWC and not makes_pillow_images:
+        raise Unfusable("its images have no channel axis, and no fused step gives them one")
+
+
+def _why_later(function: SampleMap) -> str:
+    return "it follows a function of the whole sample" if function.first_only else "it takes the whole sample"
+
+
+def _name(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,0 +1,95 @@
+"""What a dataset of a known class holds, read without importing its library or copying its pixels."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...transforms.compose import Transform
+from ...transforms.program import Array
+from ..columns import Column, ndarrays, python_numbers, tensors
+from ..members import ImageFiles
+from .dialect import Kind
+from .provenance import Unfusable, class_path, require_own_methods
+
+_NDARRAY = "mxnet.ndarray.ndarray.NDArray"
+_MXNET_NUMPY_ARRAY = "mxnet.numpy.ndarray"
+
+
+@dataclass(frozen=True, eq=False)
+class Holdings:
+    first: ImageFiles | Column
+    others: tuple[Column, ...]
+    kind: Kind | None  # The type in which the first field reaches a transform. None: no plan takes it.
+    transform: Transform | None = None
+    target_transform: Transform | None = None
+    bare: bool = False  # A sample is its first field alone, not a tuple.
+
+    def __post_init__(self) -> None:
+        if any(len(column) != len(self.first) for column in self.others):
+            lengths = [len(self.first), *map(len, self.others)]
+            raise Unfusable(f"its fields differ in length: {lengths}")
+
+
+def require_own_access(dataset: object, *others: str) -> None:
+    require_own_methods(dataset, ["__getitem__", "__len__", *others])
+    if "__getitems__" not in others and getattr(dataset, "__getitems__", None):
+        raise Unfusable("it has been given a __getitems__")
+
+
+def column_of(values: Any, name: str) -> Column:
+    """A column whose items are what `values[row]` gives. `name` says what they are, in a refusal."""
+    path = class_path(type(values))
+    if type(values) in (np.ndarray, np.memmap) and values.ndim:
+        return Column(np.asarray(values))
+    if type(values) in (list, tuple):
+        return _column_of_items(values)
+    if path == "torch.Tensor" and values.ndim:
+        return Column(_tensor_values(values, name), tensors)
+    if path in (_NDARRAY, _MXNET_NUMPY_ARRAY) and values.ndim:
+        return Column(_ndarray_values(values, name), ndarrays)
+    raise Unfusable(f"its {name} are in a {type(values).__name__}, not an array or a list")
+
+
+def kind_of(column: Column) -> Kind | None:
+    return {list: Kind.ARRAY, ndarrays: Kind.NDARRAY}.get(column.split)
+
+
+def _column_of_items(items: list[Any] | tuple[Any, ...]) -> Column:
+    types = set(map(type, items))
+    if types <= {int}:
+        with suppress(OverflowError):
+            return Column(np.fromiter(items, np.int64, len(items)), python_numbers)
+    elif types in ({float}, {bool}):
+        return Column(np.array(items), python_numbers)
+    elif len(types) == 1 and isinstance(items[0], np.floating | np.integer | np.bool_):
+        return Column(np.array(items))
+    return Column(np.fromiter(items, object, len(items)))
+
+
+def _tensor_values(tensor: Any, name: str) -> Array:
+    if tensor.device.type != "cpu" or tensor.requires_grad:
+        raise Unfusable(f"its {name} are not on the CPU, or need gradients")
+    with suppress(BufferError, RuntimeError):  # An older NumPy takes no booleans this way.
+        return np.from_dlpack(tensor.resolve_neg())  # `numpy()` makes the storage unresizable for good.
+    try:
+        values: Array = tensor.numpy()
+    except (TypeError, RuntimeError) as error:
+        raise Unfusable(f"NumPy cannot hold its {name}: {error}") from None
+    return values
+
+
+def _ndarray_values(array: Any, name: str) -> Array:
+    from ..frameworks.mxnet_memory import bytes_of, can_hold, mx  # Whoever holds an NDArray has MXNet loaded.
+
+    is_numpy_style = isinstance(array, mx.np.ndarray)
+    if is_numpy_style != mx.is_np_array():
+        raise Unfusable(f"MXNet's NumPy mode has been switched since its {name} were made")
+    if array.ctx.device_type == "gpu" or not array.size or not can_hold(np.dtype(array.dtype)):
+        raise Unfusable(f"its {name} are not on the CPU, are empty or have a type that NumPy lacks")
+    array.wait_to_read()
+    values: Array = bytes_of(array).view(array.dtype).reshape(array.shape)
+    return values[:, None] if values.ndim == 1 and not is_numpy_style else values  # Its items are 1-D too.
