@@ -122,7 +122,9 @@ class ServiceIterator(BatchIterator):
 
     @property
     def usable(self) -> bool:
-        return self._close.alive and self._run.failure is None and self._session.usable
+        """Whether it can begin another epoch. This may compare large shared values, so ask once an epoch."""
+        alive = self._close.alive and self._run.failure is None and self._session.usable
+        return alive and self._run.shipment.is_current()
 
     @property
     def base_seed(self) -> int:
