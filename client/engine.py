@@ -8,6 +8,7 @@ import os
 import secrets
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ..job.shipping.pack import Snapshot, pack
@@ -33,6 +34,7 @@ class Engine:
 
     def __init__(self) -> None:
         self._session: Session | None = None
+        self._end_session: Callable[[], object] = lambda: None
         self._place: object = None
         self._snapshot: Snapshot | None = None
         self._run_numbers = itertools.count()
@@ -77,12 +79,13 @@ class Engine:
         tcp = forces_tcp()
         with self._lock:
             if self._session is None or not self._session.usable or self._place != (address, key_file, tcp):
+                if self._session is not None and self._session.owned_here and not self._session.usable:
+                    self._end_session()
                 target = private_service(tcp=tcp) if address is None else SharedService(address, key_file)
                 self._session, self._place = Session(target, tcp=tcp), (address, key_file, tcp)
-                weakref.finalize(self, self._session.close)
+                self._end_session = weakref.finalize(self, self._session.close)
             return self._session
 
     def close(self) -> None:
-        session, self._session, self._snapshot = self._session, None, None
-        if session is not None:
-            session.close()
+        self._session = self._snapshot = None
+        self._end_session()

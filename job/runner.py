@@ -18,6 +18,7 @@ from .worker_info import WorkerInfo, set_worker_info
 
 class Runner:
     _job: Job
+    _cargo: unpack.Cargo
     _place: m.Begin
 
     def __init__(self) -> None:
@@ -32,7 +33,8 @@ class Runner:
 
     def load(self, descriptor: int) -> bool:
         try:
-            self._job, self._codec = unpack.load(descriptor)
+            self._cargo = unpack.load(descriptor)
+            self._job, self._codec = self._cargo.job, self._cargo.codec
         except Exception as error:
             blame_on(error, "the dataset itself")
             self._broken = error
@@ -51,7 +53,9 @@ class Runner:
             if fetcher is None:
                 assert self._broken is not None
                 return self._report(self._broken)
-            return self._run(fetcher, Order(*self._codec.decode(m.Encoded(work.order, (), ()))), arena)
+            shared_values, *order = self._codec.decode(m.Encoded(work.order, (), ()))
+            self._cargo.mirror.update(shared_values)
+            return self._run(fetcher, Order(*order), arena)
         except Exception as error:
             return self._report(error)
         finally:
@@ -76,6 +80,7 @@ class Runner:
         self._seed_worker(self._place.base_seed)
         if self._job.worker_init_fn is not None:
             self._job.worker_init_fn(self._place.worker)
+            self._cargo.mirror.refuse_writes()
         # Left until now only where worker_init_fn might change the dataset.
         return Fetcher(self._job.compiled()[0], self._place.worker)
 
@@ -87,6 +92,7 @@ class Runner:
         elif order.base_seed != self._base_seed:
             self._seed_worker(order.base_seed)
         kind, value = fetcher.fetch(order, lambda size: arena.reserve(size)[1], defer=not self._place.local)
+        self._cargo.mirror.refuse_writes()
         reducers: list[Reducer] = [framework.reduce_in_batch for framework in frameworks.loaded()]
         try:
             return m.Result(kind, self._codec.encode(value, reducers, arena))
@@ -100,6 +106,8 @@ class Runner:
         self._publish(base_seed + self._place.worker)
 
     def _publish(self, seed: int) -> None:
+        if not self._job.match_torch:
+            self._cargo.augmenters.reseed(seed)
         info = WorkerInfo(self._place.worker, self._place.workers, seed, self._job.dataset)
         set_worker_info(info)
         for framework in frameworks.loaded():

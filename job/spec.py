@@ -45,7 +45,7 @@ class Job:
             return self, ("as written: everything, because fuse=False",)
         if self.stream:
             return self, ("as written: the dataset, because it is a stream (IterableDataset)",)
-        recognition = recognise(self.dataset)
+        recognition = recognise(self.dataset, collated=self.batched and self.collate_fn is None)
         dataset = self.dataset if recognition.dataset is None else recognition.dataset
         return replace(self, dataset=dataset, fuse=False), recognition.notes
 

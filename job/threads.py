@@ -6,7 +6,7 @@ import sys
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS"), "1"
-)
+) | {"MXNET_ENGINE_TYPE": "NaiveEngine"}  # The threaded engine can deadlock in a fork.
 
 
 def limit_loaded_libraries() -> None:

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import os
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from ...protocol import segments
 from ...protocol.codec import Codec
-from ...protocol.memory import align
+from ...protocol.memory import Bytes, align
 from .. import frameworks
 from ..spec import Job, Order
+from . import buffers, mirror
+from .bindings import Binding, Unsent
+from .buffers import Chunk
+from .modules import split_modules
 from .pickler import JobPickler
-from .surroundings import Surroundings, split_modules
-from .unpicklable import explain_failure
+from .rank import trainers_rank
+from .sameness import outline
+from .settings import Settings
+from .surroundings import Surroundings
+from .unpicklable import can_pickle, explain_failure
 
 LENGTH_BYTES = 8
 _COMPARED_BYTES = 1 << 18
 
-_Chunk = bytes | memoryview
-
 
 class Snapshot:
-    def __init__(self, chunks: Sequence[_Chunk]) -> None:
-        self.descriptor = segments.create_holding("job", chunks)
+    def __init__(self, chunks: Sequence[Chunk]) -> None:
+        self.descriptor = segments.create_holding("job", map(memoryview, chunks))
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.size = segments.size_of(self.descriptor)
         digest = hashlib.sha256()
@@ -34,11 +42,8 @@ class Snapshot:
             digest.update(chunk)
         self.digest = digest.hexdigest()
 
-    def holds(self, chunks: Sequence[_Chunk]) -> bool:
+    def holds(self, chunks: Sequence[Chunk], offset: int = 0) -> bool:
         """Several times cheaper than hashing them."""
-        if sum(map(len, chunks)) != self.size:
-            return False
-        offset = 0
         for chunk in chunks:
             for start in range(0, len(chunk), _COMPARED_BYTES):
                 piece = bytes(chunk[start : start + _COMPARED_BYTES])
@@ -53,39 +58,137 @@ class Shipment:
     snapshot: Snapshot
     frameworks: tuple[str, ...]
     codec: Codec
+    # The live shared memory of which workers have copies. The small ones go with every order.
+    small_shared: list[Bytes]
+    large_shared: list[tuple[Bytes, int]]  # With the copy's offset in the snapshot.
+    blocks: list[Any]  # The SharedMemory objects behind them, which the user may close.
+    borrowed: list[Any]  # What workers reach through the trainer, and so must outlive their loading.
 
     def encode_order(self, order: Order) -> bytes:
         reducers = [framework.reduce_in_batch for framework in frameworks.loaded()]
-        return self.codec.encode(tuple(order), reducers).pickle
+        if self.small_shared:
+            self._require_open_blocks()
+        values = [memory.tobytes() for memory in self.small_shared]
+        return self.codec.encode((values, *order), reducers).pickle
+
+    def is_current(self) -> bool:
+        """Whether workers that loaded this still see what the trainer has in shared memory."""
+        if self.large_shared:
+            self._require_open_blocks()
+        return all(self.snapshot.holds([memory.data], offset) for memory, offset in self.large_shared)
+
+    def _require_open_blocks(self) -> None:
+        for block in self.blocks:
+            if block.buf is None:
+                raise ValueError(
+                    f"the dataset's shared memory {block.name!r} was closed while a loader uses it"
+                )
 
 
 def pack(job: Job, *, private: bool, earlier: Snapshot | None = None) -> Shipment:
-    """`private` says that the workers are this user's own, so they may see its environment."""
-    pickles: list[_Chunk] = []
-    pickler = JobPickler(lambda data: pickles.append(memoryview(data).cast("B")))
+    """`private` says that the workers are this user's own, so they may see its environment and memory."""
+    with collection_paused():
+        while True:
+            pickles: list[Chunk] = []
+            screen = _Screen(private)
+            pickler = JobPickler(pickles.append, private=private, screen=screen)
+            try:
+                try:
+                    shared_code = _dump(job, pickler, private)
+                except Exception as error:
+                    if screen.find_new_suspects():
+                        continue
+                    raise explain_failure(job, error, private=private) from error
+                return _assemble(pickler, pickles, shared_code, private, earlier)
+            finally:
+                pickler.release()
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Millions of new objects would set off one useless collection after another."""
+    enabled = gc.isenabled()
+    gc.disable()
     try:
-        pickler.dump(job)
-    except Exception as error:
-        raise explain_failure(job, error) from error
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+_suspects: set[str] = set()  # The labels of bindings that have once failed to pickle.
+
+
+class _Screen:
+    """A global that cannot be pickled, such as a lock, is no fault: a worker makes its own on import."""
+
+    def __init__(self, private: bool) -> None:
+        self._private = private
+        self._trusted: list[Binding] = []
+
+    def __call__(self, bindings: list[Binding]) -> list[Binding]:
+        self._trusted += [binding for binding in bindings if binding.label not in _suspects]
+        return [
+            binding._replace(value=Unsent(outline(binding.value)))
+            if binding.label in _suspects and not can_pickle(binding.value, private=self._private)
+            else binding
+            for binding in bindings
+        ]
+
+    def find_new_suspects(self) -> bool:
+        found = {one.label for one in self._trusted if not can_pickle(one.value, private=self._private)}
+        _suspects.update(found)
+        return bool(found)
+
+
+def _dump(job: Job, pickler: JobPickler, private: bool) -> list[Any]:
+    """Write the pickles that `unpack.load` reads, and return the code that they carry by value."""
+    pickler.dump(job)
+    _dump_bindings(pickler)
     if job.needs_framework:
         pickler.modules.add(job.framework)
+        if trainers_rank() is not None:
+            pickler.modules.add("torch")
     libraries = {name.partition(".")[0] for name in split_modules(pickler.modules)[0]}
-    pickler.dump({name: frameworks.get(name).settings() for name in frameworks.OPTIONAL if name in libraries})
+    by_framework = {
+        name: frameworks.get(name).settings() for name in frameworks.OPTIONAL if name in libraries
+    }
+    pickler.dump((Settings.capture(libraries, private=private), by_framework))
+    _dump_bindings(pickler)
     shared_code = list(pickler.code_by_value)
-    pickler.dump(shared_code)
+    pickler.dump((shared_code, list(pickler.augmenters)))
+    return shared_code
 
+
+def _dump_bindings(pickler: JobPickler) -> None:
+    """Their values may lead to more code, and that to more bindings. An empty list ends them."""
+    while bindings := pickler.take_bindings():
+        pickler.dump(bindings)
+    pickler.dump([])
+
+
+def _assemble(
+    pickler: JobPickler, pickles: list[Chunk], shared_code: list[Any], private: bool, earlier: Snapshot | None
+) -> Shipment:
     surroundings = Surroundings.capture(pickler.modules, private=private)
-    chunks = _lay_out(surroundings, [pickles, *([buffer] for buffer in pickler.buffers)])
-    snapshot = earlier if earlier is not None and earlier.holds(chunks) else Snapshot(chunks)
-    return Shipment(snapshot, surroundings.frameworks, Codec(shared_code))
-
-
-def _lay_out(surroundings: Surroundings, parts: Sequence[Sequence[_Chunk]]) -> list[_Chunk]:
+    layout, copies, live = buffers.lay_out(pickler.buffers, private=private)
+    parts: list[list[Chunk]] = [[memoryview(chunk).cast("B") for chunk in pickles], copies]
     sizes = [sum(map(len, part)) for part in parts]
-    preamble = pickle.dumps((surroundings, sizes))
-    chunks: list[_Chunk] = [len(preamble).to_bytes(LENGTH_BYTES, "little"), preamble]
+    preamble = pickle.dumps((surroundings, layout, sizes))
+    chunks: list[Chunk] = [len(preamble).to_bytes(LENGTH_BYTES, "little"), preamble]
     end = LENGTH_BYTES + len(preamble)
     for part, size in zip(parts, sizes, strict=True):
         chunks += [bytes(align(end) - end), *part]
         end = align(end) + size
-    return chunks
+    unchanged = earlier is not None and earlier.size == end and earlier.holds(chunks)
+    small = mirror.carried([len(memory) for memory in live])
+    large = sorted(set(range(len(live))) - set(small))
+    return Shipment(
+        earlier if earlier is not None and unchanged else Snapshot(chunks),
+        surroundings.frameworks,
+        Codec(shared_code),
+        small_shared=[live[place] for place in small],
+        large_shared=[(live[place], end - sizes[-1] + layout.mirrored[place][0]) for place in large],
+        blocks=pickler.blocks,
+        borrowed=[*pickler.proxies, *(buffer.obj for buffer in pickler.buffers if layout.windows)],
+    )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import pickle
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,39 +12,68 @@ from ...protocol.codec import Codec
 from ...protocol.memory import Bytes, Mapping, align
 from .. import frameworks
 from ..spec import Job
-from .pack import LENGTH_BYTES
+from .augmenters import Augmenters
+from .bindings import rebind, warn_of_stale_bindings
+from .buffers import Layout
+from .mirror import Mirror
+from .multiprocess import leave_blocks_to_their_owner
+from .pack import LENGTH_BYTES, collection_paused
 from .surroundings import Surroundings
 
 
+@dataclass(frozen=True)
+class Cargo:
+    job: Job
+    codec: Codec
+    mirror: Mirror
+    augmenters: Augmenters
+
+
 def preload(descriptor: int) -> None:
-    surroundings, _ = _open(descriptor)
+    surroundings, *_ = _open(descriptor)
     surroundings.enter()
     surroundings.import_libraries()
 
 
-def load(descriptor: int) -> tuple[Job, Codec]:
-    surroundings, (pickles, *buffers) = _open(descriptor)
+def load(descriptor: int) -> Cargo:
+    surroundings, layout, (pickles, copies) = _open(descriptor)
     surroundings.enter()
-    for name in surroundings.frameworks:
-        frameworks.get(name)
-    unpickler = pickle.Unpickler(io.BytesIO(pickles.data), buffers=buffers)
-    gc.disable()  # Millions of new objects would set off one useless collection after another.
-    try:
-        job, settings, shared_code = unpickler.load(), unpickler.load(), unpickler.load()
-    finally:
-        gc.enable()
-    surroundings.apply_switches()
-    for name, framework_settings in settings.items():
+    surroundings.settle()
+    unpickler = pickle.Unpickler(io.BytesIO(pickles.data), buffers=layout.open(copies))
+    with collection_paused():
+        job = unpickler.load()
+        _load_bindings(unpickler)
+        settings, by_framework = unpickler.load()
+        _load_bindings(unpickler)
+        shared_code, augmenters = unpickler.load()
+    settings.apply()
+    warn_of_stale_bindings()
+    for name, framework_settings in by_framework.items():
         frameworks.get(name).apply_settings(framework_settings)
-    return job, Codec(shared_code)
+    leave_blocks_to_their_owner()
+    return Cargo(job, Codec(shared_code), _mirror(descriptor, layout, copies), Augmenters(augmenters))
 
 
-def _open(descriptor: int) -> tuple[Surroundings, list[Bytes]]:
+def _load_bindings(unpickler: pickle.Unpickler) -> None:
+    while bindings := unpickler.load():
+        rebind(None, bindings)
+
+
+def _mirror(descriptor: int, layout: Layout, copies: Bytes) -> Mirror:
+    if not layout.mirrored:
+        return Mirror()
+    _, _, (_, expected) = _open(descriptor)
+    return Mirror(
+        *([memory[at : at + size] for at, size in layout.mirrored] for memory in (copies, expected))
+    )
+
+
+def _open(descriptor: int) -> tuple[Surroundings, Layout, list[Bytes]]:
     memory = np.asarray(Mapping(descriptor, copy_on_write=True))
     end = LENGTH_BYTES + int.from_bytes(memory[:LENGTH_BYTES].tobytes(), "little")
-    surroundings, sizes = pickle.loads(memory[LENGTH_BYTES:end].data)
+    surroundings, layout, sizes = pickle.loads(memory[LENGTH_BYTES:end].data)
     parts = []
     for size in sizes:
         parts.append(memory[align(end) : align(end) + size])
         end = align(end) + size
-    return surroundings, parts
+    return surroundings, layout, parts

@@ -3,106 +3,126 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
+import itertools
 import pickle
 import reprlib
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..spec import Job
+from .bindings import closure_of, names_in
 from .pickler import JobPickler
 
 _PARTS = ("dataset", "collate_fn", "worker_init_fn", "batch_transform")
-_PLAIN = (str, bytes, int, float, bool, type(None))
+_CHUNK = 1024
+_MAX_STEPS = 24
+
+_Group = tuple[Sequence[Any], Callable[[int], str]]  # Values, and the step that leads to each.
 
 
 class UnpicklableError(pickle.PicklingError, TypeError):
     """Both types that pickle raises for this, so that either `except` catches it."""
 
 
-def explain_failure(job: Job, error: Exception) -> UnpicklableError:
-    roots = [(name, getattr(job, name)) for name in _PARTS]
-    path, culprit = _search(roots, _signature(error)) or ("the job", job)
+def can_pickle(value: Any, *, private: bool) -> bool:
+    return _first_failure([value], {}, private) is None
+
+
+def explain_failure(job: Job, error: Exception, *, private: bool) -> UnpicklableError:
+    """Walk down through whatever fails. The last such thing is the culprit."""
+    path, culprit = "", job
+    seen: dict[int, Any] = {}
+    groups = [_named({name: getattr(job, name) for name in _PARTS}, "{}")]
+    for _ in range(_MAX_STEPS):
+        for values, step_to in groups:
+            if failure := _first_failure(values, seen, private):
+                place, error = failure
+                path, culprit = path + step_to(place), values[place]
+                seen[id(culprit)] = culprit
+                groups = list(_parts_of(culprit))
+                break
+        else:
+            break
     return UnpicklableError(
-        f"{path} (a {type(culprit).__qualname__}) cannot be sent to the workers: {error}. "
+        f"{path or 'the job'} (a {type(culprit).__qualname__}) cannot be sent to the workers: {error}. "
         "Create it on first use or in worker_init_fn, leave it out in __getstate__, or use num_workers=0"
     )
-
-
-def _signature(error: Exception) -> str:
-    """Tells one pickling failure from another."""
-    return f"{type(error).__name__}: {error}"
-
-
-def _search(candidates: Iterable[tuple[str, Any]], signature: str) -> tuple[str, Any] | None:
-    """Walk down through whatever fails in the same way. The last such thing is the culprit."""
-    seen: dict[int, Any] = {}
-    found = None
-    while deeper := next((pair for pair in candidates if _fails(pair[1], signature, seen)), None):
-        path, value = found = deeper
-        seen[id(value)] = value
-        candidates = [(path + step, part) for step, part in _parts_of(value)]
-    return found
 
 
 class _Prober(JobPickler):
     """Does not follow references back to what is already known to fail."""
 
-    def __init__(self, seen: dict[int, Any]) -> None:
-        super().__init__(lambda data: None)
-        self._seen = seen
+    def __init__(self, seen: dict[int, Any], private: bool) -> None:
+        super().__init__(lambda data: None, private=private)
+        self.memo = {key: (place, value) for place, (key, value) in enumerate(seen.items())}
 
-    def persistent_id(self, value: Any) -> str | None:
-        return "" if id(value) in self._seen else None
-
-
-def _fails(value: Any, signature: str, seen: dict[int, Any]) -> bool:
-    if type(value) in _PLAIN or id(value) in seen:
-        return False
-    try:
-        _Prober(seen).dump(value)
-    except Exception as error:
-        return _signature(error) == signature
-    return False
+    def first_failure(self, values: Iterator[Any]) -> tuple[int, Exception] | None:
+        try:
+            for place, value in enumerate(values):
+                try:
+                    self.dump(value)
+                except Exception as error:
+                    return place, error
+            return None
+        finally:
+            self.release()
 
 
-def _parts_of(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, types.FunctionType):
+def _first_failure(
+    values: Sequence[Any], seen: dict[int, Any], private: bool
+) -> tuple[int, Exception] | None:
+    """By chunks first, so that a million sound values cost one pickling."""
+    start = 0
+    if len(values) > _CHUNK:
+        chunks = (values[at : at + _CHUNK] for at in range(0, len(values), _CHUNK))
+        if (failure := _Prober(seen, private).first_failure(chunks)) is None:
+            return None
+        start = failure[0] * _CHUNK
+    failure = _Prober(seen, private).first_failure(iter(values[start : start + _CHUNK]))
+    return failure and (start + failure[0], failure[1])
+
+
+def _named(values: dict[Any, Any], form: str, show: Callable[[Any], str] = str) -> _Group:
+    return list(values.values()), lambda place: form.format(show(next(itertools.islice(values, place, None))))
+
+
+def _parts_of(value: Any) -> Iterator[_Group]:
+    kind = type(value)
+    if kind is types.FunctionType:
         yield from _parts_of_function(value)
-    elif isinstance(value, types.MethodType):
-        yield from [(".__self__", value.__self__), ("", value.__func__)]
-    elif isinstance(value, functools.partial):
-        yield from [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
-    elif isinstance(value, dict):
-        yield from ((f"[{reprlib.repr(key)}]", item) for key, item in value.items())
-    elif isinstance(value, (list, tuple, set, frozenset, deque)):
-        yield from ((f"[{place}]", item) for place, item in enumerate(value))
-    yield from ((f".{name}", item) for name, item in _attributes_of(value).items())
-    yield from (("", base) for base in (value.__bases__ if isinstance(value, type) else [type(value)]))
+    elif kind is types.MethodType:
+        yield _named({".__self__": value.__self__, "": value.__func__}, "{}")
+    elif issubclass(kind, functools.partial):
+        yield _named({"func": value.func, "args": value.args, "keywords": value.keywords}, ".{}")
+    elif issubclass(kind, dict):
+        yield _named(value, "[{}]", reprlib.repr)
+        yield list(value), lambda place: f" -> key {place}"
+    elif issubclass(kind, (list, tuple, set, frozenset, deque)):
+        yield list(value), "[{}]".format
+    yield _named(_attributes_of(value), ".{}")
+    yield (value.__bases__ if issubclass(kind, type) else [kind]), lambda place: ""
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
+    """Those that would be pickled: none if the object itself refuses."""
+    if issubclass(type(value), (type, types.FunctionType, types.ModuleType)):
+        return {name: item for name, item in vars(value).items() if name not in _BOOKKEEPING}
     with contextlib.suppress(Exception):
         state = value.__reduce_ex__(5)[2]
         return dict(state if isinstance(state, dict) else {**(state[0] or {}), **state[1]})
-    return dict(getattr(value, "__dict__", {}))
+    return {}
 
 
-def _parts_of_function(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # An empty cell.
-            yield f" -> closure variable {name}", cell.cell_contents
-    for name in _global_names(function.__code__):
-        if name in function.__globals__:
-            yield f" -> global {name}", function.__globals__[name]
-    yield from [(".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__)]
+_BOOKKEEPING = ("__builtins__", "__spec__", "__loader__", "__dict__", "__weakref__", "_abc_impl")
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+def _parts_of_function(function: types.FunctionType) -> Iterator[_Group]:
+    yield _named(closure_of(function), " -> closure variable {}")
+    used = names_in(function.__code__).globals
+    yield _named(
+        {name: function.__globals__[name] for name in used if name in function.__globals__}, " -> global {}"
+    )
+    yield _named({"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}, ".{}")

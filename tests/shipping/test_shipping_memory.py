@@ -1,0 +1,143 @@
+import multiprocessing
+import os
+from multiprocessing import shared_memory
+
+import numpy as np
+import pytest
+import torch
+from probes import Probe, loader_of, seen, snapshot_of
+
+from feedline.job.shipping import regions
+
+PRIVATE = {"num_workers": 2}
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    def open_as(mode):
+        np.arange(1 << 20, dtype=np.int32).tofile(tmp_path / "data")
+        return np.memmap(tmp_path / "data", np.int32, mode, offset=40, shape=(1000, 1000))
+
+    return open_as
+
+
+@pytest.fixture(params=["with /proc", "without"])
+def any_system(request, monkeypatch, tmp_path):
+    if request.param == "without":
+        monkeypatch.setattr(regions, "PROCESS_FOLDER", os.fspath(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize("mode", ["r", "r+", "w+"])
+def test_a_memmap_and_its_views_travel_by_path(mapped, mode, on_workers, any_system):
+    array = mapped(mode)
+    if mode == "w+":
+        array[:] = np.arange(1000)
+    views = [array, array[5:, ::-3], np.asarray(array).T, array[7]]
+    dataset = Probe(lambda views: [(type(v), v.flags.writeable, v[3].tolist()) for v in views], views)
+    assert snapshot_of(dataset, private=False).size < array.nbytes / 20
+    assert seen(dataset, on_workers)[0] == dataset[0]
+
+
+def test_a_copy_on_write_memmap_brings_the_trainers_changes(mapped, on_workers):
+    array = mapped("c")
+    dataset = Probe(lambda array: int(array[0, 0]), array)
+    assert snapshot_of(dataset).size < array.nbytes / 20
+    assert seen(dataset, on_workers)[0] == 10
+    array[0, 0] = -1
+    assert seen(dataset, on_workers)[0] == -1
+
+
+def test_a_memmap_outlives_the_replacement_of_its_file(mapped, on_workers):
+    array = mapped("r")
+    os.unlink(array.filename)
+    np.zeros(1 << 20, np.int32).tofile(array.filename)
+    assert seen(Probe(lambda array: int(array[0, 1]), array), on_workers)[0] == 11
+
+
+def test_a_workers_write_reaches_a_mapped_file(mapped, on_workers):
+    array = mapped("r+")
+    seen(Probe(lambda array: array[2].fill(7), array), on_workers)
+    assert (array[2] == 7).all()
+
+
+def test_many_views_of_one_array_travel_once_and_still_share_it(on_workers):
+    array, tensor = np.arange(1 << 18), torch.arange(1 << 18)
+    views = [array[start:] for start in range(50)] + [array[start::2] for start in range(50)]
+    views += [array[start : start + 4000] for start in range(500)]
+    others = [torch.from_numpy(view) for view in views[:50]] + [tensor[start:] for start in range(50)]
+    assert snapshot_of(Probe(len, views + others)).size < 2.2 * array.nbytes
+    dataset = Probe(lambda v: ([int(one.sum()) for one in v], np.shares_memory(v[0], v[51])), views)
+    assert seen(dataset, on_workers)[0] == dataset[0]
+
+
+def test_shared_values_are_current_at_each_epoch_of_persistent_workers(on_workers):
+    block = shared_memory.SharedMemory(create=True, size=8)
+    names = shared_memory.ShareableList([0])
+    held = [
+        multiprocessing.Value("i"),
+        multiprocessing.RawValue("d"),
+        multiprocessing.Array("i", 3),
+        np.frombuffer(multiprocessing.RawArray("q", 4), np.int64)[1::2],
+        torch.zeros(2).share_memory_(),
+        block,
+        names,
+    ]
+
+    def look(held):
+        return [
+            held[0].value,
+            held[1].value,
+            held[2][1],
+            held[3][1],
+            held[4][1].item(),
+            held[5].buf[1],
+            held[6][0],
+        ]
+
+    try:
+        with loader_of(Probe(look, held), on_workers, persistent_workers=True) as loader:
+            for epoch in (1, 2, 1):
+                held[0].value = held[1].value = held[2][1] = held[3][1] = held[4][1] = epoch
+                block.buf[1] = names[0] = epoch
+                assert list(loader) == [[epoch] * 7] * 4
+    finally:
+        for one in (block, names.shm):
+            one.close()
+            one.unlink()
+
+
+def test_a_large_shared_array_is_current_at_each_epoch_of_persistent_workers(on_workers, any_system):
+    array = np.frombuffer(multiprocessing.RawArray("B", 1 << 21), np.uint8)
+    with loader_of(Probe(lambda array: int(array[-1]), array), on_workers, persistent_workers=True) as loader:
+        for epoch in (1, 2):
+            array[-1] = epoch
+            assert list(loader) == [epoch] * 4
+
+
+def count(counter):
+    for _ in range(500):
+        with counter.get_lock():
+            counter.value += 1
+
+
+def test_private_workers_writes_to_shared_memory_are_kept():
+    counter, tensor = multiprocessing.Value("i"), torch.zeros(3).share_memory_()
+    seen(Probe(count, counter, length=40), PRIVATE)
+    seen(Probe(lambda tensor: tensor.fill_(5).tolist(), tensor), PRIVATE)
+    assert (counter.value, tensor.tolist()) == (20_000, [5, 5, 5])
+
+
+@pytest.mark.parametrize("size", [1, 1 << 21])
+def test_a_shared_service_refuses_a_write_to_shared_memory(service, size):
+    array = np.frombuffer(multiprocessing.RawArray("B", size), np.uint8)
+    with pytest.raises(RuntimeError, match="wrote to a value in shared memory"):
+        seen(Probe(lambda array: array.fill(1), array), service)
+
+
+def test_a_managers_proxy_works_privately_and_is_refused_by_name_on_a_service(service):
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        dataset = Probe(lambda log: log.append(1), manager.list())
+        seen(dataset, PRIVATE)
+        assert list(dataset.held) == [1] * 4
+        with pytest.raises(TypeError, match=r"dataset\.held \(a ListProxy\).*Manager"):
+            seen(dataset, service)
