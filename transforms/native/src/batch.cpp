@@ -29,11 +29,14 @@ template <typename Item>
 void write_items(const Image& in, const void* table, bool planar, void* destination) {
   const Item* items = static_cast<const Item*>(table);
   Item* out = static_cast<Item*>(destination);
-  if (planar) return write_planes(in, items, out);
-  const size_t bytes = in.bytes(), channels = in.channels;
-  for (size_t i = 0; i < bytes; i += channels)
-    for (size_t channel = 0; channel < channels; ++channel)
-      out[i + channel] = items[256 * channel + in.data[i + channel]];
+  if (planar || in.channels == 1) return write_planes(in, items, out);
+  if (in.channels != 3) throw std::invalid_argument("expected an image with 1 or 3 channels");
+#pragma GCC unroll 4
+  for (const uint8_t *pixel = in.data, *end = pixel + in.bytes(); pixel != end; pixel += 3, out += 3) {
+    out[0] = items[pixel[0]];
+    out[1] = items[256 + pixel[1]];
+    out[2] = items[512 + pixel[2]];
+  }
 }
 
 void write_out(const Image& in, const Format& format, const Level& level, const Destination& out) {
