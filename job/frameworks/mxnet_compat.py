@@ -71,7 +71,9 @@ def _former_names() -> dict[str, Any]:
         "alltrue": lambda *args, **options: np.all(*args, **options),
         "in1d": lambda *args, **options: np.isin(*args, **options).ravel(),
         "msort": lambda array: np.sort(array, axis=0),
+        "product": lambda *args, **options: np.prod(*args, **options),
         "round_": lambda *args, **options: np.round(*args, **options),
+        "sometrue": lambda *args, **options: np.any(*args, **options),
         "trapz": lambda *args, **options: vars(np)["trapezoid"](*args, **options),
         **{name: _financial(name) for name in _FINANCIAL},
     }

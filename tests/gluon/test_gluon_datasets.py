@@ -54,9 +54,8 @@ def write_records(folder, payloads):
 
 
 def test_gluons_datasets_run_with_a_compose_that_was_already_called(anywhere, folder, tmp_path_factory):
-    packed = (
-        mx.recordio.pack_img((0, float(n), n, 0), image, img_fmt=".png") for n, image in enumerate(IMAGES)
-    )
+    files = sorted(folder.glob("*/*.png"))
+    packed = (mx.recordio.pack((0, float(n), n, 0), file.read_bytes()) for n, file in enumerate(files))
     records = ImageRecordDataset(write_records(tmp_path_factory.mktemp("records"), packed))
     for source in (in_memory(), ImageFolderDataset(str(folder)), records):
         dataset = source.transform_first(compose())

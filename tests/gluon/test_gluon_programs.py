@@ -40,6 +40,11 @@ def test_a_program_imports_mxnet_forks_and_exits_with_operations_pending(tmp_pat
         import os
         import numpy as np
 
+        # NumPy 2 has dropped these too.
+        dropped = "alltrue in1d msort product round_ sometrue trapz Inf NAN NaN NINF NZERO PINF PZERO"
+        for name in dropped.split():
+            vars(np).pop(name, None)
+        np.__all__ = [name for name in np.__all__ if name in vars(np)]
         before = set(vars(np))
         from feedline.gluon import DataLoader
         import mxnet as mx
