@@ -16,7 +16,6 @@ from ..job.spec import Job
 from ..protocol import messages as m
 from ..protocol.addresses import Address, forces_tcp
 from ..protocol.keys import KeyFile
-from ..protocol.launch import python_version
 from .epoch import Epoch
 from .iterators import Pacing, ServiceIterator
 from .run import Finish, Run
@@ -68,7 +67,6 @@ class Engine:
             session=session.id,
             digest=shipment.snapshot.digest,
             family="/".join([_trainer_token(os.getpid()), *shipment.frameworks]),
-            python=python_version(),
             base_seed=epoch.base_seed,
             max_workers=pacing.workers if address is None or job.has_lanes else None,
         )

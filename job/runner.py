@@ -34,7 +34,7 @@ class Runner:
     def load(self, descriptor: int) -> bool:
         try:
             self._cargo = unpack.load(descriptor)
-            self._job, self._codec = self._cargo.job, self._cargo.codec
+            self._job, self._codec = self._cargo.job, Codec(self._cargo.shared_code)
         except Exception as error:
             blame_on(error, "the dataset itself")
             self._broken = error
@@ -53,7 +53,9 @@ class Runner:
             if fetcher is None:
                 assert self._broken is not None
                 return self._report(self._broken)
-            shared_values, *order = self._codec.decode(m.Encoded(work.order, (), ()))
+            shared_values, *order, index_classes = self._codec.decode(m.Encoded(work.order, (), ()))
+            if index_classes:
+                self._codec = Codec([*self._cargo.shared_code, *index_classes])
             self._cargo.mirror.update(shared_values)
             return self._run(fetcher, Order(*order), arena)
         except Exception as error:

@@ -9,7 +9,7 @@ import pickle
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...protocol import segments
@@ -18,7 +18,7 @@ from ...protocol.memory import Bytes, align
 from .. import frameworks
 from ..spec import Job, Order
 from . import buffers, mirror
-from .bindings import Binding, Unsent
+from .bindings import Binding, Unsent, is_found_by_name
 from .buffers import Chunk
 from .modules import split_modules
 from .pickler import JobPickler
@@ -58,18 +58,29 @@ class Shipment:
     snapshot: Snapshot
     frameworks: tuple[str, ...]
     codec: Codec
+    shared_code: list[Any]  # The codec's own list. `index_classes` are added at its end.
     # The live shared memory of which workers have copies. The small ones go with every order.
     small_shared: list[Bytes]
     large_shared: list[tuple[Bytes, int]]  # With the copy's offset in the snapshot.
     blocks: list[Any]  # The SharedMemory objects behind them, which the user may close.
     borrowed: list[Any]  # What workers reach through the trainer, and so must outlive their loading.
+    index_classes: list[type] = field(default_factory=list)
 
     def encode_order(self, order: Order) -> bytes:
-        reducers = [framework.reduce_in_batch for framework in frameworks.loaded()]
+        reducers = [self._note_class, *(framework.reduce_in_batch for framework in frameworks.loaded())]
         if self.small_shared:
             self._require_open_blocks()
         values = [memory.tobytes() for memory in self.small_shared]
-        return self.codec.encode((values, *order), reducers).pickle
+        # The classes come last, when pickling the order has found them.
+        return self.codec.encode((values, *order, self.index_classes), reducers).pickle
+
+    def _note_class(self, value: Any) -> Any:
+        """An index's class may come back in a batch. By value, it would overwrite the trainer's own."""
+        is_new_class = issubclass(type(value), type) and value not in self.index_classes
+        if is_new_class and (value.__module__ == "__main__" or not is_found_by_name(value)):
+            self.index_classes.append(value)
+            self.shared_code.append(value)
+        return NotImplemented
 
     def is_current(self) -> bool:
         """Whether workers that loaded this still see what the trainer has in shared memory."""
@@ -187,6 +198,7 @@ def _assemble(
         earlier if earlier is not None and unchanged else Snapshot(chunks),
         surroundings.frameworks,
         Codec(shared_code),
+        shared_code,
         small_shared=[live[place] for place in small],
         large_shared=[(live[place], end - sizes[-1] + layout.mirrored[place][0]) for place in large],
         blocks=pickler.blocks,

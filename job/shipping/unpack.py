@@ -5,10 +5,10 @@ from __future__ import annotations
 import io
 import pickle
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ...protocol.codec import Codec
 from ...protocol.memory import Bytes, Mapping, align
 from .. import frameworks
 from ..spec import Job
@@ -24,7 +24,7 @@ from .surroundings import Surroundings
 @dataclass(frozen=True)
 class Cargo:
     job: Job
-    codec: Codec
+    shared_code: list[Any]
     mirror: Mirror
     augmenters: Augmenters
 
@@ -51,7 +51,7 @@ def load(descriptor: int) -> Cargo:
     for name, framework_settings in by_framework.items():
         frameworks.get(name).apply_settings(framework_settings)
     leave_blocks_to_their_owner()
-    return Cargo(job, Codec(shared_code), _mirror(descriptor, layout, copies), Augmenters(augmenters))
+    return Cargo(job, shared_code, _mirror(descriptor, layout, copies), Augmenters(augmenters))
 
 
 def _load_bindings(unpickler: pickle.Unpickler) -> None:

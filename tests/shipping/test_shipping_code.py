@@ -155,3 +155,18 @@ def test_a_culprit_in_a_closure_is_named():
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"^dataset\.look\.func -> closure variable lock"):
         snapshot_of(Probe(functools.partial(lambda _: lock)))
+
+
+def test_the_class_of_an_index_comes_back_untouched(on_workers):
+    class Key:
+        def name(self):
+            return "key"
+
+    class Echo:
+        def __getitem__(self, key):
+            return key
+
+    method = Key.name
+    with loader_of(Echo(), on_workers, sampler=[0, Key(), Key()]) as loader:
+        assert [type(key) for key in loader] == [int, Key, Key]
+    assert Key.name is method

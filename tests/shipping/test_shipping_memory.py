@@ -8,6 +8,7 @@ import torch
 from probes import Probe, loader_of, seen, snapshot_of
 
 from feedline.job.shipping import regions
+from feedline.job.shipping.buffers import lay_out
 
 PRIVATE = {"num_workers": 2}
 
@@ -141,3 +142,25 @@ def test_a_managers_proxy_works_privately_and_is_refused_by_name_on_a_service(se
         assert list(dataset.held) == [1] * 4
         with pytest.raises(TypeError, match=r"dataset\.held \(a ListProxy\).*Manager"):
             seen(dataset, service)
+
+
+@pytest.mark.parametrize(
+    ("mode", "elsewhere", "complaint"),
+    [("r", None, "cannot be opened"), ("r", 1 << 23, "has 8,388,608 bytes"), ("r+", 1 << 22, "mode='r'")],
+)
+def test_a_machine_without_the_mapped_file_says_so(mapped, mode, elsewhere, complaint):
+    array = mapped(mode)
+    [window] = lay_out([array.data.cast("B")], private=False)[0].windows
+    os.unlink(array.filename)
+    if elsewhere:
+        array.filename.write_bytes(bytes(elsewhere))
+    with pytest.raises((FileNotFoundError, ValueError), match=complaint):
+        window.map()
+
+
+def test_the_default_dtype_reaches_the_workers(on_workers):
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert seen(Probe(lambda _: torch.zeros(1).dtype), on_workers)[0] == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
