@@ -24,7 +24,7 @@ from .v2_checks import V2, require_v2, v2_fill
 
 _V1 = "torchvision.transforms"
 _METHODS = (
-    *("get_params", "_generate_value", "_augmentation_space", "_get_random_item"),
+    *("_generate_value", "_augmentation_space", "_get_random_item"),
     *("_apply_image_or_video_transform", "_flatten_and_extract_image_or_video"),
     "_unflatten_and_insert_image_or_video",
 )
@@ -72,6 +72,7 @@ _ENTRIES = (
 
 
 def _from_v1(entry: _Entry, original: Any) -> Translation:
+    require_own_methods(original, ["get_params"])
     require_own_functions(FUNCTIONS, entry.functionals)
     step = _step(entry, original, policy=lambda: original.policies)
     if isinstance(step, Augment):

@@ -1,4 +1,4 @@
-"""The changes of colour that keep an image's shape. One kernel runs them all, so each image can have its own."""
+"""Changes of colour that keep an image's shape. One kernel runs them all, so each image has its own."""
 
 from __future__ import annotations
 

@@ -176,7 +176,8 @@ def _checked_entry(entry: Any) -> tuple[str, float, int | None]:
     names = list(Operation.__members__)
     if not isinstance(entry, list | tuple) or len(entry) != 3 or entry[0] not in names:
         raise ValueError(
-            f"a sub-policy holds (name, probability, magnitude), named one of {', '.join(names)}, not {entry!r}"
+            f"a sub-policy holds (name, probability, magnitude), not {entry!r}. "
+            f"The names are {', '.join(names)}"
         )
     name, probability, magnitude = entry
     magnitude = (

@@ -85,7 +85,9 @@ class ColorJitter(Step):
 
 
 def _factors(name: str, value: RangeLike | None) -> Range | None:
-    ends = finite_numbers(0 if value is None else value)
+    if value is None:
+        return None
+    ends = finite_numbers(value)
     if np.ndim(value) == 0 and ends and ends[0] >= 0:
         ends = (max(1 - ends[0], 0.0), 1 + ends[0])
     if len(ends) != 2 or not 0 <= ends[0] <= ends[1]:
@@ -94,7 +96,9 @@ def _factors(name: str, value: RangeLike | None) -> Range | None:
 
 
 def _turns(value: RangeLike | None) -> Range | None:
-    ends = finite_numbers(0 if value is None else value)
+    if value is None:
+        return None
+    ends = finite_numbers(value)
     if np.ndim(value) == 0 and ends:
         ends = (-ends[0], ends[0])
     if len(ends) != 2 or not -0.5 <= ends[0] <= ends[1] <= 0.5:
@@ -138,7 +142,7 @@ class RandomGrayscale(Step):
 
 @dataclass(frozen=True, init=False)
 class RandomSolarize(Step):
-    """With probability `p`, invert the values that are at least `threshold`, which is in the image's units."""
+    """With probability `p`, invert the values that are at least `threshold`, in the image's own units."""
 
     threshold: float
     p: float

@@ -13,7 +13,7 @@ RangeLike = float | Sequence[float]
 
 
 def finite_numbers(value: object) -> tuple[float, ...]:
-    """A number or a flat sequence of them, as a tuple. Empty for anything else: the caller words the error."""
+    """A number or a flat sequence of them, as a tuple. Empty for anything else: callers word the error."""
     array = np.asarray(value, object)
     if array.ndim > 1 or not all(isinstance(item, int | float | np.number) for item in array.flat):
         return ()

@@ -36,7 +36,9 @@ inline void rank(const Planes& in, Ranked& out, size_t count) {
 inline void unrank(const Ranked& in, Planes& out, size_t count) {
   for (size_t i = 0; i < count; ++i) {
     const uint8_t side = in.side[i], high = in.high[i], middle = in.middle[i], low = in.low[i];
-    const auto on = [side](uint8_t first, uint8_t last) { return uint8_t(side - first) <= uint8_t(last - first); };
+    const auto on = [side](uint8_t first, uint8_t last) {
+      return uint8_t(side - first) <= uint8_t(last - first);
+    };
     out.red[i] = choose(on(2, 3), low, choose(on(1, 4), middle, high));
     out.green[i] = choose(on(1, 2), high, choose(on(4, 5), low, middle));
     out.blue[i] = choose(on(3, 4), high, choose(on(2, 5), middle, low));
@@ -51,7 +53,8 @@ inline uint8_t falls_short(uint8_t hue) {
          (within(131, 147) & (quarter == 3)) | (uint8_t(hue & ~8) == 176);
 }
 
-// For all 2**24 colours, Pillow's floating-point conversions equal these exact fractions, but for `falls_short`.
+// For all 2**24 colours, Pillow's floating-point conversions equal these exact fractions, but for
+// `falls_short`.
 inline void turn_bytes(Ranked& pixels, uint8_t turn, size_t count) {
   // The place on the hexagon is side + rise / chroma.
   alignas(32) Plane chroma, rise, hue, saturation;
@@ -62,7 +65,9 @@ inline void turn_bytes(Ranked& pixels, uint8_t turn, size_t count) {
   }
   // A tiny addend keeps grey and black from dividing by zero, and is lost in any other divisor.
   constexpr float kTiny = 1e-20f;
-  const auto find_hue = [](int c, int side, int up) { return int((float(side) * c + up) * 42.5f / (c + kTiny)); };
+  const auto find_hue = [](int c, int side, int up) {
+    return int((float(side) * c + up) * 42.5f / (c + kTiny));
+  };
   map_bytes(hue, count, find_hue, chroma, pixels.side, rise);
   const auto find_saturation = [](int c, int high) { return int(c * 255.f / (high + kTiny)); };
   map_bytes(saturation, count, find_saturation, chroma, pixels.high);
@@ -83,12 +88,14 @@ inline void turn_bytes(Ranked& pixels, uint8_t turn, size_t count) {
   }
 }
 
-// torch adds and subtracts each channel's distance from the highest, over the chroma. Those are 0, 1 and `gap`.
+// torch adds and subtracts each channel's distance from the highest, over the chroma. Those are 0, 1 and
+// `gap`.
 inline void turn_floats(Ranked& pixels, float turn, size_t count) {
   constexpr float kToUnit = 1.0 / 255, kToByte = 255.999, kSixth = 1.0 / 6, kTiny = 1e-20f;
   for (size_t i = 0; i < count; ++i) {
     const float high = pixels.high[i] * kToUnit, chroma = high - pixels.low[i] * kToUnit;
-    const float saturation = chroma / (high + kTiny), gap = (high - pixels.middle[i] * kToUnit) / (chroma + kTiny);
+    const float saturation = chroma / (high + kTiny),
+                gap = (high - pixels.middle[i] * kToUnit) / (chroma + kTiny);
     const int was = pixels.side[i];
     const float odd = was & 1, even = 1 - odd, start = was + (was & 1) - 6 * (was & was >> 2);
     float hue = (start + (odd * gap + even) - (even * gap + odd)) * kSixth + 1;

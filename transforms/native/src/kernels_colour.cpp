@@ -25,12 +25,12 @@ enum class Adjustment {
 };
 
 struct Pillow {
+  using Threshold = double;
   static int luma(int r, int g, int b) { return (r * 19595 + g * 38470 + b * 7471 + 32768) >> 16; }
   static float mean(uint64_t sum, size_t count) { return int(double(sum) / count + 0.5); }
   static auto blend(double factor) {
-    return [weight = float(factor)](float value, float base) {
-      return clipped(base + weight * (value - base));
-    };
+    return
+        [weight = float(factor)](float value, float base) { return clipped(base + weight * (value - base)); };
   }
   static auto sharpen(double factor) { return blend(factor); }
   static int stretch(int value, int low, int high) {
@@ -41,6 +41,7 @@ struct Pillow {
 };
 
 struct Torch {
+  using Threshold = float;
   static int luma(int r, int g, int b) {
     return int(std::fma(float(b), 0.114f, std::fma(float(g), 0.587f, r * 0.2989f)));
   }
@@ -108,7 +109,8 @@ void saturate(const Image& image, double factor, const Level& level) {
       alignas(32) uint8_t luma[Planes::kPixels];
       count = Planes::padded(count);
       find_luma<Library>(planes, luma, count);
-      for (uint8_t* plane : {planes.red, planes.green, planes.blue}) map_bytes(plane, count, blend, plane, luma);
+      for (uint8_t* plane : {planes.red, planes.green, planes.blue})
+        map_bytes(plane, count, blend, plane, luma);
     });
   });
 }
@@ -126,10 +128,10 @@ void sharpen(Canvas& canvas, double factor) {
     const size_t count = in.bytes() - 2 * edge, right = 2 * across;
 #pragma GCC ivdep
     for (size_t i = 0; i < count; ++i)
-      smooth[i] = uint16_t(above[i] + above[i + across] + above[i + right] + beside[i] +
-                           5 * beside[i + across] + beside[i + right] + below[i] + below[i + across] +
-                           below[i + right] + 6) /
-                  13;
+      smooth[i] =
+          uint16_t(above[i] + above[i + across] + above[i + right] + beside[i] + 5 * beside[i + across] +
+                   beside[i + right] + below[i] + below[i + across] + below[i + right] + 6) /
+          13;
     map_bytes(smooth, count, Library::sharpen(factor), in.data + edge, smooth);
   });
   std::memcpy(out.data, in.data, down);
@@ -247,7 +249,7 @@ void adjust(Canvas& canvas, const double* p) {
       return edit_bytes(canvas.pixels(), level, [kept](uint8_t value) { return value & kept; });
     }
     case Adjustment::kSolarize:
-      return solarize(canvas.pixels(), amount, level);
+      return solarize(canvas.pixels(), typename Library::Threshold(amount), level);
     case Adjustment::kAutocontrast:
       return autocontrast<Library>(canvas.pixels(), level);
     case Adjustment::kEqualize:
@@ -276,7 +278,8 @@ void make_grey(Canvas& canvas, const double* p) {
   Planes planes;
   for (size_t first = 0; first < image.bytes(); first += Planes::kPixels) {
     const size_t count = std::min(Planes::kPixels, image.bytes() - first);
-    for (uint8_t* plane : {planes.red, planes.green, planes.blue}) std::memcpy(plane, image.data + first, count);
+    for (uint8_t* plane : {planes.red, planes.green, planes.blue})
+      std::memcpy(plane, image.data + first, count);
     level.join_rgb(planes, out.data + 3 * first, count);
   }
   canvas.adopt(out);

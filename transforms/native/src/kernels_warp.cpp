@@ -29,7 +29,8 @@ struct Warp {
     const double largest = std::max(p[0] * p[1], double(canvas.height()) * canvas.width());
     if (!(p[0] >= 1 && p[1] >= 1 && largest <= 1 << 29))
       throw std::invalid_argument("an image to be warped must have from 1 to 2**29 pixels");
-    // Only a shear of a right angle, or a vanishing scale, takes coordinates beyond an int. It leaves the fill.
+    // Only a shear of a right angle, or a vanishing scale, takes coordinates beyond an int. It leaves the
+    // fill.
     const auto reach = [p](const Axis<double>& axis) {
       return std::abs(axis.per_x) * (p[1] + 8) + std::abs(axis.per_y) * p[0] + std::abs(axis.start);
     };
@@ -158,7 +159,8 @@ void nearest_as_pillow(const Warp warp) {
   if (warp.across.per_y == 0 && warp.down.per_x == 0) {
     const std::vector<int> columns = stepped(warp.across.start, warp.across.per_x, warp.out.width),
                            rows = stepped(warp.down.start, warp.down.per_y, warp.out.height);
-    pick(warp, [warp, xs = columns.data(), ys = rows.data()](int x, int y) { return warp.offset(xs[x], ys[y]); });
+    pick(warp,
+         [warp, xs = columns.data(), ys = rows.data()](int x, int y) { return warp.offset(xs[x], ys[y]); });
   } else if (fits_fixed_point(warp)) {
     pick(warp, [warp, across = fixed_point(warp.across), down = fixed_point(warp.down)](int x, int y) {
       return warp.offset(int32_t(across.at(x, y)) >> 16, int32_t(down.at(x, y)) >> 16);
@@ -206,7 +208,8 @@ void smooth_as_pillow(const Warp warp) {
 #pragma GCC unroll 16
     for (int tap = 0; tap < kSide * kSide; ++tap) {
       const int offset =
-          (nearest_index(row + tap / kSide, height) * width + nearest_index(column + tap % kSide, width)) * channels;
+          (nearest_index(row + tap / kSide, height) * width + nearest_index(column + tap % kSide, width)) *
+          channels;
       patches.offsets[tap][i] = (offset & -inside) | (height * width * channels & (inside - 1));
     }
   };
@@ -244,7 +247,8 @@ void sample_as_torch(const Warp warp) {
 
   using Patch = Patches<float, 2>;
   const auto locate = [=](Patch& patches, int i, int out_x, int out_y) {
-    const float x = across.at(out_x, out_y), y = down.at(out_x, out_y), left = std::floor(x), top = std::floor(y);
+    const float x = across.at(out_x, out_y), y = down.at(out_x, out_y), left = std::floor(x),
+                top = std::floor(y);
     const int column = int(left), row = int(top);
     patches.right[i] = x - left;
     patches.lower[i] = y - top;

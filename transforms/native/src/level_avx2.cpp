@@ -180,7 +180,8 @@ void write_planes32(const Image& in, const uint32_t* table, uint32_t* out) {
 }
 
 // Sixteen pixels fill three half-vectors, in which a channel never takes the same place twice. So two blends
-// collect a channel, and one shuffle sorts it. Takes each byte from the argument that its place modulo 3 names.
+// collect a channel, and one shuffle sorts it. Takes each byte from the argument that its place modulo 3
+// names.
 AVX2 inline __m256i by_thirds(__m256i first, __m256i second, __m256i third) {
   const __m256i seconds =
       _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
@@ -191,9 +192,10 @@ AVX2 inline __m256i by_thirds(__m256i first, __m256i second, __m256i third) {
 AVX2 inline __m256i strided(__m256i bytes, int factor, int offset) {
   const auto at = [=](int i) { return char((factor * i + offset) % 16); };
   return _mm256_shuffle_epi8(
-      bytes, _mm256_setr_epi8(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10),
-                              at(11), at(12), at(13), at(14), at(15), at(0), at(1), at(2), at(3), at(4), at(5),
-                              at(6), at(7), at(8), at(9), at(10), at(11), at(12), at(13), at(14), at(15)));
+      bytes,
+      _mm256_setr_epi8(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10), at(11),
+                       at(12), at(13), at(14), at(15), at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7),
+                       at(8), at(9), at(10), at(11), at(12), at(13), at(14), at(15)));
 }
 
 AVX2 inline void store(void* to, __m256i bytes) { _mm256_storeu_si256(static_cast<__m256i*>(to), bytes); }

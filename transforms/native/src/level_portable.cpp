@@ -49,7 +49,8 @@ void join_rgb(const Planes& in, uint8_t* out, size_t count) { join_pixels(in, ou
 
 }  // namespace
 
-const Level kPortable = {"portable", [](const Taps&, int, Buffer&) {}, resample_row, blend_rows,
-                         write_planes<uint32_t>, split_rgb, join_rgb};
+const Level kPortable = {"portable", [](const Taps&, int, Buffer&) {}, resample_row,
+                         blend_rows, write_planes<uint32_t>,           split_rgb,
+                         join_rgb};
 
 }  // namespace feedline
