@@ -95,4 +95,6 @@ def _host(text: str | None) -> str | None:
         address = Address.parse(text, default_port=0)
         if address.port == 0:
             return address.host
-    raise ValueError(f"--advertise takes a host name or IP address with no port, not {text!r}")
+    raise ValueError(
+        f"--advertise takes a host name or IP address ([::1] for IPv6) with no port, not {text!r}"
+    )

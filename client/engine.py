@@ -68,7 +68,7 @@ class Engine:
             digest=shipment.snapshot.digest,
             family="/".join([_trainer_token(os.getpid()), *shipment.frameworks]),
             base_seed=epoch.base_seed,
-            max_workers=pacing.workers if address is None or job.has_lanes else None,
+            max_workers=int(pacing.workers) if address is None or job.has_lanes else None,
         )
         run = Run(spec, shipment, framework=job.framework, has_lanes=job.has_lanes, finish=finish)
         return ServiceIterator(job, epoch, pacing, session, run, owner=self)

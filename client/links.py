@@ -15,7 +15,8 @@ from ..protocol import segments
 from ..protocol.addresses import Address
 from ..protocol.channel import Channel
 from ..protocol.connection import ANSWER_TIMEOUT_S, Connection, Context, Frames, Socket
-from ..protocol.errors import UnreachableError
+from ..protocol.errors import UnreachableError, VersionError
+from ..protocol.launch import python_version
 from ..protocol.memory import Bytes, aligned_empty
 from .loans import Loan, Loans
 from .targets import Target
@@ -122,7 +123,10 @@ class RemoteLink(Link):
         try:
             self._connection.check()
         except UnreachableError:
-            raise UnreachableError(f"nothing answers at {self._connection.endpoint}") from None
+            raise UnreachableError(
+                f"nothing answers at {self._connection.endpoint}. Trainers connect to each pool directly: "
+                "open its port, and start it with --advertise HOST if that address is wrong"
+            ) from None
 
     def close(self) -> None:
         self._connection.close()
@@ -139,6 +143,11 @@ def _join(frames: Frames) -> Bytes:
 
 
 def open_link(pool: m.PoolInfo, target: Target, context: Context, *, tcp: bool) -> Link:
+    if pool.python != python_version():
+        raise VersionError(
+            f"it runs Python {pool.python} and the trainer {python_version()}, "
+            "and pickled code does not work across versions"
+        )
     if not tcp and (connected := _connect_locally(pool.local_path)):
         return LocalLink(connected)
     if not pool.port:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +12,14 @@ from dataclasses import dataclass
 import zmq
 
 from ..protocol import messages as m
-from ..protocol.errors import MalformedMessageError, UnreachableError
+from ..protocol.errors import MalformedMessageError, UnreachableError, VersionError
 from .links import Link, Payload
 
 log = logging.getLogger("feedline")
 
 _RETRY_S = 1.0
+# Lanes stay where they first land, so the quickest pool waits this long for the others.
+_GATHER_S = 0.5
 # Longer than the dispatcher takes to strike a dead pool off its list.
 _GIVE_UP_S = 9.0
 
@@ -23,6 +27,7 @@ _GIVE_UP_S = 9.0
 @dataclass
 class _Entry:
     info: m.PoolInfo
+    listed_at: float
     link: Link | None = None
     retry_at: float = 0.0
     failing_since: float | None = None
@@ -48,12 +53,13 @@ class PoolSet:
         self._on_message = on_message
         self._on_reach = on_reach
         self._entries: dict[str, _Entry] = {}
+        self._unannounced = False
 
     def update(self, pools: tuple[m.PoolInfo, ...]) -> None:
         for gone in self._entries.keys() - {pool.id for pool in pools}:
             self._unlink(self._entries.pop(gone))
         for pool in pools:
-            self._entries.setdefault(pool.id, _Entry(pool))
+            self._entries.setdefault(pool.id, _Entry(pool, time.monotonic()))
         self.check()
 
     def serve(self, readable: dict[object, int]) -> None:
@@ -81,15 +87,13 @@ class PoolSet:
             if self._is_hopeless(entry) and not entry.reported and self.attached:
                 entry.reported = True
                 log.warning("going on without %s", entry.failure)
+        self._announce_newcomers()
 
     def hopeless(self) -> UnreachableError | None:
-        """The error to give when pools exist and none can be reached."""
+        """The error to give when pools exist and none can be used."""
         if not self._entries or not all(map(self._is_hopeless, self._entries.values())):
             return None
-        return UnreachableError(
-            f"cannot reach {'; '.join(entry.failure for entry in self._entries.values())}. Trainers connect "
-            "to each pool directly: open its port, and start it with --advertise HOST if its address is wrong"
-        )
+        return UnreachableError(f"cannot use {'; nor '.join(e.failure for e in self._entries.values())}")
 
     @staticmethod
     def _is_hopeless(entry: _Entry) -> bool:
@@ -102,14 +106,17 @@ class PoolSet:
             elif message.pool == entry.info.id:
                 link.attached = True
                 entry.failing_since, entry.reported = None, False
-                self._announce(lost=False)
+                self._unannounced = True
+                self._announce_newcomers()
             else:
                 raise UnreachableError("another pool answers at its address")
 
     def _fail(self, entry: _Entry, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise error  # This process's own trouble, which no other pool would cure.
         now = time.monotonic()
-        entry.failure = f"the pool {entry.info.name} ({error})"
-        entry.failing_since = entry.failing_since or now
+        entry.failure = f"the pool {entry.info.name}: {error}"
+        entry.failing_since = -math.inf if isinstance(error, VersionError) else entry.failing_since or now
         entry.retry_at = now + _RETRY_S
         self._unlink(entry)
 
@@ -121,7 +128,13 @@ class PoolSet:
             if link.attached:
                 self._announce(lost=True)
 
+    def _announce_newcomers(self) -> None:
+        attaching = (e for e in self._entries.values() if e.link and not e.link.attached)
+        if self._unannounced and all(time.monotonic() - e.listed_at > _GATHER_S for e in attaching):
+            self._announce(lost=False)
+
     def _announce(self, *, lost: bool) -> None:
+        self._unannounced = False
         entries = self._entries.values()
         self.attached = tuple((e.info, e.link.transport) for e in entries if e.link and e.link.attached)
         self._on_reach(tuple(info.id for info, _ in self.attached), lost)

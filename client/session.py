@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 import zmq
 
+from ..job.failures import fresh
 from ..protocol import messages as m
 from ..protocol.connection import Connection, Context
 from ..protocol.errors import MalformedMessageError, ServiceError
@@ -87,7 +88,7 @@ class Session:
     def wait_until_connected(self) -> None:
         self._settled.wait()
         if self.failure is not None:
-            raise self.failure
+            raise fresh(self.failure)
 
     def post(self, *commands: _Command) -> None:
         """Safe in a finalizer. It does nothing in a forked child."""
@@ -101,9 +102,7 @@ class Session:
         self.post(m.Goodbye())
         if self.owned_here and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_TIMEOUT_S)
-
-    def __del__(self) -> None:
-        # Not on the session's thread: another may be about to write, and the number could be reused.
+        # Not on the session's thread, which may end while the trainer's is about to write.
         self._wake_writer.close()
 
     # The session's own thread

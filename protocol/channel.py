@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import errno
 import os
 import socket
 import struct
@@ -69,7 +70,7 @@ class Channel:
             os.set_inheritable(descriptor, False)
         self._descriptors.extend(descriptors)
         if flags and flags & socket.MSG_CTRUNC:
-            raise OSError("too many open files to receive shared memory: raise `ulimit -n`")
+            raise OSError(errno.EMFILE, "too many open files to receive shared memory: raise `ulimit -n`")
         if not data:
             raise ConnectionResetError("the peer closed the connection")
         self._unread += data

@@ -15,7 +15,8 @@ from .messages import Message, Refused
 
 ANSWER_TIMEOUT_S = 6.0
 DISPATCHER_SILENCE_S = 15.0  # It pings every second.
-_KERNEL_TIMEOUT_S = 20
+_KEEPALIVE_S, _KEEPALIVE_PROBES = 5, 3
+OWN_PAUSE_S = 3.0  # After so long a gap between checks, a silence may be this process's own.
 _GOODBYE_MS = 200
 _HANDSHAKE_FAILURES = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -36,8 +37,8 @@ def new_socket(context: Context, kind: int, endpoint: str) -> Socket:
     socket.sndhwm = socket.rcvhwm = 0
     # The kernel notices a vanished machine. ZeroMQ's heartbeats would drop a paused trainer too.
     socket.tcp_keepalive = 1
-    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _KERNEL_TIMEOUT_S // 4
-    socket.tcp_maxrt = _KERNEL_TIMEOUT_S * 1000
+    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = _KEEPALIVE_S
+    socket.tcp_keepalive_cnt = _KEEPALIVE_PROBES
     return socket
 
 
@@ -71,7 +72,7 @@ class Connection:
         self.heard_at: float | None = None
         self._key = key
         self._timeout_s = timeout_s
-        self._began = time.monotonic()
+        self._listening_since = self._checked_at = time.monotonic()
         self._accepted = False
         self._secured = False
         self.socket = new_socket(context, zmq.DEALER, endpoint)
@@ -125,8 +126,12 @@ class Connection:
                     "Use a copy of the key file that `feedline serve` names when it starts, "
                     "and check that the port is Feedline's"
                 )
+        now = time.monotonic()
+        if now - self._checked_at > OWN_PAUSE_S:
+            self._listening_since = now
+        self._checked_at = now
         limit_s = self._timeout_s if self.heard_at is None else silence_s
-        waited_s = time.monotonic() - (self.heard_at or self._began)
+        waited_s = now - max(self.heard_at or 0, self._listening_since)
         if limit_s is None or waited_s < limit_s or self.socket.poll(0):
             return
         if self._accepted:

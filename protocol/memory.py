@@ -37,12 +37,12 @@ def aligned_empty(size: int) -> Bytes:
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-    libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    return libc
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    library.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    return library
 
 
 class Mapping:
@@ -55,7 +55,7 @@ class Mapping:
         self.size = segments.size_of(descriptor)
         # One call that maps every page is far cheaper than a fault for each.
         flags = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        address = _libc().mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+        address = libc().mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         if address == ctypes.c_void_p(-1).value:
             raise MemoryError(f"cannot map {self.size:,} bytes: {os.strerror(ctypes.get_errno())}")
         self.address: int = address
@@ -65,7 +65,7 @@ class Mapping:
             "shape": (self.size,),
             "data": (address, False),
         }
-        weakref.finalize(self, _libc().munmap, address, self.size).atexit = False
+        weakref.finalize(self, libc().munmap, address, self.size).atexit = False
 
 
 class Arena:

@@ -50,6 +50,7 @@ class PoolInfo(Message):
     id: str
     name: str
     workers: int
+    python: str
     local_path: bytes
     host: str  # Empty when it is the dispatcher's, by whatever name the trainer knows that.
     port: int  # 0 when the pool has no TCP socket.
@@ -72,7 +73,6 @@ class Open(Message):
     session: str
     digest: str  # Of the job's bytes, which a pool fetches from the trainer when it lacks them.
     family: str  # Jobs of one family may share a process that has imported their libraries.
-    python: str
     base_seed: int
     max_workers: int | None  # None: as many as each pool has.
 
@@ -200,6 +200,7 @@ class Load(Message):
 
 class Loaded(Message):
     forkable: bool
+    repeatable: bool  # Loading again would give the same, as nothing outside the job was read.
 
 
 class Fork(Message):

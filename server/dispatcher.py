@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ..protocol import messages as m
-from ..protocol.connection import Frames
+from ..protocol.connection import OWN_PAUSE_S, Frames
 from ..protocol.keys import Key
 from .listener import Listener
 from .loop import Ticker
@@ -19,6 +19,7 @@ log = logging.getLogger("feedline.server")
 
 PING_INTERVAL_S = 1.0
 POOL_SILENCE_S = 7.0
+_TRAINER_VANISHED_S = 20
 
 _OWN_POOL: Peer = b"own pool"
 
@@ -29,7 +30,8 @@ class Dispatcher:
         self._pools_heard_at: dict[Peer, float] = {}
         self._own_pool: Callable[[m.Message], None] | None = None
         self._loop = asyncio.get_running_loop()
-        self.listener = Listener(endpoint, key, self._on_message)
+        self.listener = Listener(endpoint, key, self._on_message, unacknowledged_s=_TRAINER_VANISHED_S)
+        self._looked_at = time.monotonic()
         self._ticker = Ticker(PING_INTERVAL_S, self._look_for_the_gone)
 
     def connect_own_pool(self, deliver: Callable[[m.Message], None]) -> Callable[[m.Message], None]:
@@ -60,8 +62,12 @@ class Dispatcher:
         for peer in self._scheduler.peers:
             if peer != _OWN_POOL and not self.listener.send(peer, m.Ping()):
                 self._handle(peer, m.Goodbye())
+        now = time.monotonic()
+        if now - self._looked_at > OWN_PAUSE_S:
+            self._pools_heard_at = dict.fromkeys(self._pools_heard_at, now)
+        self._looked_at = now
         for peer, heard_at in list(self._pools_heard_at.items()):
-            if time.monotonic() - heard_at > POOL_SILENCE_S:
+            if now - heard_at > POOL_SILENCE_S:
                 self._handle(peer, m.Goodbye())
             if not self._scheduler.is_pool(peer):
                 log.info("a pool is gone; its tasks go to the others")

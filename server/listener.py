@@ -21,7 +21,15 @@ log = logging.getLogger("feedline.server")
 
 
 class Listener:
-    def __init__(self, endpoint: str, key: Key, on_message: Callable[[bytes, Message, Frames], None]) -> None:
+    def __init__(
+        self,
+        endpoint: str,
+        key: Key,
+        on_message: Callable[[bytes, Message, Frames], None],
+        *,
+        unacknowledged_s: int = 0,
+    ) -> None:
+        """`unacknowledged_s` drops a vanished peer sooner, but also a paused one that is sent much."""
         self._on_message = on_message
         self._allowed = bytes(z85.decode(key.curve_public))
         with ExitStack() as stack:
@@ -37,6 +45,7 @@ class Listener:
             self._socket.curve_server = True
             self._socket.curve_secretkey = key.curve_secret
             self._socket.zap_domain = b"feedline"
+            self._socket.tcp_maxrt = unacknowledged_s * 1000
             self._socket.router_mandatory = True
             self._socket.maxmsgsize = wire.MAX_MESSAGE_BYTES
             try:

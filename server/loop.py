@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import socket
 from collections.abc import Callable
@@ -70,19 +71,24 @@ class AsyncChannel:
         self._loop.add_reader(self._descriptor, self._read)
 
     def send(self, message: Message, descriptor: int | None = None) -> None:
-        try:
-            if not self.closed and not self._channel.send(message, descriptor):
-                self._loop.add_writer(self._descriptor, self._write)
-        except ConnectionError:
-            pass  # The reader reports it, after whatever the peer still said.
+        if not self.closed and not self._attempt(lambda: self._channel.send(message, descriptor)):
+            self._loop.add_writer(self._descriptor, self._write)
 
     def _write(self) -> None:
-        try:
-            finished = self._channel.flush()
-        except ConnectionError:
-            finished = True
-        if finished:
+        if self._attempt(self._channel.flush):
             self._loop.remove_writer(self._descriptor)
+
+    def _attempt(self, write: Callable[[], bool]) -> bool:
+        """Return whether nothing is left to write. The reader reports a failure, after what the peer said."""
+        try:
+            return write()
+        except ConnectionError:
+            return True
+        except OSError as error:
+            log.warning("dropped a local connection: %s", error)
+            with contextlib.suppress(OSError):
+                self._channel.socket.shutdown(socket.SHUT_RDWR)
+            return True
 
     def _read(self) -> None:
         try:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import logging
 import os
 import socket
 from abc import ABC, abstractmethod
@@ -18,13 +20,15 @@ from .listener import Listener
 from .loop import AsyncChannel, Ticker
 from .slots import Slot, Slots
 
+log = logging.getLogger("feedline.server")
+
 _PING_INTERVAL_S = 1.0
 
 
 class Events(Protocol):
     def on_attach(self, outlet: Outlet, session: str) -> None: ...
     def on_detach(self, outlet: Outlet) -> None: ...
-    def on_job(self, digest: str, descriptor: int) -> None: ...
+    def on_job(self, digest: str, job: int | OSError) -> None: ...
     def on_slot_dropped(self, outlet: Outlet, slot_id: int) -> None: ...
 
 
@@ -61,8 +65,8 @@ class _LocalOutlet(Outlet):
 
     def deliver(self, task: m.Task, result: m.Result, slot: Slot) -> None:
         if result.value.sizes and not self.channel.closed:
-            self.slots.lend(slot)
             self.channel.send(m.Batch(task.run, task.number, result, slot.id), slot.descriptor)
+            self.slots.lend(slot)
         else:
             self.slots.put_back(slot)
             self.channel.send(m.Batch(task.run, task.number, result, None))
@@ -92,14 +96,14 @@ class Outlets:
         self._remote: dict[bytes, Outlet] = {}
         self.local_path = os.path.join(folder, "pool")
         self.port = 0
-        loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
         with ExitStack() as stack:
             self._unix = stack.enter_context(socket.socket(socket.AF_UNIX))
             self._unix.bind(self.local_path)
             self._unix.listen(socket.SOMAXCONN)
             self._unix.setblocking(False)
-            loop.add_reader(self._unix.fileno(), self._accept)
-            stack.callback(loop.remove_reader, self._unix.fileno())
+            self._loop.add_reader(self._unix.fileno(), self._accept)
+            stack.callback(self._loop.remove_reader, self._unix.fileno())
             if endpoint is not None:
                 self._listener = Listener(endpoint, key, self._on_remote_message)
                 stack.callback(self._listener.close)
@@ -115,6 +119,10 @@ class Outlets:
             connected, _ = self._unix.accept()
         except (BlockingIOError, ConnectionError):
             return
+        except OSError as error:
+            log.warning("cannot take another trainer: %s", error)
+            self._loop.remove_reader(self._unix.fileno())  # Until the next tick.
+            return
         self._local.add(_LocalOutlet(connected, self._events, self._detach))
 
     def _on_remote_message(self, peer: bytes, message: m.Message, frames: Frames) -> None:
@@ -122,13 +130,22 @@ class Outlets:
             self._remote[peer] = _RemoteOutlet(self._listener, peer, self._events)
             self._events.on_attach(self._remote[peer], message.session)
         elif isinstance(message, m.JobBytes) and peer in self._remote:
-            self._events.on_job(message.digest, segments.create_holding("job", frames))
+            # Gigabytes take long enough to copy that the dispatcher would give this pool up.
+            copy = self._loop.run_in_executor(None, segments.create_holding, "job", frames)
+            copy.add_done_callback(functools.partial(self._on_job_copied, message.digest))
         elif isinstance(message, m.Goodbye) and peer in self._remote:
             self._detach(self._remote.pop(peer))
         else:
             self._listener.send(peer, m.Refused("this is a pool's port: use the dispatcher's address"))
 
+    def _on_job_copied(self, digest: str, copy: asyncio.Future[int]) -> None:
+        try:
+            self._events.on_job(digest, copy.result())
+        except OSError as error:
+            self._events.on_job(digest, error)
+
     def _tick(self) -> None:
+        self._loop.add_reader(self._unix.fileno(), self._accept)
         for peer in [peer for peer in self._remote if not self._listener.send(peer, m.Ping())]:
             self._detach(self._remote.pop(peer))
         for outlet in [*self._local, *self._remote.values()]:

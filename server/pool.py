@@ -49,6 +49,7 @@ class Pool:
             id=secrets.token_hex(8),
             name=f"{socket.gethostname()}/{os.getpid()}",
             workers=workers,
+            python=python_version(),
             local_path=os.fsencode(self._outlets.local_path),
             host=advertise,
             port=self._outlets.port,
@@ -83,8 +84,8 @@ class Pool:
         if template := self._last_used.pop(outlet, None):
             self._templates.release(template, outlet, linger=True)
 
-    def on_job(self, digest: str, descriptor: int) -> None:
-        self._templates.supply(digest, descriptor)
+    def on_job(self, digest: str, job: int | OSError) -> None:
+        self._templates.supply(digest, job)
 
     def on_slot_dropped(self, outlet: Outlet, slot_id: int) -> None:
         if self._outlets.is_local(outlet):
@@ -103,13 +104,6 @@ class Pool:
         outlet = self._sessions.get(spec.session) if spec else None
         if spec is None or outlet is None:
             return  # The trainer lost its link. It tells the dispatcher, which takes the lease back.
-        if spec.python != python_version():
-            reason = (
-                f"the pool {self.info.name} runs Python {python_version()} and the trainer {spec.python}, "
-                "and pickled code does not work across versions"
-            )
-            self._report(m.Lost(lease.id, reason))
-            return
         crew = self._crews.get(spec.run)
         if crew is None:
             crew = self._crews[spec.run] = Crew(
@@ -125,7 +119,7 @@ class Pool:
 
     def _template_for(self, spec: m.Open, outlet: Outlet) -> Template:
         template = self._templates.acquire(spec, spec.run)
-        if template.job is None:
+        if template.job is None and not template.death:
             outlet.send(m.NeedJob(spec.digest))
         template.users.add(outlet)
         earlier = self._last_used.get(outlet)

@@ -16,6 +16,7 @@ from .loop import AsyncChannel
 
 _EXIT_GRACE_S = 1.0
 _EXIT_POLL_S = 0.01
+_REAP_TIMEOUT_S = 5.0
 
 
 class Process:
@@ -36,7 +37,8 @@ class Process:
         self._stop_when_childless = False
         self._loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             if parent is None:
                 self._popen = subprocess.Popen(
                     [*module_command("feedline.server.worker"), str(theirs.fileno())],
@@ -48,6 +50,7 @@ class Process:
             else:
                 parent.children.add(self)
                 parent.send(m.Fork(), theirs.fileno())
+            on_failure.pop_all()
         self._channel = AsyncChannel(ours, self._on_message, self._on_lost)
 
     @property
@@ -94,6 +97,7 @@ class Process:
             self._await_exit(self._popen)
         elif self._parent is not None and self._parent.alive and self.pid is not None:
             self._parent.send(m.Reap(self.pid))
+            self._loop.call_later(_REAP_TIMEOUT_S, self._end, None)  # The parent may be stuck in an import.
         else:
             self._end(None)
 

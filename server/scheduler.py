@@ -16,7 +16,8 @@ from ..protocol import messages as m
 Peer = bytes
 
 MAX_ATTEMPTS = 3
-# One task running and one waiting at the pool, so that no worker waits for the dispatcher.
+# For each run: one task running and one waiting at the pool, so that no worker waits for the dispatcher.
+# The pool shares its workers between runs, as only it knows which are still loading their dataset.
 LEASES_PER_WORKER = 2
 
 
@@ -52,8 +53,11 @@ class _Run:
     spec: m.Open
     unfinished: dict[int, _Item] = field(default_factory=dict)
     ready: deque[_Item] = field(default_factory=deque)
-    pools: list[_Pool] = field(default_factory=list)  # Those that were sent `spec`.
+    leases: dict[_Pool, int] = field(default_factory=dict)  # How many at each pool that was sent `spec`.
     lanes: dict[int, _Pool] = field(default_factory=dict)
+
+    def load_on(self, pool: _Pool) -> float:
+        return self.leases.get(pool, 0) / pool.info.workers
 
 
 @dataclass(eq=False)
@@ -67,7 +71,7 @@ class Scheduler:
     def __init__(self) -> None:
         self._pools: dict[str, _Pool] = {}
         self._peers: dict[Peer, _Pool | _Trainer] = {}
-        self._waiting: dict[_Run, None] = {}  # Runs with ready tasks, longest unserved first.
+        self._changed: dict[_Run, None] = {}  # Runs that this event may have given tasks or room.
         self._lease_ids = itertools.count()
         self._outbox: list[Send] = []
 
@@ -106,7 +110,9 @@ class Scheduler:
                 self._send(peer, self._status())
             case _:
                 self._send(peer, m.Refused(f"unexpected {type(message).__name__} message"))
-        self._assign()
+        for run in self._changed:
+            self._assign(run)
+        self._changed.clear()
         outbox, self._outbox = self._outbox, []
         return outbox
 
@@ -116,8 +122,10 @@ class Scheduler:
         leased = (item for pool in self._pools.values() for item in pool.leases.values())
         held = Counter(itertools.chain(leased, *(run.ready for run in runs)))
         assert held == Counter(item for run in runs for item in run.unfinished.values())
-        assert set(self._waiting) == {run for run in runs if run.ready}
-        assert all(pool.load <= LEASES_PER_WORKER for pool in self._pools.values())
+        for run in runs:
+            for pool, count in run.leases.items():
+                assert count == sum(item.run is run for item in pool.leases.values())
+                assert run.load_on(pool) <= LEASES_PER_WORKER
 
     def _trainers(self) -> list[_Trainer]:
         return [peer for peer in self._peers.values() if isinstance(peer, _Trainer)]
@@ -159,26 +167,27 @@ class Scheduler:
         for lost in (set(trainer.reach) - set(reach)) & self._pools.keys():
             self._part(trainer, self._pools[lost])
         trainer.reach = reach
+        self._changed.update(dict.fromkeys(trainer.runs.values()))
 
     def _part(self, trainer: _Trainer, pool: _Pool) -> None:
         """The pool can no longer serve this trainer."""
         for run in list(trainer.runs.values()):
             if pool in run.lanes.values():
                 self._abandon(run, f"the pool {pool.info.name} was lost")
-            elif pool in run.pools:
+            elif pool in run.leases:
                 for item in reversed(self._withdraw(run, pool)):
                     self._enqueue(item, first=True)
 
     def _withdraw(self, run: _Run, pool: _Pool) -> list[_Item]:
-        run.pools.remove(pool)
+        del run.leases[pool]
         if pool.peer in self._peers:
             self._send(pool.peer, m.Close(run.spec.run))
         return [pool.leases.pop(lease) for lease, item in list(pool.leases.items()) if item.run is run]
 
     def _close(self, run: _Run) -> None:
-        for pool in list(run.pools):
+        for pool in list(run.leases):
             self._withdraw(run, pool)
-        self._waiting.pop(run, None)
+        self._changed.pop(run, None)
         del run.trainer.runs[run.spec.run]
 
     def _abandon(self, run: _Run, reason: str) -> None:
@@ -194,16 +203,23 @@ class Scheduler:
 
     def _enqueue(self, item: _Item, *, first: bool) -> None:
         item.run.ready.insert(0 if first else len(item.run.ready), item)
-        self._waiting.setdefault(item.run)
+        self._changed[item.run] = None
+
+    def _end_lease(self, pool: _Pool, lease: int) -> _Item | None:
+        item = pool.leases.pop(lease, None)
+        if item is not None:
+            item.run.leases[pool] -= 1
+            self._changed[item.run] = None
+        return item
 
     def _finish(self, pool: _Pool, lease: int) -> None:
-        if item := pool.leases.pop(lease, None):
+        if item := self._end_lease(pool, lease):
             del item.run.unfinished[item.task.number]
             pool.batches += 1
             item.run.trainer.batches += 1
 
     def _retry(self, pool: _Pool, lost: m.Lost) -> None:
-        item = pool.leases.pop(lost.lease, None)
+        item = self._end_lease(pool, lost.lease)
         if item is None:
             return
         item.crashes += 1
@@ -216,45 +232,35 @@ class Scheduler:
             reason = f"{lost.reason}, as on each of {MAX_ATTEMPTS} tries"
             self._send(item.run.trainer.peer, m.Abandoned(item.task.run, item.task.number, reason))
 
-    def _assign(self) -> None:
-        """Runs take turns, a task each."""
-        turns = deque(self._waiting)
-        while turns:
-            run = turns.popleft()
-            if self._lease_one(run):
-                del self._waiting[run]
-                if run.ready:
-                    self._waiting[run] = None
-                    turns.append(run)
-
-    def _lease_one(self, run: _Run) -> bool:
+    def _assign(self, run: _Run) -> None:
         reachable = [self._pools[pool] for pool in run.trainer.reach if pool in self._pools]
-        if all(pool.load >= LEASES_PER_WORKER for pool in reachable):
-            return False
-        for item in run.ready:
+        passed_over = []  # Their lanes' pools are full.
+        while run.ready and any(run.load_on(pool) < LEASES_PER_WORKER for pool in reachable):
+            item = run.ready.popleft()
             pool = self._pool_for(item, reachable)
-            if pool.load < LEASES_PER_WORKER:
-                break
-        else:
-            return False
-        run.ready.remove(item)
-        if pool not in run.pools:
-            run.pools.append(pool)
+            if run.load_on(pool) < LEASES_PER_WORKER:
+                self._lease(item, pool)
+            else:
+                passed_over.append(item)
+        run.ready.extendleft(reversed(passed_over))
+
+    def _lease(self, item: _Item, pool: _Pool) -> None:
+        run, lease = item.run, next(self._lease_ids)
+        if pool not in run.leases:
             self._send(pool.peer, run.spec)
-        lease = next(self._lease_ids)
+        run.leases[pool] = run.leases.get(pool, 0) + 1
         pool.leases[lease] = item
         self._send(pool.peer, m.Lease(lease, item.task))
-        return True
 
     @staticmethod
     def _pool_for(item: _Item, reachable: list[_Pool]) -> _Pool:
-        lane, lanes = item.task.lane, item.run.lanes
+        run, lane = item.run, item.task.lane
         if lane is None:
-            return min(reachable, key=lambda pool: pool.load)
-        if lane not in lanes:
-            taken = Counter(lanes.values())
-            lanes[lane] = min(reachable, key=lambda pool: (taken[pool] / pool.info.workers, pool.load))
-        return lanes[lane]
+            return min(reachable, key=lambda pool: (run.load_on(pool) >= LEASES_PER_WORKER, pool.load))
+        if lane not in run.lanes:
+            taken = Counter(run.lanes.values())
+            run.lanes[lane] = min(reachable, key=lambda pool: (taken[pool] / pool.info.workers, pool.load))
+        return run.lanes[lane]
 
     def _status(self) -> m.Status:
         pools = (

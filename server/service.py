@@ -85,8 +85,9 @@ def run(body: Body) -> None:
             task.cancel()
 
         loop.set_exception_handler(on_fault)
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(stop, task.cancel)
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
+                loop.add_signal_handler(stop, task.cancel)
         with ExitStack() as stack, contextlib.suppress(asyncio.CancelledError):
             await body(stack)
         if faults:

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from ..protocol import segments
 
 _IDLE_S = 20.0
+# Each costs the pool a descriptor. Past this many, a slot is given away and not reused.
+_MAX_LENT = 64
 _ids = itertools.count()
 
 
@@ -37,14 +39,17 @@ class Slots:
         return self._free.pop() if self._free else Slot(next(_ids), segments.create("batch"))
 
     def put_back(self, slot: Slot) -> None:
-        if self._closed:
+        if self._closed or len(self._free) >= _MAX_LENT:
             self.drop(slot)
         else:
             slot.freed_at = time.monotonic()
             self._free.append(slot)
 
     def lend(self, slot: Slot) -> None:
-        self._lent[slot.id] = slot
+        if len(self._lent) < _MAX_LENT:
+            self._lent[slot.id] = slot
+        else:
+            self.drop(slot)
 
     def release(self, slot_id: int, *, reusable: bool) -> None:
         if slot := self._lent.pop(slot_id, None):

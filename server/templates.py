@@ -9,12 +9,15 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from ..protocol import messages as m
 from .processes import Process
 
 _TEMPLATE_LINGER_S = 10.0
-_MAX_LINGERING_TEMPLATES = 2
+_MAX_LINGERING = 2  # Of templates, and of importers.
+
+_Thing = TypeVar("_Thing")
 
 
 class Template:
@@ -25,6 +28,7 @@ class Template:
         self.unused_since = time.monotonic()
         self.job: int | None = None  # The descriptor of the job's bytes, once they have come.
         self.ready = False
+        self.repeatable = False  # Whether it still shows what loading the job now would give.
         self.death: str | None = None
         self._on_change = on_change
         self._source: Process | None = None  # What workers are forked from, if anything.
@@ -42,14 +46,24 @@ class Template:
         if importer is None:
             self._become_ready(None)
             return
-        own = self._own = Process(importer)
-        own.on_death = self.fail
-        own.on_message = lambda loaded: self._become_ready(own if loaded == m.Loaded(True) else importer)
-        own.send(m.Load(), self.job)
+        try:
+            self._own = Process(importer)
+        except OSError as error:
+            self.fail(_could_not_start(error))
+            return
+        self._own.on_death = self.fail
+        self._own.on_message = lambda loaded: self._on_loaded(loaded, importer)
+        self._own.send(m.Load(), self.job)
+
+    def _on_loaded(self, loaded: m.Message, importer: Process) -> None:
+        assert isinstance(loaded, m.Loaded)
+        self.repeatable = loaded.repeatable
+        self._become_ready(self._own if loaded.forkable else importer)
 
     def _become_ready(self, source: Process | None) -> None:
-        if source is not self._own:
+        if source is None or source is not self._own:
             self._stop_own()
+            self.repeatable = True  # Each worker loads the job for itself.
         self._source = source
         self.ready = True
         self._on_change()
@@ -83,7 +97,7 @@ class _Importer:
     def _on_preloaded(self, message: m.Message) -> None:
         template = self.waiting.pop(0)
         if template.job is not None:
-            template.load(self.process if message == m.Loaded(True) else None)
+            template.load(self.process if isinstance(message, m.Loaded) and message.forkable else None)
 
     def _on_death(self, cause: str) -> None:
         for template in self.waiting:
@@ -99,12 +113,15 @@ class Templates:
         self._templates: list[Template] = []
 
     def acquire(self, spec: m.Open, user: object) -> Template:
-        for template in self._templates:
-            if (template.family, template.digest, template.death) == (spec.family, spec.digest, None):
-                break
-        else:
+        """Its `job` is None if the trainer must be asked for the bytes."""
+        twins = [t for t in self._templates if (t.family, t.digest) == (spec.family, spec.digest)]
+        template = next((twin for twin in twins if twin.repeatable and not twin.death), None)
+        if template is None:
             template = Template(spec.family, spec.digest, self._on_change)
             self._templates.append(template)
+            job = next((twin.job for twin in twins if twin.job is not None), None)
+            if job is not None:
+                self._load(template, job)
         template.users.add(user)
         return template
 
@@ -115,21 +132,30 @@ class Templates:
         if not template.users and not (linger and template.ready) and template in self._templates:
             self._drop(template)
 
-    def supply(self, digest: str, job: int) -> None:
-        """Take over the descriptor of a job's bytes."""
-        for template in list(self._templates):
-            if template.digest == digest and template.job is None:
-                template.job = os.dup(job)
-                self._load(template)
-        os.close(job)
+    def supply(self, digest: str, job: int | OSError) -> None:
+        """Take over the descriptor of a job's bytes, or learn why there is none."""
+        for template in [t for t in self._templates if t.digest == digest and t.job is None and not t.death]:
+            if isinstance(job, OSError):
+                template.fail(_could_not_start(job))
+            else:
+                self._load(template, job)
+        if isinstance(job, int):
+            os.close(job)
 
-    def _load(self, template: Template) -> None:
-        if not self._fork:
-            template.load(None)
+    def _load(self, template: Template, job: int | None) -> None:
+        """`job` is None if the template has it already."""
+        try:
+            if job is not None:
+                template.job = os.dup(job)
+            if not self._fork:
+                template.load(None)
+                return
+            importer = self._importers.get(template.family)
+            if importer is None or not importer.process.alive:
+                importer = self._importers[template.family] = _Importer()
+        except OSError as error:
+            template.fail(_could_not_start(error))
             return
-        importer = self._importers.get(template.family)
-        if importer is None or not importer.process.alive:
-            importer = self._importers[template.family] = _Importer()
         importer.waiting.append(template)
         importer.process.send(m.Preload(), template.job)
 
@@ -137,25 +163,40 @@ class Templates:
         self._templates.remove(template)
         template.close()
         importer = self._importers.get(template.family)
-        if importer is not None and importer.waiting == [template] and not importer.process.children:
-            # Its imports may be stuck, and nobody waits for them any longer.
+        if importer is not None and importer.waiting[:1] == [template]:
+            # That job's imports may be stuck, which must not hold up the jobs behind it.
             self._importers.pop(template.family).process.stop()
+            for waiting in importer.waiting:
+                if waiting.job is not None and not waiting.death:
+                    self._load(waiting, None)
 
     def expire(self) -> None:
         now = time.monotonic()
-        unused = sorted((t for t in self._templates if not t.users), key=lambda t: -t.unused_since)
-        for rank, template in enumerate(unused):
-            if rank >= _MAX_LINGERING_TEMPLATES or now - template.unused_since > _TEMPLATE_LINGER_S:
-                self._drop(template)
+        unused = {template: template.unused_since for template in self._templates if not template.users}
+        for template in _expired(unused, now - _TEMPLATE_LINGER_S):
+            self._drop(template)
         in_use = {template.family for template in self._templates}
-        for family, importer in list(self._importers.items()):
-            if family in in_use:
-                importer.used_at = now
-            elif now - importer.used_at > self._importer_linger_s:
-                self._importers.pop(family).process.stop()
+        for family in in_use & self._importers.keys():
+            self._importers[family].used_at = now
+        idle = {family: each.used_at for family, each in self._importers.items() if family not in in_use}
+        for family in _expired(idle, now - self._importer_linger_s):
+            self._importers.pop(family).process.stop()
 
     def close(self) -> None:
         for template in self._templates:
             template.close()
         for importer in self._importers.values():
             importer.process.kill()
+
+
+def _expired(unused_since: dict[_Thing, float], cutoff: float) -> list[_Thing]:
+    newest_first = sorted(unused_since, key=unused_since.__getitem__, reverse=True)
+    return [
+        thing
+        for rank, thing in enumerate(newest_first)
+        if rank >= _MAX_LINGERING or unused_since[thing] < cutoff
+    ]
+
+
+def _could_not_start(error: OSError) -> str:
+    return f"DataLoader worker could not be started ({error})"

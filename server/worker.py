@@ -11,7 +11,6 @@ import io
 import os
 import signal
 import socket
-import stat
 import sys
 import threading
 import traceback
@@ -20,6 +19,7 @@ from typing import NoReturn
 from ..job.threads import ONE_THREAD
 from ..protocol import messages as m
 from ..protocol.channel import Channel
+from .side_effects import ReadWatch, unforkable_things
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -73,12 +73,9 @@ class _Host:
                 self._channel.send(m.Begun())
             case m.Preload(), int(job):
                 self._runner.preload(job)
-                self._channel.send(m.Loaded(forkable=threading.active_count() == 1))
+                self._channel.send(m.Loaded(forkable=threading.active_count() == 1, repeatable=True))
             case m.Load(), int(job):
-                before = _unforkable_things()
-                loaded = self._runner.load(job)
-                _return_freed_memory()
-                self._channel.send(m.Loaded(forkable=loaded and _unforkable_things() <= before))
+                self._channel.send(self._load(job))
             case m.Fork(), int(connected):
                 self._fork(connected)
             case m.Reap(), None:
@@ -88,6 +85,13 @@ class _Host:
                 sys.exit(0)
         if descriptor is not None:
             os.close(descriptor)
+
+    def _load(self, job: int) -> m.Loaded:
+        before = unforkable_things()
+        with ReadWatch() as watch:
+            loaded = self._runner.load(job)
+        _return_freed_memory()
+        return m.Loaded(forkable=loaded and unforkable_things() <= before, repeatable=not watch.saw_reads)
 
     def _fork(self, connected: int) -> None:
         gc.freeze()  # A collection in the child would write to, and so copy, every page of objects.
@@ -99,18 +103,6 @@ class _Host:
             with contextlib.suppress(ConnectionError):
                 self._channel.send(m.Started(os.getpid()))
             self.serve()
-
-
-def _unforkable_things() -> set[tuple[str, int]]:
-    """Threads, which a child would lack, and files and sockets, whose position it would share."""
-    things = {("thread", thread.ident or 0) for thread in threading.enumerate()}
-    with contextlib.suppress(OSError):
-        things |= {("task", int(task)) for task in os.listdir("/proc/self/task")}
-    for name in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
-            if not stat.S_ISCHR(os.fstat(int(name)).st_mode):
-                things.add(("file", int(name)))
-    return things
 
 
 def _die_with_parent(parent: int) -> None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...protocol.codec import SMALL_BYTES
-from ...protocol.memory import Bytes, _libc, address_of, align
+from ...protocol.memory import Bytes, libc, address_of, align
 from .regions import Region, bytes_at, locate, open_descriptors
 
 Chunk = bytes | bytearray | memoryview
@@ -49,7 +49,7 @@ class Window:
             skipped = self.offset % mmap.ALLOCATIONGRANULARITY
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if self.writable else 0)
             flags = mmap.MAP_SHARED if self.shared else mmap.MAP_PRIVATE
-            address = _libc().mmap(
+            address = libc().mmap(
                 None, skipped + self.size, protection, flags, descriptor, self.offset - skipped
             )
         finally:

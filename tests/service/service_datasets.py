@@ -66,3 +66,23 @@ class Endless:
     def __iter__(self):
         while True:
             yield os.getpid()
+
+
+class ReadsWhenLoaded:
+    """Pickles as a path alone. Each sample is the text of that file, which loading waits for."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        Path(f"{self.path}.asked").touch()
+        while not os.path.exists(self.path):
+            time.sleep(0.01)
+        self.text = Path(self.path).read_text()
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return self.text

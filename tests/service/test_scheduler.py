@@ -28,7 +28,7 @@ class World:
 
     def add_pool(self, name, workers=1):
         self.leases[name] = []
-        self.tell(name, m.Register(m.PoolInfo(name, name, workers, b"", "", 0)))
+        self.tell(name, m.Register(m.PoolInfo(name, name, workers, "3.x", b"", "", 0)))
 
     def lose_pool(self, name):
         del self.leases[name]
@@ -36,7 +36,7 @@ class World:
 
     def add_trainer(self, name, tasks, lanes=None):
         self.tell(name, m.Hello(name, name))
-        self.tell(name, m.Open(name, name, "digest", "family", "3.x", 0, lanes))
+        self.tell(name, m.Open(name, name, "digest", "family", 0, lanes))
         for number in range(tasks):
             self.tell(name, m.Task(name, number, lanes and number % lanes, b""))
 
@@ -77,12 +77,12 @@ def test_only_a_pool_that_the_trainer_reaches_gets_its_tasks(world):
     assert world.held("far") == [2, 3]
 
 
-def test_trainers_take_turns(world):
+def test_one_trainers_leases_do_not_keep_anothers_from_a_pool(world):
     world.add_pool("pool")
     for trainer in "ab":
         world.add_trainer(trainer, tasks=20)
         world.reach(trainer, "pool")
-    assert "".join(world.finish("pool").run for _ in range(12))[4:] in ("abababab", "babababa")
+    assert [lease.task.run for lease in world.leases["pool"]] == ["a", "a", "b", "b"]
 
 
 def test_a_lost_pools_tasks_go_first(world):
