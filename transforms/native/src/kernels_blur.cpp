@@ -30,22 +30,25 @@ ptrdiff_t reflected(ptrdiff_t index, ptrdiff_t size) {
   return place < size ? place : period - place;
 }
 
-constexpr size_t kBlock = 64;  // Sums that stay in registers while the taps pass.
+// Eight floats at any address. Sums of these stay in registers while the taps pass; an array of floats does
+// not.
+using Eight = float __attribute__((vector_size(32), aligned(4), may_alias));
+constexpr size_t kBlock = 64, kVectors = kBlock / 8;
 
 // `line(offset)` gives the values at that distance from the centre. Works in whole blocks.
-template <typename Line, typename Store>
-void convolve(const std::vector<float>& weights, size_t count, Line line, Store store) {
+template <typename Line>
+void convolve(const std::vector<float>& weights, float* out, size_t count, Line line) {
   const ptrdiff_t taps = weights.size();
   for (size_t first = 0; first < count; first += kBlock) {
-    float sums[kBlock];
-    const float* centre = line(0) + first;
-    for (size_t i = 0; i < kBlock; ++i) sums[i] = weights[0] * centre[i];
+    const Eight* centre = reinterpret_cast<const Eight*>(line(0) + first);
+    Eight sums[kVectors];
+    for (size_t i = 0; i < kVectors; ++i) sums[i] = weights[0] * centre[i];
     for (ptrdiff_t tap = 1; tap < taps; ++tap) {
-      const float *before = line(-tap) + first, *after = line(tap) + first, weight = weights[tap];
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kBlock; ++i) sums[i] += weight * (before[i] + after[i]);
+      const Eight* before = reinterpret_cast<const Eight*>(line(-tap) + first);
+      const Eight* after = reinterpret_cast<const Eight*>(line(tap) + first);
+      for (size_t i = 0; i < kVectors; ++i) sums[i] += weights[tap] * (before[i] + after[i]);
     }
-    store(first, sums);
+    for (size_t i = 0; i < kVectors; ++i) reinterpret_cast<Eight*>(out + first)[i] = sums[i];
   }
 }
 
@@ -54,9 +57,8 @@ void blur(const Image& image, const std::vector<float>& across, const std::vecto
   const size_t count = image.row_bytes(), stride = (count + kBlock - 1) / kBlock * kBlock;
   // The rows within reach, as floats. They are copies, so the result can replace the image.
   const ptrdiff_t kept = std::min<ptrdiff_t>(2 * reach_y + 1, image.height);
-  std::vector<float> ring(kept * stride), padded(stride + 2 * reach_x * channels);
+  std::vector<float> ring(kept * stride), padded(stride + 2 * reach_x * channels), blurred(stride);
   std::vector<const float*> rows(2 * reach_y + 1);
-  std::vector<uint8_t> bytes(stride);
   float* middle = padded.data() + reach_x * channels;
 
   for (ptrdiff_t y = 0, loaded = 0; y < image.height; ++y) {
@@ -64,21 +66,14 @@ void blur(const Image& image, const std::vector<float>& across, const std::vecto
       std::copy_n(image.row(loaded), count, &ring[loaded % kept * stride]);
     for (ptrdiff_t offset = -reach_y; offset <= reach_y; ++offset)
       rows[offset + reach_y] = &ring[reflected(y + offset, image.height) % kept * stride];
-    convolve(
-        down, count, [centre = &rows[reach_y]](ptrdiff_t offset) { return centre[offset]; },
-        [=](size_t first, const float* sums) {
-          for (size_t i = 0; i < kBlock; ++i) middle[first + i] = sums[i];
-        });
+    convolve(down, middle, count, [centre = &rows[reach_y]](ptrdiff_t offset) { return centre[offset]; });
     for (ptrdiff_t beyond = 1; beyond <= reach_x; ++beyond)
       for (ptrdiff_t x : {-beyond, image.width - 1 + beyond})
         for (ptrdiff_t channel = 0; channel < channels; ++channel)
           middle[x * channels + channel] = middle[reflected(x, image.width) * channels + channel];
-    convolve(
-        across, count, [=](ptrdiff_t offset) { return middle + offset * channels; },
-        [out = bytes.data()](size_t first, const float* sums) {
-          for (size_t i = 0; i < kBlock; ++i) out[first + i] = int(sums[i] + 0.5f);
-        });
-    std::memcpy(image.row(y), bytes.data(), count);
+    convolve(across, blurred.data(), count, [=](ptrdiff_t offset) { return middle + offset * channels; });
+    std::transform(blurred.data(), blurred.data() + count, image.row(y),
+                   [](float sum) { return int(sum + 0.5f); });
   }
 }
 

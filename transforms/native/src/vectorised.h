@@ -39,8 +39,9 @@ int clipped(Real value) {
 // up to four: bytes are taken from words by shifts, which is much cheaper than widening vectors of them.
 template <typename Function, typename... Bytes>
 void map_bytes(uint8_t* out, size_t count, Function function, const Bytes*... in) {
+  const size_t words = (count + 3) / 4;
 #pragma GCC ivdep
-  for (size_t i = 0; i < (count + 3) / 4; ++i) {
+  for (size_t i = 0; i < words; ++i) {
     const auto byte = [&](int shift) {
       return uint32_t(function(int(word_at(in + 4 * i) >> shift & 255)...)) << shift;
     };
