@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 MXNET_VENV := .venv-mxnet
+SANITIZED := build/sanitized
 PACKAGES := cli client job protocol server sources transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
@@ -10,16 +11,24 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.c
 MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
 
-.PHONY: demo test test-main test-gluon lint
+.PHONY: demo test test-main test-sanitized test-gluon lint
 
 # DATA is a folder of images, one class a subfolder. Without it, images are generated.
 demo: $(VENV)/.with-torch
 	$(BIN)/feedline bench $(if $(DATA),"$(DATA)")
 
-test: test-main test-gluon
+test: test-main test-sanitized test-gluon
 
 test-main: $(VENV)/.with-dev
 	$(BIN)/pytest
+
+ifeq ($(shell uname),Linux)
+test-sanitized: $(VENV)/.with-dev $(SANITIZED)/.built
+	$(BIN)/python scripts/sanitized_pytest.py $(SANITIZED) tests/transforms tests/recognise
+else
+test-sanitized:
+	@echo "Skipping the sanitized tests: they preload GCC's runtime, on Linux."
+endif
 
 ifeq ($(MXNET_HAS_WHEELS),True)
 test-gluon: $(MXNET_VENV)/.with-dev
@@ -43,6 +52,12 @@ $(BIN)/pip:
 
 $(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(SANITIZED)/.built: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(SANITIZED) \
+	--config-settings 'build-dir=build/sanitized-{wheel_tag}' --config-settings cmake.build-type=Debug \
+	--config-settings 'cmake.define.CMAKE_CXX_FLAGS_DEBUG=-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all' .
 	touch $@
 
 $(MXNET_VENV)/bin/pip:

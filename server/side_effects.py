@@ -32,8 +32,8 @@ class ReadWatch:
         self.saw_reads = False
         self._watching = False
         # Every import passes through this function, and nothing public marks where one ends.
-        self._importer: Any = importlib.import_module("importlib._bootstrap")
-        self._find_and_load = self._importer._find_and_load
+        importer: Any = importlib.import_module("importlib._bootstrap")
+        self._importer, self._find_and_load = importer, importer._find_and_load
         self._importer._find_and_load = self._import_unwatched
         sys.addaudithook(self._audit)
         self._resume()

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ...protocol.codec import SMALL_BYTES
-from ...protocol.memory import Bytes, libc, address_of, align
+from ...protocol.memory import Bytes, address_of, align, libc
 from .regions import Region, bytes_at, locate, open_descriptors
 
 Chunk = bytes | bytearray | memoryview

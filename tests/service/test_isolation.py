@@ -1,6 +1,5 @@
 """One loader's trouble stays its own."""
 
-
 import numpy as np
 import psutil
 import pytest
