@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ..protocol.memory import aligned_empty
+from ..sources.dataset import map_sample
 from ..sources.paths import PathTable
 from ..transforms.compose import Transform
 from ..transforms.deferred import stack_deferred
@@ -57,12 +58,7 @@ class SampleMap:
     first_only: bool
 
     def __call__(self, sample: Any) -> Any:
-        if not isinstance(sample, tuple):
-            return self.function(sample)
-        if not self.first_only:
-            return self.function(*sample)
-        first, *others = sample
-        return (self.function(first), *others) if others else self.function(first)
+        return map_sample(self.function, sample, first_only=self.first_only)
 
 
 @dataclass(frozen=True, eq=False)

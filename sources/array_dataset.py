@@ -33,6 +33,14 @@ class ArrayDataset(Dataset):
         sample = tuple(_detached(array[index]) for array in self.arrays)
         return sample if len(sample) > 1 else sample[0]
 
+    def _yields_array_images(self) -> bool:
+        first = self.arrays[0]
+        if isinstance(first, Dataset):
+            return first._yields_array_images()
+        if not isinstance(first, np.ndarray) or first.dtype != np.uint8:
+            return False
+        return first.ndim == 3 or first.shape[3:] in ((1,), (3,))
+
     def __repr__(self) -> str:
         return f"<ArrayDataset of {len(self)} samples from {len(self.arrays)} arrays>"
 

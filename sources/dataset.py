@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .gluon_blocks import for_numpy_samples
+from .pillow_steps import for_array_images
 
 
 class Dataset(ABC):
@@ -48,6 +49,10 @@ class Dataset(ABC):
             "use dataset = dataset.transform_first(fn)"
         )
 
+    def _yields_array_images(self) -> bool:
+        """Whether the first field is known to be a uint8 NumPy image."""
+        return False
+
     def transform(self, fn: Callable[..., Any], lazy: bool = True) -> Dataset:
         """Apply `fn` to each sample, a tuple being spread into arguments.
 
@@ -58,7 +63,7 @@ class Dataset(ABC):
 
     def transform_first(self, fn: Callable[[Any], Any], lazy: bool = True) -> Dataset:
         """Like `transform`, but `fn` gets only the first field, and the others are kept."""
-        mapped = Mapped(self, fn, first_only=True)
+        mapped = Mapped(self, for_array_images(fn) if self._yields_array_images() else fn, first_only=True)
         return mapped if lazy else Materialized(mapped)
 
     def filter(self, fn: Callable[[Any], object]) -> Selection:
@@ -111,8 +116,20 @@ class Selection(Dataset):
     def __getitem__(self, index: SupportsIndex) -> Any:
         return self.base[int(self.indices[operator.index(index)])]
 
+    def _yields_array_images(self) -> bool:
+        return self.base._yields_array_images()
+
     def __repr__(self) -> str:
         return f"<{len(self)} samples of {self.base!r}>"
+
+
+def map_sample(fn: Callable[..., Any], sample: Any, *, first_only: bool) -> Any:
+    if not isinstance(sample, tuple):
+        return fn(sample)
+    if not first_only:
+        return fn(*sample)
+    first, *others = sample
+    return (fn(first), *others) if others else fn(first)
 
 
 class Mapped(Dataset):
@@ -132,13 +149,7 @@ class Mapped(Dataset):
         return len(self.base)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        sample = self.base[index]
-        if not isinstance(sample, tuple):
-            return self.fn(sample)
-        if not self.first_only:
-            return self.fn(*sample)
-        first, *others = sample
-        return (self.fn(first), *others) if others else self.fn(first)
+        return map_sample(self.fn, self.base[index], first_only=self.first_only)
 
     def __repr__(self) -> str:
         return f"{self.base!r}.{'transform_first' if self.first_only else 'transform'}({self.fn!r})"

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .dataset import Dataset
 from .gluon_blocks import for_numpy_samples
+from .pillow_steps import for_array_images
 
 ImageTransform = Callable[[Any], Any]
 
@@ -43,7 +44,10 @@ class ImageDataset(Dataset):
                 f"transform must be callable, but got {type(transform).__name__}: "
                 "join several steps with feedline.transforms.Compose"
             )
-        self.image_transform = None if transform is None else for_numpy_samples(transform)
+        self.image_transform = None if transform is None else for_numpy_samples(for_array_images(transform))
+
+    def _yields_array_images(self) -> bool:
+        return self.image_transform is None
 
     @property
     def targets(self) -> NDArray[np.int64]:

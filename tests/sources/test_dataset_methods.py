@@ -1,3 +1,5 @@
+import copy
+import importlib
 import multiprocessing
 import operator
 from concurrent.futures import ProcessPoolExecutor
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline import transforms
+from feedline import DataLoader, transforms
 from feedline.sources import CIFAR10, ArrayDataset, ImageFolder
 
 
@@ -168,3 +170,17 @@ def test_torchs_own_loader_takes_them(images, num_workers):
     [(batch, labels)] = torch.utils.data.DataLoader(images.sample([3, 1]), 2, num_workers=num_workers)
     assert (batch.shape, labels.tolist(), labels.dtype) == ((2, 3, 8, 8), [3, 1], torch.int64)
     torch.testing.assert_close(batch.mean((1, 2, 3)), torch.tensor([30, 10]) / 255)
+
+
+@pytest.mark.parametrize("version", ["", ".v2"])
+def test_torchvisions_steps_work_fused_or_not(images, version):
+    steps = importlib.import_module(f"torchvision.transforms{version}")
+    recipe = steps.Compose([steps.CenterCrop(8), steps.PILToTensor()])
+    pixels = ArrayDataset(np.stack([image for image, _ in images]), images.labels)
+    datasets = [copy.copy(images).take(4).transform_first(recipe), pixels.transform_first(recipe), images]
+    images.transform = recipe
+    for dataset in datasets:
+        assert "fused: collation" in DataLoader(dataset, 4).explain()
+        for fuse in (True, False):
+            [(batch, _)] = DataLoader(dataset, 4, fuse=fuse)
+            assert (batch.shape, batch[:, 0, 0, 0].tolist()) == ((4, 3, 8, 8), [0, 10, 20, 30])
