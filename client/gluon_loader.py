@@ -179,7 +179,7 @@ class DataLoader(BaseLoader):
             framework="mxnet",
             dataset=self._dataset,
             collate_fn=None if is_default else self._batchify_fn,
-            batch_transform=self.batch_transform,
+            batch_transform=self._batch_transform,
             fuse=self.fuse,
         )
 
@@ -235,7 +235,7 @@ class DataLoader(BaseLoader):
         return batch if self.device is None else moved(batch, self.device, mx.nd.NDArray)
 
     def _has_default_types(self) -> bool:
-        return self.batch_transform is None and self._job().collate_fn is None
+        return self._batch_transform is None and self._job().collate_fn is None
 
 
 def _seeded_entries(source: Any, key: int) -> tuple[Iterator[Any], bool]:

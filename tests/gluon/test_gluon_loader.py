@@ -308,3 +308,14 @@ def test_a_device_that_cannot_work_is_refused_at_once():
 def test_batch_transform_gets_ndarrays(anywhere):
     loader = DataLoader(TEN, 5, batch_transform=lambda batch: mx.nd.sum(batch), **anywhere)
     assert numbers(loader) == [[10], [35]]
+
+
+def test_a_subclasss_own_batch_transform_is_applied_once():
+    class Doubling(DataLoader):
+        def batch_transform(self, batch):
+            return 2 * batch
+
+        def __iter__(self):
+            return map(self.batch_transform, super().__iter__())
+
+    assert numbers(Doubling([1], 1)) == [[2]]
