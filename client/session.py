@@ -166,7 +166,7 @@ class Session:
 
     def _recover(self, error: Exception) -> None:
         """Dial again if there is work to save. A first failure is raised, being most likely a mistake."""
-        if not self._settled.is_set() or not self._runs:
+        if not self._settled.is_set() or not self._runs or self._target.retired:
             raise error
         if self._lost_at is None:
             self._lost_at = time.monotonic()

@@ -23,6 +23,7 @@ _EXIT_TIMEOUT_S = 2.0
 class Target(Protocol):
     key: Key
     host: str
+    retired: bool  # It was stopped on purpose, as the trainer exits.
 
     def connect(self, context: Context) -> Connection: ...
 
@@ -31,6 +32,8 @@ class Target(Protocol):
 
 
 class SharedService:
+    retired = False
+
     def __init__(self, address: Address, key_file: KeyFile) -> None:
         self.host = address.host
         self._address = address
@@ -55,11 +58,11 @@ class PrivateService:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._folder = ""
-        self._retired = False
+        self.retired = False
 
     def connect(self, context: Context) -> Connection:
         with self._lock:
-            if self._retired:
+            if self.retired:
                 raise ServiceError("the trainer is exiting, and its private pool has stopped")
             if self._process is None or self._process.poll() is not None:
                 self._stop()
@@ -83,7 +86,8 @@ class PrivateService:
             [*module_command("feedline.server.private"), *arguments],
             stdin=subprocess.PIPE,
             bufsize=0,
-            env={**os.environ, "FEEDLINE_START_METHOD": self._method},
+            # Forks hash alike, and so walk a set in one order.
+            env={"PYTHONHASHSEED": "0", **os.environ, "FEEDLINE_START_METHOD": self._method},
             start_new_session=True,  # Ctrl-C is for the trainer alone.
         )
         assert self._process.stdin is not None
@@ -97,7 +101,7 @@ class PrivateService:
 
     def retire(self) -> None:
         with self._lock:
-            self._retired = True
+            self.retired = True
             self._stop()
 
     def _stop(self) -> None:

@@ -38,6 +38,12 @@ class Runner:
         except Exception as error:
             blame_on(error, "the dataset itself")
             self._broken = error
+        except SystemExit as request:
+            self._broken = RuntimeError(
+                "a module called sys.exit as a worker imported it. A shared service is not given the "
+                "trainer's command line, so parse that in the script, or in a function that the script calls"
+            )
+            self._broken.__cause__ = request
         return self._broken is None
 
     def begin(self, place: m.Begin) -> None:

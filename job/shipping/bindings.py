@@ -65,6 +65,21 @@ def warn_of_stale_bindings() -> None:
         )
 
 
+def hash_probe() -> int:
+    """Equal in two processes if they hash strings alike."""
+    return hash(__name__)
+
+
+def warn_of_other_hashes(hashers: list[str], trainers_probe: int) -> None:
+    if hashers and trainers_probe != hash_probe():
+        warnings.warn(
+            f"{hashers[0]} calls hash(), which for strings and bytes gives other values in a worker than in "
+            "the trainer: use zlib.crc32 or hashlib, or start every process with one PYTHONHASHSEED",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
 class Names(NamedTuple):
     """What a function mentions, with the functions inside it."""
 
@@ -114,6 +129,7 @@ class Reach:
 
     def __init__(self) -> None:
         self.imports: set[str] = set()
+        self.hashers: list[str] = []  # The functions that call `hash`.
         self._seen: dict[int, Any] = {}
         self._unvisited: list[Any] = []
         self._attributes: set[str] = set()  # Any of them may be looked up on any holder.
@@ -158,11 +174,15 @@ class Reach:
             return
         names = names_in(function.__code__)
         self._attributes.update(names.attributes)
+        if "hash" in names.globals and "hash" not in function.__globals__ and function.__name__ != "__hash__":
+            self.hashers.append(function.__qualname__)
         for module in _imported_inside(function, names):
             self.imports.add(module.__name__)
             self.follow(module)
         if (home := home_of(function)) is None:
             return
+        if vars(function) and is_found_by_name(function):
+            self._holders.append(function)
         for name in names.globals:
             if name in vars(home):
                 self._bind(home, name)
@@ -199,9 +219,11 @@ class Reach:
 
 
 def _imported_inside(function: types.FunctionType, names: Names) -> Iterator[types.ModuleType]:
-    package = function.__globals__.get("__package__")
+    parts = str(function.__globals__.get("__package__")).split(".")
+    packages = [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]  # Of any relative import.
     for name in names.imports:
-        for candidate in (name, f"{package}.{name}".rstrip("."), name.partition(".")[0]):
+        relative = (f"{package}.{name}".rstrip(".") for package in packages)
+        for candidate in (name, *relative, name.partition(".")[0]):
             if isinstance(module := sys.modules.get(candidate), types.ModuleType):
                 yield module
 
@@ -216,6 +238,8 @@ def is_found_by_name(code: Any) -> bool:
 def _comes_with_import(holder: Any, name: str, value: Any) -> bool:
     """Whether it is a definition that stands where it was written, or Python's own bookkeeping."""
     kind = type(value)
+    if name == "__wrapped__":
+        return True
     if kind is not types.FunctionType and (name.startswith("_abc_") or name[:2] == name[-2:] == "__"):
         return True
     if kind is types.FunctionType or issubclass(kind, type):

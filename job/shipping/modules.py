@@ -7,6 +7,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -16,8 +17,10 @@ from dataclasses import dataclass
 from typing import Any
 
 _SCRIPTS = ("__main__", "__mp_main__")
+_FROM_IMPORT = re.compile(rb"^from +([\w.]+) +import\b", re.MULTILINE)
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def is_installed(path: str) -> bool:
     path = os.path.join(path, "")
     return path.startswith(_installation_folders()) or f"{os.sep}site-packages{os.sep}" in path
@@ -68,13 +71,39 @@ def split_modules(names: Iterable[str]) -> tuple[set[str], set[str]]:
         seen.add(name)
         if is_library(name):
             libraries.add(name)
+            if is_own(parent := name.rpartition(".")[0]):  # Of a compiled extension.
+                unseen |= {parent} - seen
         elif is_own(name):
             own.add(name)
             unseen |= {name.rpartition(".")[0], *_imported_by(sys.modules[name])} - seen
     return libraries, own
 
 
+def cycle_entries(own: Iterable[str]) -> list[str]:
+    """Where the trainer entered each cycle of imports, outermost first. Elsewhere, it may fail."""
+    finished = {name: place for place, name in enumerate(list(sys.modules))}  # A module moves to the end.
+    entries = {
+        other for name in own for other in _drawn_on(sys.modules[name]) if finished[other] > finished[name]
+    }
+    return sorted(entries, key=finished.__getitem__, reverse=True)
+
+
+def _drawn_on(module: types.ModuleType) -> Iterable[str]:
+    """The user's modules from which it imports names. A constant does not show where it came from."""
+    source = _source_of(module)
+    for written in _from_imports(source.text) if source else ():
+        with contextlib.suppress(ImportError):
+            if is_own(name := importlib.util.resolve_name(written, module.__package__)):
+                yield name
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _from_imports(text: bytes) -> list[str]:
+    return [name.decode() for name in _FROM_IMPORT.findall(text)]
+
+
 def _imported_by(module: types.ModuleType) -> Iterable[str]:
+    yield from _drawn_on(module)
     for value in list(vars(module).values()):
         if issubclass(type(value), types.ModuleType):
             yield value.__name__
@@ -127,7 +156,13 @@ class SourceFinder:
         if source is None:
             return None
         spec = importlib.machinery.ModuleSpec(name, None)
-        if source.file is not None:
+        if source.file is None:
+            # importlib.resources takes only Python's own kind of namespace package.
+            folders = set(source.folders or ())
+            found = importlib.machinery.PathFinder.find_spec(name, path)
+            if found and not found.origin and {*(found.submodule_search_locations or ())} >= folders:
+                return found
+        else:
             loader = _Loader(name, source.file, source.text)
             spec = importlib.util.spec_from_file_location(name, source.file, loader=loader) or spec
         spec.submodule_search_locations = None if source.folders is None else list(source.folders)

@@ -18,12 +18,13 @@ from ...protocol.memory import Bytes, align
 from .. import frameworks
 from ..spec import Job, Order
 from . import buffers, mirror
-from .bindings import Binding, Unsent, is_found_by_name
+from .bindings import Binding, Unsent, hash_probe, is_found_by_name
 from .buffers import Chunk
 from .modules import split_modules
 from .pickler import JobPickler
 from .rank import trainers_rank
 from .sameness import outline
+from .script import Script
 from .settings import Settings
 from .surroundings import Surroundings
 from .unpicklable import can_pickle, explain_failure
@@ -167,7 +168,8 @@ def _dump(job: Job, pickler: JobPickler, private: bool) -> list[Any]:
     pickler.dump((Settings.capture(libraries, private=private), by_framework))
     _dump_bindings(pickler)
     shared_code = list(pickler.code_by_value)
-    pickler.dump((shared_code, list(pickler.augmenters)))
+    hashing = pickler.hashers, hash_probe() if pickler.hashers else 0
+    pickler.dump((shared_code, list(pickler.augmenters), Script.capture(shared_code), hashing))
     return shared_code
 
 

@@ -20,8 +20,9 @@ import numpy as np
 
 from ...protocol.codec import SMALL_BYTES, Reducer
 from .. import frameworks
-from . import multiprocess, views
+from . import multiprocess, stand_ins, views
 from .bindings import Binding, Reach, home_of, is_found_by_name, names_in, rebind
+from .delegates import delegates, reduce_delegate
 from .modules import is_library, is_own
 
 _registry_lock = threading.Lock()
@@ -68,6 +69,10 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.modules |= self._reach.imports
         return bindings
 
+    @property
+    def hashers(self) -> list[str]:
+        return self._reach.hashers
+
     def release(self) -> None:
         """Let go of the job now, and not at the next collection: an exported buffer cannot be closed."""
         self.clear_memo()
@@ -101,10 +106,15 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _refuse_file
         if singletons := _singletons_of(kind):
             return functools.partial(self._reduce_singleton, singletons)
-        return self._choose_for_library(kind)
+        reducer = self._choose_for_library(kind)
+        if kind in self.dispatch_table or not delegates(kind):
+            return reducer
+        return functools.partial(_first_that_applies, [*filter(None, [reducer]), reduce_delegate])
 
     def _choose_for_library(self, kind: type) -> Reducer | None:
         bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+        if reducer := stand_ins.reducer_for(bases):
+            return reducer
         if "multiprocessing.sharedctypes.SynchronizedBase" in bases:
             return functools.partial(multiprocess.reduce_synchronized, private=self._private)
         if "multiprocessing.managers.BaseProxy" in bases:
@@ -170,9 +180,8 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(code, types.FunctionType):
             return self._keep_at_home(code, reduced)
         if len(reduced) > 2:
-            reduced[2][0].pop(
-                "__slotnames__", None
-            )  # Pickle's own cache would make the next snapshot differ.
+            # Pickle's own cache would make the next snapshot differ.
+            reduced[2][0].pop("__slotnames__", None)
         return reduced
 
     def _reduce_by_value(self, code: Any, module: types.ModuleType) -> Any:

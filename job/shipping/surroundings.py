@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from .. import frameworks
 from ..threads import ONE_THREAD
-from .modules import Source, SourceFinder, is_installed, sources_of, split_modules
+from .modules import Source, SourceFinder, cycle_entries, is_installed, is_own, sources_of, split_modules
 from .rank import LAUNCHER_VARIABLES, assume_rank, trainers_rank
 
 _OWN_PATH = tuple(sys.path)
@@ -27,6 +27,7 @@ class Surroundings:
     frameworks: tuple[str, ...]
     libraries: tuple[str, ...]
     sources: dict[str, Source]  # Of the user's own modules, which are imported for each job.
+    imported_first: list[str]
     rank: tuple[int, int] | None
 
     @classmethod
@@ -47,8 +48,10 @@ class Surroundings:
             },
             arguments=list(sys.argv) if private else sys.argv[:1],
             frameworks=tuple(name for name in frameworks.OPTIONAL if name in tops),
-            libraries=tuple(sorted(libraries)),
+            # An extension in the user's package would import that package too, for later jobs as well.
+            libraries=tuple(sorted(name for name in libraries if not is_own(name.partition(".")[0]))),
             sources=sources_of(own),
+            imported_first=cycle_entries(own),
             rank=trainers_rank() if "torch" in tops else None,
         )
 
@@ -80,3 +83,5 @@ class Surroundings:
         sys.meta_path.insert(0, SourceFinder(self.sources))
         if self.rank is not None:
             assume_rank(*self.rank)
+        for name in self.imported_first:
+            importlib.import_module(name)

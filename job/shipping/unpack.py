@@ -13,7 +13,7 @@ from ...protocol.memory import Bytes, Mapping, align
 from .. import frameworks
 from ..spec import Job
 from .augmenters import Augmenters
-from .bindings import rebind, warn_of_stale_bindings
+from .bindings import rebind, warn_of_other_hashes, warn_of_stale_bindings
 from .buffers import Layout
 from .mirror import Mirror
 from .multiprocess import leave_blocks_to_their_owner
@@ -45,9 +45,11 @@ def load(descriptor: int) -> Cargo:
         _load_bindings(unpickler)
         settings, by_framework = unpickler.load()
         _load_bindings(unpickler)
-        shared_code, augmenters = unpickler.load()
+        shared_code, augmenters, script, hashing = unpickler.load()
+    script.install()
     settings.apply()
     warn_of_stale_bindings()
+    warn_of_other_hashes(*hashing)
     for name, framework_settings in by_framework.items():
         frameworks.get(name).apply_settings(framework_settings)
     leave_blocks_to_their_owner()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import pickle
 import reprlib
 import types
@@ -18,6 +19,8 @@ from .pickler import JobPickler
 
 _PARTS = ("dataset", "collate_fn", "worker_init_fn", "batch_transform")
 _CHUNK = 1024
+_FEW = 64
+_GLANCE_BYTES = 1 << 17
 _MAX_STEPS = 24
 
 _Group = tuple[Sequence[Any], Callable[[int], str]]  # Values, and the step that leads to each.
@@ -32,31 +35,67 @@ def can_pickle(value: Any, *, private: bool) -> bool:
 
 
 def explain_failure(job: Job, error: Exception, *, private: bool) -> UnpicklableError:
-    """Walk down through whatever fails. The last such thing is the culprit."""
+    path, culprit, cause = _descend(job, error, private, _GLANCE_BYTES)
+    if cause is None:
+        path, culprit, cause = _descend(job, error, private, math.inf)
+    return UnpicklableError(
+        f"{path or 'the job'} (a {type(culprit).__qualname__}) cannot be sent to the workers: {cause}. "
+        "Create it on first use or in worker_init_fn, leave it out in __getstate__, or use num_workers=0"
+    )
+
+
+def _descend(job: Job, error: Exception, private: bool, glance: float) -> tuple[str, Any, Exception | None]:
+    """Walk down through whatever fails, to the culprit. With no error, the walk has gone astray."""
     path, culprit = "", job
+    cause: Exception | None = error
     seen: dict[int, Any] = {}
     groups = [_named({name: getattr(job, name) for name in _PARTS}, "{}")]
     for _ in range(_MAX_STEPS):
-        for values, step_to in groups:
-            if failure := _first_failure(values, seen, private):
-                place, error = failure
-                path, culprit = path + step_to(place), values[place]
-                seen[id(culprit)] = culprit
-                groups = list(_parts_of(culprit))
-                break
-        else:
+        if (step := _failing_part(groups, seen, private, glance)) is None:
             break
-    return UnpicklableError(
-        f"{path or 'the job'} (a {type(culprit).__qualname__}) cannot be sent to the workers: {error}. "
-        "Create it on first use or in worker_init_fn, leave it out in __getstate__, or use num_workers=0"
-    )
+        name, culprit, cause = step
+        path += name
+        seen[id(culprit)] = culprit
+        groups = list(_parts_of(culprit))
+    return path, culprit, cause
+
+
+def _failing_part(
+    groups: list[_Group], seen: dict[int, Any], private: bool, glance: float
+) -> tuple[str, Any, Exception | None] | None:
+    """If all other parts are sound, the last large one is taken on trust, and not pickled at every level."""
+    large = []
+    for values, step_to in groups:
+        if len(values) > _FEW:
+            if failure := _first_failure(values, seen, private):
+                return step_to(failure[0]), values[failure[0]], failure[1]
+            continue
+        for place, value in enumerate(values):
+            if failure := _Prober(seen, private, glance).first_failure(iter([value])):
+                if not isinstance(failure[1], _Large):
+                    return step_to(place), value, failure[1]
+                large.append((step_to(place), value))
+    for name, value in large[:-1]:
+        if failure := _first_failure([value], seen, private):
+            return name, value, failure[1]
+    return (*large[-1], None) if large else None
+
+
+class _Large(Exception):
+    pass
 
 
 class _Prober(JobPickler):
     """Does not follow references back to what is already known to fail."""
 
-    def __init__(self, seen: dict[int, Any], private: bool) -> None:
-        super().__init__(lambda data: None, private=private)
+    def __init__(self, seen: dict[int, Any], private: bool, limit_bytes: float = math.inf) -> None:
+        def count(data: bytes) -> None:
+            nonlocal limit_bytes
+            limit_bytes -= memoryview(data).nbytes
+            if limit_bytes < 0:
+                raise _Large
+
+        super().__init__(count, private=private)
         self.memo = {key: (place, value) for place, (key, value) in enumerate(seen.items())}
 
     def first_failure(self, values: Iterator[Any]) -> tuple[int, Exception] | None:

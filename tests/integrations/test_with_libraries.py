@@ -92,3 +92,45 @@ def test_ragged_detection_targets_keep_their_types(place):
     for count, target in enumerate(targets):
         boxes = target["boxes"]
         assert (len(boxes), boxes.format.name, boxes.canvas_size) == (count, "XYWH", (4, 9))
+
+
+def test_a_lightning_modules_own_collate_function_sees_the_trainers_progress(tmp_path):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+        def collate(self, samples):
+            return torch.tensor([self.current_epoch, self.trainer.training])
+
+        def train_dataloader(self):
+            return DataLoader([0], num_workers=1, collate_fn=self.collate)
+
+        val_dataloader = train_dataloader
+
+        def training_step(self, batch, number):
+            self.seen.append(batch.tolist())
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    model = Model()
+    options = {"accelerator": "cpu", "barebones": True, "default_root_dir": tmp_path}
+    lightning.Trainer(max_epochs=2, **options).fit(model)
+    assert model.seen == [[0, 1], [0, 0], [1, 1], [1, 0]]
+
+
+def test_opencv_runs_on_one_thread_in_workers_after_the_trainer_has_used_its_threads():
+    import cv2
+
+    image = np.ones((1024, 1024, 3), np.uint8)
+
+    def shrink(_):
+        return cv2.resize(image, (700, 700)).shape, cv2.getNumThreads()
+
+    shrink(None)
+    assert list(DataLoader([0], num_workers=1, collate_fn=shrink)) == [((700, 700, 3), 1)]

@@ -210,3 +210,10 @@ def test_kept_batches_stay_right_writable_and_aligned(loader_class, anywhere):
         assert np.asarray(small).flags.aligned
         assert (small == index / 2 + 1).all()
         assert (large == index + 1).all()
+
+
+def test_a_users_call_of_default_collate_takes_no_room_in_dev_shm():
+    def collate(samples):
+        return torch.utils.data.default_collate(samples).is_shared()
+
+    assert list(TorchLoader([torch.ones(4)], num_workers=1, collate_fn=collate)) == [False]

@@ -168,7 +168,12 @@ def test_a_forked_child_gets_its_own_workers_and_leaves_the_parents_alone(tmp_pa
 
 
 STUCK_TRAINER = """
-    import signal, threading
+    import atexit, signal, threading, weakref
+
+    # A slow exit, as with large libraries: the loader has time to notice that its pool has stopped.
+    weakref.finalize(signal, int)
+    atexit.register(lambda: [thread.join() for thread in threading.enumerate() if thread.daemon])
+
     from feedline import DataLoader
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
@@ -219,6 +224,7 @@ def test_a_trainer_with_work_in_flight_exits_and_takes_its_workers_along(tmp_pat
                 trainer.kill()
     assert trainer.returncode == code
     assert errors.count("Traceback") == tracebacks, errors
+    assert "connecting again" not in errors
     assert helpers
     eventually(lambda: all(map(is_gone, helpers)))
 

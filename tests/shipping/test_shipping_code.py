@@ -14,7 +14,7 @@ from cluster import script_command
 from probes import Probe, loader_of, seen, snapshot_of
 
 PROGRAM = """
-import dataclasses, enum, functools
+import dataclasses, enum, functools, pickle
 from feedline import DataLoader
 class Kind(enum.Enum):
     ONE = 1
@@ -27,7 +27,9 @@ class Sample:
 def factorial(n): return n * factorial(n - 1) if n else 1
 class Data:
     def __len__(self): return 3
-    def __getitem__(self, index): return Sample(factorial(index) + SCALE, Kind.ONE)
+    def __getitem__(self, index):
+        sample = Sample(factorial(index) + SCALE, Kind.ONE)
+        return pickle.loads(pickle.dumps(sample)) if __name__ == "__main__" else sample
 SCALE, method = 10, Sample.scaled
 for place in PLACES:
     [batch] = DataLoader(Data(), 3, collate_fn=lambda samples: samples[::-1], **place)
@@ -68,9 +70,9 @@ def test_a_module_loaded_by_path_runs(name, tmp_path, monkeypatch, anywhere):
 
 
 def test_an_edit_during_training_does_not_reach_the_workers(own_module, on_workers, tmp_path):
-    module = own_module("edited", "def look(held): return held, 'as imported'")
+    module = own_module("user_edited", "def look(held): return held, 'as imported'")
     seen(Probe(module.look, 1), on_workers)
-    (tmp_path / "edited.py").write_text("half written (")
+    (tmp_path / "user_edited.py").write_text("half written (")
     assert seen(Probe(module.look, 2), on_workers)[0] == (2, "as imported")
 
 
