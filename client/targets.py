@@ -87,7 +87,7 @@ class PrivateService:
             stdin=subprocess.PIPE,
             bufsize=0,
             # Forks hash alike, and so walk a set in one order.
-            env={"PYTHONHASHSEED": "0", **os.environ, "FEEDLINE_START_METHOD": self._method},
+            env={**os.environ, "FEEDLINE_START_METHOD": self._method},
             start_new_session=True,  # Ctrl-C is for the trainer alone.
         )
         assert self._process.stdin is not None

@@ -43,6 +43,7 @@ class Process:
                 self._popen = subprocess.Popen(
                     [*module_command("feedline.server.worker"), str(theirs.fileno())],
                     stdin=subprocess.DEVNULL,
+                    env={"PYTHONHASHSEED": "0", **os.environ},  # So that all pools order a set alike.
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,  # Ctrl-C is for the pool, which ends its processes itself.
                 )
