@@ -19,11 +19,27 @@ bool is_harmless(int code) {
          code == JWRN_NOT_SEQUENTIAL;
 }
 
-// How libjpeg's entropy decoder begins. The struct is private, so the tests compare every pixel.
+// How libjpeg's entropy decoder begins. The struct is private, so `can_take_over_scans` tries it first.
 struct EntropyMethods {
   void (*start_pass)(j_decompress_ptr);
   boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
 };
+
+EntropyMethods& entropy_methods(jpeg_decompress_struct& decoder) {
+  return *reinterpret_cast<EntropyMethods*>(decoder.entropy);
+}
+
+// A column of four empty grey blocks, with quantisers of 1 and the standard Huffman tables.
+std::vector<uint8_t> trial_jpeg() {
+  std::vector<uint8_t> data = {
+      0xFF, 0xD8,                                              // Start.
+      0xFF, 0xDB, 0,    67,   0,                               // Quantisers, which go in below.
+      0xFF, 0xC0, 0,    11,   8,   0, 32, 0, 8,  1, 1, 17, 0,  // Frame.
+      0xFF, 0xDA, 0,    8,    1,   1, 0,  0, 63, 0,            // Scan.
+      0x28, 0xA2, 0x8A, 0xFF, 0xD9};
+  data.insert(data.begin() + 7, DCTSIZE2, 1);
+  return data;
+}
 
 // Without all its scans a progressive image is smoothed, differently in each libjpeg release.
 bool lacks_scans(const jpeg_decompress_struct& decoder) {
@@ -94,7 +110,7 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   if (!jpeg_has_multiple_scans(&decoder_)) {
     scan_.reset(new ScanReader);  // make_unique would zero its tables.
     is_suspect_ = !scan_->prepare(decoder_, scan_data, end_, row_ + row_bytes);
-    if (!is_suspect_) take_over_scan(left, columns);
+    if (!is_suspect_ && can_take_over_scans()) take_over_scan(left, columns);
   }
   guarded([&] {
     // Skipping leaves the upsampler in a sound state only at the edge of a row of blocks.
@@ -106,14 +122,48 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   while (int(decoder_.output_scanline) < window.top) read_row();
 }
 
+// Asked of the library that is loaded, which may be newer than the headers.
+bool JpegSource::can_take_over_scans() {
+  static const bool can = [] {
+    try {
+      const std::vector<uint8_t> data = trial_jpeg();
+      return JpegSource(data.data(), data.size(), 1).passes_trial();
+    } catch (const Declined&) {
+      return false;
+    }
+  }();
+  return can;
+}
+
+// Skips two rows of blocks and reads one, as `open` would. Whatever function the hook replaces, it writes
+// nothing until it has been called just as `take_over_scan` expects.
+bool JpegSource::passes_trial() {
+  constexpr int kLift = 10;
+  unsigned calls = 0;  // A digit for each: 1 without blocks, 2 with.
+  uint8_t pixels[kSlack] = {}, *row = pixels;
+  guarded([&] { jpeg_start_decompress(&decoder_); });
+  if (!decoder_.entropy) return false;
+  decoder_.client_data = &calls;
+  entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {
+    unsigned& so_far = *static_cast<unsigned*>(decoder->client_data);
+    so_far = 10 * so_far + (blocks ? 2 : 1);
+    if (so_far == 112) (*blocks[0])[0] += kLift * DCTSIZE;
+    return TRUE;
+  };
+  guarded([&] {
+    jpeg_skip_scanlines(&decoder_, 2 * DCTSIZE);
+    jpeg_read_scanlines(&decoder_, &row, 1);
+  });
+  return calls == 112 && pixels[0] == CENTERJSAMPLE + kLift;
+}
+
 void JpegSource::take_over_scan(size_t left, size_t columns) {
   const size_t mcu_width = DCTSIZE * (decoder_.num_components == 1 ? 1 : decoder_.max_h_samp_factor);
   first_mcu_column_ = left / mcu_width;
   last_mcu_column_ = (left + columns - 1) / mcu_width;
   decoder_.client_data = this;
   // libjpeg asks for every MCU in turn, with no blocks for those in the rows that it skips.
-  reinterpret_cast<EntropyMethods*>(decoder_.entropy)->decode_mcu = [](j_decompress_ptr decoder,
-                                                                       JBLOCKROW* blocks) -> boolean {
+  entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {
     JpegSource& self = *static_cast<JpegSource*>(decoder->client_data);
     const size_t number = self.next_mcu_++, column = self.next_mcu_column_++;
     if (self.next_mcu_column_ == decoder->MCUs_per_row) self.next_mcu_column_ = 0;

@@ -23,6 +23,9 @@ class JpegSource final : public Source {
   JpegSource(const uint8_t* data, size_t size, int channels);
   JpegSource(const JpegSource&) = delete;
 
+  // Whether libjpeg lets ScanReader stand in for its Huffman decoder. If not, it is only slower.
+  static bool can_take_over_scans();
+
   int height() const { return int(decoder_.image_height); }
   int width() const { return int(decoder_.image_width); }
   bool is_cmyk() const { return decoder_.num_components == 4; }
@@ -42,6 +45,7 @@ class JpegSource final : public Source {
 
   template <typename Calls>
   void guarded(Calls calls);
+  bool passes_trial();
   void take_over_scan(size_t left, size_t columns);
   void read_row();
   void check_remainder();

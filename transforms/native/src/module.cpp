@@ -161,6 +161,7 @@ NB_MODULE(_engine, module) {
   using feedline::PythonBatch;
   nb::set_leak_warnings(false);  // A traceback kept until exit holds a batch, and that is no leak.
   module.def("jpeg_version", feedline::jpeg_version);
+  module.def("can_take_over_scans", feedline::JpegSource::can_take_over_scans);
   module.def("vector_levels", feedline::vector_levels);
   // Converting an output would fill a copy, so those arguments take no conversion.
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
