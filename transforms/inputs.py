@@ -10,7 +10,13 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .pillow_decode import damage_is_allowed, decode_with_pillow, open_as_torchvision
+from .pillow_decode import (
+    damage_is_allowed,
+    damaged,
+    decode_strictly,
+    decode_with_pillow,
+    open_as_torchvision,
+)
 from .program import Array
 
 
@@ -58,9 +64,11 @@ class Decoder:
 
     def decode(self, data: bytes, damage: str) -> Array:
         """`damage` is what native code found wrong with the data, if anything."""
-        if damage and not damage_is_allowed():
-            raise OSError(f"image file is truncated or damaged ({damage})")
-        return decode_with_pillow(data)
+        if damage_is_allowed():
+            return decode_with_pillow(data)
+        if damage:
+            raise damaged(damage)
+        return decode_strictly(data)
 
 
 class TorchvisionDecoder(Decoder):

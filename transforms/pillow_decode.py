@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import io
+import re
+from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 from PIL import Image, ImageFile
 
 from .program import Array
+
+_MARKER = re.compile(rb"\xff[^\x00\xff]")
+_END_OF_IMAGE, _START_OF_SCAN = 0xD9, 0xDA
+_RESTARTS, _ARITHMETIC_FRAMES = range(0xD0, 0xD8), range(0xC9, 0xD0)
+_READ_AHEAD = bytes(8)  # libjpeg looks this far past the last code.
+_FILLER = bytes(range(0, 255, 5))  # Its first byte makes no marker of a 0xFF before it.
 
 
 def open_as_torchvision(data: bytes) -> Image.Image:
@@ -23,6 +32,40 @@ def decode_with_pillow(data: bytes) -> Array:
     image.load()
     image.info.pop("transparency", None)  # Alpha is dropped, and Pillow would warn of that.
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def decode_strictly(data: bytes) -> Array:
+    """The same, but a JPEG scan that runs out of data is an error. Pillow makes up the rest, silently."""
+    ends = _ends_of_coded_data(data) if data.startswith(b"\xff\xd8") else []
+    if len(ends) == 1:
+        with suppress(OSError):  # With no marker to stop at, Pillow does notice.
+            return decode_with_pillow(data[: ends[0]] + _READ_AHEAD)
+    pixels = decode_with_pillow(data)
+    if ends:  # A whole scan never reads what follows it.
+        filled = _FILLER.join(data[start:end] for start, end in pairwise([0, *ends, len(data)]))
+        if not np.array_equal(decode_with_pillow(filled), pixels):
+            raise damaged("a scan's data ends early")
+    return pixels
+
+
+def damaged(how: str) -> OSError:
+    return OSError(f"image file is truncated or damaged ({how})")
+
+
+def _ends_of_coded_data(jpeg: bytes) -> list[int]:
+    ends: list[int] = []
+    at, in_scan = 2, False
+    while marker := _MARKER.search(jpeg, at):
+        code, at = marker[0][1], marker.end()
+        if code in _ARITHMETIC_FRAMES:  # Sound files of this kind do read past the end.
+            return []
+        if in_scan:
+            ends.append(marker.start())
+        if code == _END_OF_IMAGE:
+            break
+        if code not in _RESTARTS:
+            at, in_scan = at + int.from_bytes(jpeg[at : at + 2], "big"), code == _START_OF_SCAN
+    return ends
 
 
 def pixel_limit() -> float:

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from PIL import Image, ImageFile, UnidentifiedImageError
@@ -80,13 +82,35 @@ def test_truncation_is_an_error_even_below_the_window(back_end, coding):
 
 
 @pytest.mark.parametrize("coding", ["baseline", "progressive", "restart every 7 MCUs"])
-def test_a_file_with_its_middle_missing_is_an_error_not_grey(native, coding):
+def test_a_file_with_its_middle_missing_is_an_error_not_grey(back_end, coding):
     data = jpeg(200, 200, **CODINGS[coding])
     holed = data[: len(data) // 2] + data[-2:]
     with pytest.raises(OSError, match="damaged"):
         decode_image(holed)
     [as_torchvision] = crop_each(holed, [(0, 0, 200, 200)], decoder=TorchvisionDecoder())
     np.testing.assert_array_equal(as_torchvision, pillow_pixels(holed))
+
+
+@pytest.mark.parametrize("coding", ["baseline", "progressive", "restart every 7 MCUs"])
+def test_a_hole_in_a_scan_is_an_error_though_the_rest_of_the_file_is_there(back_end, coding):
+    data = jpeg(200, 200, **CODINGS[coding])
+    end = re.compile(rb"\xff[^\x00]").search(data, data.index(b"\xff\xda") + 2).start()
+    with pytest.raises(OSError, match="damaged"):
+        decode_image(data[: end - 30] + data[end:])
+
+
+@pytest.mark.parametrize("coding", CODINGS)
+def test_the_search_for_holes_passes_whole_files(monkeypatch, coding):
+    monkeypatch.setenv("FEEDLINE_BACKEND", "reference")
+    for sampling in (*SAMPLINGS, "grey"):
+        data = jpeg(34, 50, sampling, comment=b"\xff\xda\xff\xd9", **CODINGS[coding])
+        np.testing.assert_array_equal(decode_image(data), pillow_pixels(data))
+
+
+def test_the_installed_libjpeg_lets_the_quick_huffman_reader_stand_in(native):
+    from feedline.transforms.native import _engine
+
+    assert _engine.can_take_over_scans()
 
 
 def test_a_progressive_file_without_its_last_scans_is_smoothed_as_pillow_smooths_it(back_end):
