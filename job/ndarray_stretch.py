@@ -17,7 +17,6 @@ class NDArrayStretch(Stretch):
     """Some of Gluon's blocks match their steps only on some shapes, so the one assumed is checked."""
 
     size: Size | None
-    channels: int | None
 
     def __call__(self, image: Any) -> Any:
         if is_ndarray(image) and image.dtype == np.uint8 and self._fits(image.shape):
@@ -27,4 +26,4 @@ class NDArrayStretch(Stretch):
         return image
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
-        return shape[2:] == (self.channels,) and self.size in (None, shape[:2])
+        return len(shape) == 3 and shape[2] in self.channels and self.size in (None, shape[:2])

@@ -19,6 +19,8 @@ from . import frameworks
 # Turns a plan's result into the type that the steps it replaces would have returned.
 Wrap = Callable[[Array], Any]
 
+_CHANNELS = {"L": 1, "RGB": 3}
+
 
 def as_array(result: Array) -> Array:
     return result
@@ -47,9 +49,10 @@ class Stretch:
     plan: Plan
     wrap: Wrap
     as_written: tuple[Transform, ...]
+    channels: tuple[int | None, ...]  # The counts on which `plan` matches them.
 
     def __call__(self, image: Any) -> Any:
-        if isinstance(image, Image.Image) and image.mode in ("RGB", "L"):
+        if isinstance(image, Image.Image) and _CHANNELS.get(image.mode, 0) in self.channels:
             result = self.plan(image)
             return self.wrap(result) if isinstance(result, np.ndarray) else result
         for step in self.as_written:

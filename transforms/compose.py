@@ -9,7 +9,6 @@ from itertools import groupby
 from typing import Any, TypeGuard, cast
 
 from .decode import decode_image
-from .plan import Plan
 from .step import Step, check_order
 
 Transform = Callable[[Any], Any]
@@ -26,6 +25,15 @@ def leaves_of(transforms: Iterable[Transform]) -> Iterator[Transform]:
             yield from leaves_of(transform.transforms)
         else:
             yield transform
+
+
+def stages_of(leaves: Iterable[Transform]) -> list[Transform]:
+    """Each run of steps becomes one plan. One by one, they would have to guess an array's layout."""
+    stages: list[Transform] = []
+    for fusable, run in groupby(leaves, is_fusable):
+        first, *others = cast("list[Step]", list(run))
+        stages += [first.leading(others)] if fusable and others else [first, *others]
+    return stages
 
 
 class Compose:
@@ -54,11 +62,7 @@ class Compose:
             if not callable(leaf):
                 raise TypeError(f"step {number} of Compose is not callable: {leaf!r}")
         check_order([leaf if is_fusable(leaf) else None for leaf in leaves])
-        stages: list[Transform] = []
-        for fusable, run in groupby(leaves, is_fusable):
-            members = list(run)
-            stages += [Plan(cast("list[Step]", members))] if fusable and len(members) > 1 else members
-        self._stages, self._compiled = stages, leaves
+        self._stages, self._compiled = stages_of(leaves), leaves
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,13 @@ class Step(ABC):
 
     @cached_property
     def _alone(self) -> Callable[[Any], Any]:
+        return self.leading(())
+
+    def leading(self, others: Sequence[Step]) -> Callable[[Any], Any]:
+        """It and then `others` as one plan, which takes the types of image that it takes."""
         from .plan import Plan  # Plans are made of steps.
 
-        return Plan([self])
+        return Plan([self, *others])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_alone"}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ...transforms.compose import Compose, Lambda, Transform, is_fusable
+from ...transforms.compose import Compose, Lambda, Transform, is_fusable, stages_of
 from ...transforms.gluon.face import Face
 from ...transforms.gluon.reorder import postpone_casts
 from ...transforms.plan import Plan
@@ -116,7 +116,7 @@ class _Run:
     def successor(self) -> _Run:
         """The run after a transform that is not fused. What comes in is a guess, checked on each image."""
         if self.kind is not Kind.NDARRAY:
-            return _Run(Kind.PILLOW)
+            return _Run(Kind.PILLOW, channels=3)
         plan = Plan(self.steps)
         return _Run(self.kind, plan.output_size(self.size), plan.output_channels(self.channels))
 
@@ -125,10 +125,13 @@ class _Run:
 
     def stretch(self) -> tuple[Stretch, str]:
         """And what it must be given."""
-        parts = (self.plan(), _WRAPS[self.kind], tuple(self.originals))
-        if self.kind is not Kind.NDARRAY:
-            return Stretch(*parts), "an RGB or grey Pillow image"
-        return NDArrayStretch(*parts, self.size, self.channels), "a uint8 NDArray whose shape is unchanged"
+        parts = (self.plan(), _WRAPS[self.kind], _joined(self.originals))
+        if self.kind is Kind.NDARRAY:
+            stretch = NDArrayStretch(*parts, (self.channels,), self.size)
+            return stretch, "a uint8 NDArray whose shape is unchanged"
+        if _fuse_on_grey(self.originals):
+            return Stretch(*parts, (1, 3)), "an RGB or grey Pillow image"
+        return Stretch(*parts, (3,)), "an RGB Pillow image"
 
     @property
     def leaves_pixels(self) -> bool:
@@ -164,35 +167,40 @@ def compile_chain(
     notes = [f"fused: {start}{', ' if first.originals else ''}{first.names()}"]
     rest: list[Transform] = []
     past_pixels = first.leaves_pixels
-    for (leaf, why), run in zip(unfused, runs[1:], strict=True):
+    for (leaf, why), run, (following, _) in zip(unfused, runs[1:], [*unfused[1:], (None, "")], strict=False):
         rest.append(leaf)
         notes.append(f"as written: {_name(leaf)}, because {why}")
         if run.originals and past_pixels:
             rest += run.originals
             notes.append(f"as written: {run.names()}, because the image is a tensor by then")
+        elif run.originals and is_fusable(run.originals[-1]) and is_fusable(following):
+            rest += run.originals
+            notes.append(f"as written: {run.names()}, because the next step decides the image's layout")
         elif run.originals:
             stretch, wanted = run.stretch()
             rest.append(stretch)
             notes.append(f"fused, one image at a time, if given {wanted}: {run.names()}")
             past_pixels = run.leaves_pixels
-    return Pipeline(first.plan(), _WRAPS[first.kind], tuple(rest)), notes
+    return Pipeline(first.plan(), _WRAPS[first.kind], _joined(rest)), notes
 
 
-def wants_pillow_images(transform: Transform | None) -> bool:
-    """Whether it starts with a known step that takes Pillow images and refuses arrays."""
-    first = None if transform is None else next(_leaves(transform), None)
-    if first is None or _is_v2(first):  # Those do not refuse arrays, but hand them on untouched.
-        return False
-    return _fuses(first, Kind.PILLOW) and not _fuses(first, Kind.ARRAY)
+def _joined(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
+    """With Feedline's own steps run together, as its Compose runs them."""
+    try:
+        return tuple(stages_of(transforms))
+    except TransformOrderError:  # Another library's chain holds them, and finds this out for itself.
+        return tuple(transforms)
 
 
 def _is_v2(transform: Transform) -> bool:
     return class_path(type(transform)).startswith(f"{V2}.")
 
 
-def _fuses(transform: Transform, kind: Kind) -> bool:
+def _fuse_on_grey(transforms: Sequence[Transform]) -> bool:
+    run = _Run(Kind.PILLOW, channels=1)
     try:
-        _Run(kind, channels=3).add(transform)
+        for transform in transforms:
+            run.add(transform)
     except Unfusable:
         return False
     return True

@@ -12,7 +12,7 @@ from ...transforms.program import Layout
 from ..columns import Column
 from ..members import ImageArray, ImageFiles, ImageMember, Member, SampleMap, TableMember
 from ..pipeline import Pipeline, Stretch, as_pillow_image
-from .chain import compile_chain, wants_pillow_images
+from .chain import compile_chain
 from .dialect import Kind
 from .holdings import Holdings
 from .provenance import Unfusable
@@ -69,14 +69,8 @@ class Compiler:
                 transform = Compose(transforms) if len(transforms) > 1 else next(iter(transforms), None)
             except (TypeError, ValueError) as error:
                 raise Unfusable(f"its transforms do not fit together: {error}") from None
-            converts = kind is Kind.ARRAY and wants_pillow_images(transform)
             start = "reading, decoding" if isinstance(images, ImageFiles) else "gathering"
-            pipeline, notes = compile_chain(
-                transform, Kind.PILLOW if converts else kind, start, images.size, images.channels
-            )
-            if converts:
-                notes.append("these steps refuse the dataset's arrays, so they work only when fused")
-            self._chains[key] = pipeline, notes
+            self._chains[key] = compile_chain(transform, kind, start, images.size, images.channels)
         return self._chains[key]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -121,7 +122,7 @@ def _adjustment(step: Callable[[float], Step], check: Check | None, block: Any) 
     return _on_ndarrays(step(most - 1), check=check)
 
 
-def _colour_jitter(block: Any) -> Translation:
+def _colour_jitter(block: Any, *, in_place: bool = False) -> Translation:
     step = colour.RandomColorJitter(*block._args)
 
     def require_no_defect(size: Size | None, channels: int | None) -> None:
@@ -131,7 +132,7 @@ def _colour_jitter(block: Any) -> Translation:
             _require_grey(size, channels)
         if step.contrast:
             _require_small(size, channels)
-        if step.hue:
+        if step.hue and not in_place:
             _require_colour(size, channels)
 
     return _on_ndarrays(step, check=require_no_defect)
@@ -139,7 +140,10 @@ def _colour_jitter(block: Any) -> Translation:
 
 def _rotate(block: Any) -> Translation:
     _require_image_functions("imrotate")
-    return _on_ndarrays(rotation.Rotate(*block._args))
+    step = rotation.Rotate(*block._args)
+    if not step.lowers:
+        raise Unfusable("it has an angle for each image of a batch")
+    return _on_ndarrays(step)
 
 
 def _random_rotation(block: Any) -> Translation:
@@ -214,9 +218,23 @@ def _as_if_in_place(block: Any) -> Any:
     except (Unfusable, AttributeError, KeyError, TypeError, ValueError):
         return block
     step = translation.steps[0]
-    saturation, contrast, hue = (getattr(step, name, 0) for name in ("saturation", "contrast", "hue"))
-    may_leave_unwritten = translation.check and not saturation and (hue or not contrast)
-    return step if may_leave_unwritten else block
+    if not any(getattr(step, name, 0) for name in ("saturation", "contrast")):
+        return step if translation.check else block
+    return InPlaceJitter(block) if getattr(step, "hue", 0) else block
+
+
+@dataclass(frozen=True, eq=False)
+class InPlaceJitter:
+    """A jitter with hue in a compiled graph. Our step cannot stand in, for it lacks the other defects."""
+
+    block: Any
+
+    __name__ = "RandomColorJitter"
+
+    def __call__(self, image: Any) -> Any:
+        if image.shape[-1] != 1:
+            return self.block(image)
+        return type(self.block)(*self.block._args[:3])(image)  # In place, hue leaves grey alone.
 
 
 def _gluon_random_apply(block: Any) -> Container:
@@ -240,7 +258,11 @@ class ToNDArray:
 _TO_NDARRAY = Translation((), dict.fromkeys((Kind.ARRAY, Kind.NDARRAY), Kind.NDARRAY))
 
 DIALECT = Dialect(
-    steps={**dict.fromkeys(_BLOCKS, _translate), class_path(ToNDArray): lambda _: _TO_NDARRAY},
+    steps={
+        **dict.fromkeys(_BLOCKS, _translate),
+        class_path(InPlaceJitter): lambda jitter: _colour_jitter(jitter.block, in_place=True),
+        class_path(ToNDArray): lambda _: _TO_NDARRAY,
+    },
     chains={
         f"{_GLUON}.Compose": _children,
         f"{_LAYERS}.HybridSequential": _hybrid_children,

@@ -103,7 +103,10 @@ def _step(entry: _Entry, original: Any, **readers: Callable[[], object]) -> Step
     options = {
         name: readers[name]() if name in readers else getattr(original, name) for name in entry.options
     }
-    return entry.step(**options)
+    step = entry.step(**options)
+    if isinstance(step, transforms.ColorJitter) and original.hue is not None and step.hue is None:
+        raise Unfusable("its hue was set to zero after it was made, and so still rounds colours")
+    return step
 
 
 def _why_not_on_bytes(step: Step) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ... import transforms
+from ...transforms.program import Size
 from ...transforms.step import Step
 from . import torchvision_shared as shared
 from .dialect import TENSORS, TV_IMAGES, Dialect, Kind, Translation, keeping
@@ -63,8 +65,19 @@ def _random_erasing(original: Any) -> Translation:
 
 
 def _require_first_ratio(original: Any) -> None:
-    if not np.allclose(np.exp(original._log_ratio.tolist()), original.ratio, rtol=1e-2):
+    if not np.allclose(np.exp(original._log_ratio.tolist()), original.ratio, rtol=1e-5):
         raise Unfusable("its ratio was changed after it was made, which torchvision partly ignores")
+
+
+def _normalize(original: Any) -> Translation:
+    translation = shared.normalize(original)
+    step: Any = translation.steps[0]
+
+    def require_a_channel_for_each_mean(size: Size | None, channels: int | None) -> None:
+        if len(step.mean) not in (1, channels):
+            raise Unfusable("it has several means, and would spread a grey image over as many channels")
+
+    return replace(translation, check=require_a_channel_for_each_mean)
 
 
 def _to_image(original: Any) -> Translation:
@@ -126,7 +139,7 @@ _STEPS = {
     ),
     "_misc.Identity": _checked(lambda original: Translation((), keeping(*Kind))),
     "_misc.Lambda": shared.own_function,
-    "_misc.Normalize": _checked(shared.normalize, "normalize"),
+    "_misc.Normalize": _checked(_normalize, "normalize"),
     "_misc.ToDtype": _checked(_to_dtype, "to_dtype"),
     "_type_conversion.PILToTensor": _checked(_pil_to_tensor, "pil_to_tensor"),
     "_type_conversion.ToImage": _checked(_to_image, "to_image"),

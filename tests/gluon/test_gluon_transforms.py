@@ -11,6 +11,7 @@ from mxnet.gluon.data.vision import transforms as gluon
 from scipy.stats import ks_2samp
 
 from feedline.gluon import transforms as ours
+from feedline.transforms import Compose
 from feedline.transforms.backend import vector_levels
 from feedline.transforms.inputs import Inputs
 from feedline.transforms.plan import Plan
@@ -97,6 +98,15 @@ def test_rotate_has_gluons_values(back_end, zoom):
         for degrees in (0, 30, -100, 180):
             expected = gluon.Rotate(degrees, **zoom)(nd(image)).asnumpy()
             np.testing.assert_allclose(ours.Rotate(degrees, **zoom)(image), expected, atol=1e-4)
+
+
+def test_rotate_takes_an_angle_for_each_image_of_a_batch():
+    batch, angles = noise(3, 3, 9, 12) / np.float32(255), mx.nd.array([10, -100, 45])
+    expected = gluon.Rotate(angles, zoom_in=True)(nd(batch)).asnumpy()
+    chain = ours.Compose([ours.Normalize(), ours.Rotate(angles, zoom_in=True)])
+    np.testing.assert_allclose(chain(nd(batch)).asnumpy(), expected, atol=1e-4)
+    with pytest.raises(ValueError, match="3 angles"):
+        chain(batch[0])
 
 
 def drawn_parameters(step, position):
@@ -200,6 +210,11 @@ def test_ndarrays_come_back_as_ndarrays_and_reach_other_callables_as_such():
     result = chain(nd(noise(20, 30, 3)))
     assert (type(result), result.shape, result.dtype) == (mx.nd.NDArray, (3, 4, 4), np.float16)
     np.testing.assert_array_equal(result.asnumpy(), expected.asnumpy())
+
+
+def test_they_take_ndarrays_in_feedlines_other_compose_too():
+    steps, batch = [ours.Resize(9), ours.ToTensor()], nd(noise(2, 20, 30, 3))
+    np.testing.assert_array_equal(Compose(steps)(batch).asnumpy(), ours.Compose(steps)(batch).asnumpy())
 
 
 def test_numpy_mode_arrays_keep_their_class(numpy_mode):

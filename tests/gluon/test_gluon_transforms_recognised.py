@@ -134,6 +134,7 @@ def overridden(block):
         (G.Resize(4, interpolation=9), (8, 8), 3, "refuses interpolation=9"),
         (G.CropResize(0, 0, 2, 2, 4), (8, 8), 3, "refuses interpolation=None"),
         (G.Normalize(), (8, 8), 3, "ToTensor"),
+        (G.Rotate([5, 10]), (8, 8), 3, "an angle for each image"),
         (gluoncv.RandomCrop(4, pad=(1, 2)), (8, 8), 3, "channels too"),
         (gluoncv.RandomErasing(probability=1), (8, 8), 3, "only floats"),
         (gluoncv.RandomErasing(), (8, 8), 1, "three channels"),
@@ -175,6 +176,24 @@ def test_an_odd_flip_inside_a_compiled_run_keeps_its_middle_as_it_does_there(hea
     for position in range(10):
         np.testing.assert_array_equal(chain(nd(image)).asnumpy()[:, 2], image[:, 2])
         np.testing.assert_array_equal(run(pipeline, image, position)[:, 2], image[:, 2])
+
+
+@pytest.mark.parametrize(
+    ("amounts", "size", "channels", "reason"),
+    [
+        ((0, 1e-9, 0, 0.5), None, 3, "megapixel"),
+        ((0, 1e-9, 0, 0.5), None, 1, "megapixel"),
+        ((0, 1e-9, 0, 0.5), (8, 8), 1, "Cast, RandomColorJitter, Cast"),
+        ((0, 0, 1e-9, 0.5), (8, 8), 1, "Cast, RandomColorJitter, Cast"),
+    ],
+)
+def test_a_jitter_inside_a_compiled_run_keeps_the_defects_that_it_has_there(amounts, size, channels, reason):
+    chain, image = G.Compose([G.Cast(), G.RandomColorJitter(*amounts), G.Cast()]), noise(8, 8, 1)
+    image = image.repeat(channels, axis=2)  # With no hue to turn.
+    pipeline, notes = compiled(chain, size, channels)
+    assert reason in notes
+    for position in range(8):
+        np.testing.assert_allclose(run(pipeline, image, position), chain(nd(image)).asnumpy(), atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,25 @@ def test_what_cannot_be_stacked_still_gives_the_datasets_samples(folder, steps):
     assert_as_written(dataset, fused.samples(INDICES, KEY, POSITIONS))
 
 
+def channels_first(image):
+    return image.transpose(2, 0, 1)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [np.float32, ours.RandomHorizontalFlip(1), ours.ToTensor()],
+        [np.invert, ours.Cast(), ours.CenterCrop(5)],
+        [np.invert, ours.PILToTensor(), ours.CenterCrop(5)],
+        [channels_first, ours.CenterCrop(5), ours.Cast(), ours.Normalize(1, 2)],
+        [ours.PILToTensor(), np.invert, ours.CenterCrop(5), ours.Cast(), ours.Normalize(1, 2)],
+    ],
+)
+def test_steps_after_a_function_take_an_array_in_the_layout_that_they_would_unfused(folder, steps):
+    dataset, fused = fuse(folder, [ours.CenterCrop(9), *steps])
+    assert_as_written(dataset, fused.samples(INDICES, KEY, POSITIONS))
+
+
 def test_threads_do_not_disturb_each_other(folder):
     _, fused = fuse(folder, TRAINING)
 

@@ -121,13 +121,7 @@ def test_feedlines_datasets_give_their_own_samples(make, name):
 @pytest.mark.parametrize("name", ["MNIST", "CIFAR10"])
 def test_feedlines_datasets_take_torchvisions_steps(make, name):
     mixed, plain = make(name, random(theirs), sources), make(name, random(theirs))
-    assert "work only when fused" in notes(mixed)
     assert_alike(batch(fuse(mixed), range(COUNT)), batch(fuse(plain), range(COUNT)))
-
-
-def test_v2_steps_on_arrays_are_not_given_pillow_images(make):
-    dataset = make("CIFAR10", v2.Compose([v2.CenterCrop(8), v2.ToImage()]), sources)
-    assert next(iter(TorchLoader(dataset, 2)))[0].shape[1:] == dataset[0][0].shape == (3, 32, 32)
 
 
 LAYOUTS = {

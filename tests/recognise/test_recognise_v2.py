@@ -172,6 +172,8 @@ def changed(step, **attributes):
         ([v2.Pad(1, fill={tv_tensors.Image: 3, "others": 0})], "depends on the type"),
         ([v2.RandomCrop(9, 1, pad_if_needed=True, padding_mode="reflect")], "adds up padding"),
         ([changed(v2.RandomResizedCrop(9), ratio=(1, 1))], "ratio was changed"),
+        ([changed(v2.RandomResizedCrop(9, ratio=(1, 2)), ratio=(1, 2.01))], "ratio was changed"),
+        ([changed(v1.ColorJitter(hue=0.1), hue=(0, 0))], "still rounds colours"),
         ([changed(v2.CenterCrop(9), transform=print)], "transform is overridden"),
         ([type("Mine", (v2.RandomCrop,), {})(9)], "subclass of RandomCrop"),
         ([type("Mine", (v2.RandomApply,), {})([v2.Pad(1)])], "subclass of RandomApply"),
@@ -191,6 +193,18 @@ def test_what_the_plan_cannot_honour_runs_as_written_and_says_why(steps, reason)
     assert reason in notes
 
 
+@pytest.mark.parametrize(
+    "head", [[v2.Grayscale()], [v2.RandomApply([v2.Grayscale()], 1)], [lambda image: image.convert("L")]]
+)
+def test_v2s_normalize_still_spreads_a_grey_image_over_its_three_means(head):
+    steps, image = [*head, v2.ToImage(), to_float(), v2.Normalize(MEAN, STD)], pillow(noise(4, 5))
+    pipeline, _ = compiled(steps)
+    actual = pipeline.wrap(pipeline.plan(np.asarray(image)))
+    for stage in pipeline.rest:
+        actual = stage(actual)
+    torch.testing.assert_close(actual, v2.Compose(steps)(image), rtol=0, atol=0)
+
+
 def test_a_replaced_kernel_or_return_type_is_respected(monkeypatch):
     with tv_tensors.set_return_type("TVTensor"):
         assert "set_return_type" in compiled([v2.ToImage()])[1]
@@ -205,7 +219,7 @@ def test_arrays_are_fused_after_a_conversion_and_otherwise_pass_through_v2_as_th
         fused = recognise(dataset).dataset
         assert fused.stacks
         torch.testing.assert_close(fused.samples([30], 0, [0])[0], dataset[30])
-    dataset = sources.ImageFolder(folder, v2.CenterCrop(5))
+    dataset = sources.ImageFolder(folder, v2.Compose([ours.Resize(9), v2.CenterCrop(5)]))
     recognition = recognise(dataset)
     assert "put v2.ToImage() before it" in "\n".join(recognition.notes)
     np.testing.assert_array_equal(recognition.dataset.samples([30], 0, [0])[0][0], dataset[30][0])

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from distributions import assert_same_distribution
 from PIL import Image
 from sample_images import noise, scene
 
@@ -25,12 +26,6 @@ def lowered(step, size=(40, 60)):
     program = Program(np.full(COUNT, size[0]), np.full(COUNT, size[1]), Draws(0, range(COUNT)))
     step.lower(program)
     return program.ops
-
-
-def assert_same_distribution(first, second):
-    points = np.union1d(first, second)
-    shares = [np.searchsorted(np.sort(values), points, "right") / len(values) for values in (first, second)]
-    assert np.abs(shares[0] - shares[1]).max() < 0.055  # Chance passes this once in 4,000 times.
 
 
 def assert_same_frequencies(first, second):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..reference.opencv_resize import Method
+from ..steps import arguments
 
 SizeLike = int | Sequence[int]
 PadLike = int | Sequence[int] | Sequence[Sequence[int]] | None
@@ -20,14 +20,7 @@ AUTOMATIC, AT_RANDOM = 9, 10
 
 
 def sides(size: Any) -> tuple[int, ...]:
-    """One or two positive whole numbers."""
-    try:
-        values = tuple(operator.index(side) for side in (size if np.ndim(size) else [size]))
-    except (TypeError, ValueError):
-        raise TypeError(f"size must be an int or (width, height), not {size!r}") from None
-    if len(values) not in (1, 2) or min(values) < 1:
-        raise ValueError(f"size must be a positive int or (width, height), not {size!r}")
-    return values
+    return arguments.sides(size, "(width, height)")
 
 
 def width_and_height(size: SizeLike) -> tuple[int, int]:

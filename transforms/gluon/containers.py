@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
 from .. import compose
@@ -57,9 +56,3 @@ class RandomApply(containers.RandomApply, Face):
             transforms if isinstance(transforms, Iterable) and not callable(transforms) else [transforms]
         )
         super().__init__(_flattened(members), p)
-
-    @cached_property
-    def _alone(self) -> Callable[[Any], Any]:
-        return (
-            GluonPlan([self]) if self.lowers else partial(self._run_one, list(map(Compose, self._branches)))
-        )

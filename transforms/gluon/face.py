@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,9 +44,8 @@ class GluonPlan(Plan):
 class Face(Step):
     """A step that can stand where a Gluon block does."""
 
-    @cached_property
-    def _alone(self) -> Callable[[Any], Any]:
-        return GluonPlan([self])
+    def leading(self, others: Sequence[Step]) -> Callable[[Any], Any]:
+        return GluonPlan([self, *others])
 
     def hybridize(self, active: bool = True, **options: Any) -> None:
         """Does nothing: steps are always fused."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..backend import float_kernel
-from ..program import Layout, Program
+from ..program import Array, Layout, Program
 from ..reference.gluon_rotate import gluon_rotate
 from .arguments import number
-from .face import Face
+from .face import Face, on_array
+from .ndarrays import is_ndarray
 
 
 class _Rotation(Face):
@@ -41,18 +44,41 @@ class _Rotation(Face):
 
 @dataclass(frozen=True, init=False)
 class Rotate(_Rotation):
-    """Turn anticlockwise, filling with zeros. `zoom_in` hides the fill; `zoom_out` keeps every corner."""
+    """Turn anticlockwise, filling with zeros. `zoom_in` hides the fill; `zoom_out` keeps every corner.
 
-    rotation_degrees: float
+    For a batch, `rotation_degrees` may hold an angle for each image.
+    """
+
+    rotation_degrees: float | tuple[float, ...]
     zoom_in: bool
     zoom_out: bool
 
-    def __init__(self, rotation_degrees: float, zoom_in: bool = False, zoom_out: bool = False) -> None:
-        self._settle(rotation_degrees=number("rotation_degrees", rotation_degrees))
+    def __init__(self, rotation_degrees: Any, zoom_in: bool = False, zoom_out: bool = False) -> None:
+        given = rotation_degrees.asnumpy() if is_ndarray(rotation_degrees) else rotation_degrees
+        angle = partial(number, "rotation_degrees")
+        self._settle(rotation_degrees=tuple(map(angle, given)) if np.ndim(given) == 1 else angle(given))
         self._settle_zoom(zoom_in, zoom_out)
+
+    @property
+    def lowers(self) -> bool:
+        return not isinstance(self.rotation_degrees, tuple)
 
     def lower(self, program: Program) -> None:
         self._emit(program, self.rotation_degrees)
+
+    @cached_property
+    def _alone(self) -> Callable[[Any], Any]:
+        return self.leading(()) if self.lowers else partial(on_array, self._turn_each)
+
+    def _turn_each(self, batch: Any) -> Array:
+        angles = np.ravel(self.rotation_degrees).tolist()
+        if np.ndim(batch) != 4 or len(batch) != len(angles):
+            raise ValueError(
+                f"Rotate has {len(angles)} angles, so it needs a batch of as many CHW images, "
+                f"not shape {np.shape(batch)}"
+            )
+        steps = (Rotate(angle, self.zoom_in, self.zoom_out) for angle in angles)
+        return np.stack([step(image) for step, image in zip(steps, batch, strict=True)])
 
 
 @dataclass(frozen=True, init=False)

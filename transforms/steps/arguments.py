@@ -18,14 +18,14 @@ _INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
 _PILLOW_CODES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 
-def sides(size: Any) -> tuple[int, ...]:
+def sides(size: Any, pair: str = "(height, width)") -> tuple[int, ...]:
     """One or two positive whole numbers."""
     try:
         values = tuple(operator.index(side) for side in (size if np.ndim(size) else [size]))
-    except TypeError:
-        raise TypeError(f"size must be an int or (height, width), not {size!r}") from None
+    except (TypeError, ValueError):
+        raise TypeError(f"size must be an int or {pair}, not {size!r}") from None
     if len(values) not in (1, 2) or min(values) < 1:
-        raise ValueError(f"size must be a positive int or (height, width), not {size!r}")
+        raise ValueError(f"size must be a positive int or {pair}, not {size!r}")
     return values
 
 

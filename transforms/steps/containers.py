@@ -79,7 +79,7 @@ class _Branching(Step):
 
     @cached_property
     def _alone(self) -> Callable[[Any], Any]:
-        return Plan([self]) if self.lowers else partial(self._run_one, list(map(Compose, self._branches)))
+        return self.leading(()) if self.lowers else partial(self._run_one, list(map(Compose, self._branches)))
 
     def _run_one(self, branches: Sequence[Compose], image: Any) -> Any:
         return branches[int(self._choose(current_draws())[0])](image)
