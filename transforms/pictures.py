@@ -50,7 +50,8 @@ class Picture:
             if result.shape[2] == self.pixels.shape[2]:
                 return _like_pillow_image(result, original)
             image = Image.fromarray(result[..., 0] if result.shape[2] == 1 else result)
-            image.info = original.info.copy()
+            pixel = original.crop((0, 0, 1, 1))
+            image.info = pixel.convert(image.mode).info  # Pillow converts a transparent colour too.
             return image
         if original.ndim == 2 and layout is self.layout and result.shape[2 * (layout is Layout.HWC)] == 1:
             result = result[..., 0] if layout is Layout.HWC else result[0]
