@@ -86,7 +86,6 @@ class PrivateService:
             [*module_command("feedline.server.private"), *arguments],
             stdin=subprocess.PIPE,
             bufsize=0,
-            # Forks hash alike, and so walk a set in one order.
             env={**os.environ, "FEEDLINE_START_METHOD": self._method},
             start_new_session=True,  # Ctrl-C is for the trainer alone.
         )
