@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from feedline.job.devices.pending import wait_for_devices
+
 WORKERS = 2
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -40,11 +42,13 @@ def _busy_s() -> float:
 
 
 def run_epoch(loader: Iterable[Any]) -> Lap:
+    wait_for_devices()
     samples, busy_s, began = 0, _busy_s(), time.perf_counter()
     for batch in loader:
         values = batch if isinstance(batch, torch.Tensor) else batch[0]
         values.sum()
         samples += len(values)
+    wait_for_devices()
     return Lap(samples / (time.perf_counter() - began), (_busy_s() - busy_s) * 1000 / samples)
 
 

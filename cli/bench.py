@@ -16,6 +16,7 @@ import typer
 from rich.progress import Progress
 from rich.table import Table
 
+from ..job.devices.pending import wait_for_devices
 from .options import KeyFileOption, usable_cores
 from .recipe import training_recipe
 from .terminal import console, plain
@@ -39,6 +40,7 @@ def bench(
         str | None, typer.Option(envvar="FEEDLINE_ADDRESS", help="Use this service, not a private pool.")
     ] = None,
     key_file: KeyFileOption = None,
+    worker_device: Annotated[str, typer.Option(help="Where Feedline decodes: cpu, cuda or auto.")] = "cpu",
 ) -> None:
     """Time the ImageNet training recipe on a folder, beside torch's loader if it is installed."""
     screen = console()
@@ -57,7 +59,9 @@ def bench(
             "sampler": _repeated_shuffle(len(dataset), images),
             "num_workers": workers or usable_cores(),
         }
-        ours = stack.enter_context(loader_class(dataset, **shared, address=address, key_file=key_file))
+        ours = stack.enter_context(
+            loader_class(dataset, **shared, address=address, key_file=key_file, worker_device=worker_device)
+        )
         loaders = {_FEEDLINE: ours} | ({_TORCH: peer_class(dataset, **shared)} if peer_class else {})
         screen.print(
             f"{len(dataset):,} images in {plain(str(path))}; epochs of {images:,}, batches of {batch_size}."
@@ -105,10 +109,12 @@ def _race(loaders: dict[str, Iterable[Any]], images: int, rounds: int) -> dict[s
             progress.advance(warm_up, len(labels))
         bars = {name: progress.add_task(name, total=images * rounds) for name in loaders}
         for _, (name, loader) in itertools.product(range(rounds), loaders.items()):
+            wait_for_devices()
             began = time.perf_counter()
             for pixels, labels in loader:
                 pixels.reshape(-1)[::1024].sum()  # Touch every page, as a trainer would.
                 progress.advance(bars[name], len(labels))
+            wait_for_devices()
             rates[name].append(images / (time.perf_counter() - began))
     return rates
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import bench, preview, service, status
+from . import bench, doctor, preview, service, status
 from .terminal import plain
 
 app = typer.Typer(
@@ -14,7 +14,15 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would show local variables, the key among them.
 )
-for command in (service.serve, service.worker, service.keygen, status.status, bench.bench, preview.preview):
+for command in (
+    service.serve,
+    service.worker,
+    service.keygen,
+    status.status,
+    doctor.doctor,
+    bench.bench,
+    preview.preview,
+):
     app.command()(command)
 
 

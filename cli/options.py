@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from ..job.devices.names import DEFAULT_MEMORY, MEMORY_VARIABLE
+
 KeyFileOption = Annotated[
     Path | None,
     typer.Option(
@@ -17,6 +19,18 @@ KeyFileOption = Annotated[
 ]
 AdvertiseOption = Annotated[
     str | None, typer.Option(metavar="HOST", help="The name by which trainers reach this machine's pool.")
+]
+DeviceOption = Annotated[
+    str,
+    typer.Option(help="cpu, cuda:N, or auto for cuda:0 if it works. The pool serves only jobs that match."),
+]
+GpuMemoryOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help=f"The GPU memory that each job may take. Default: {MEMORY_VARIABLE}, or {DEFAULT_MEMORY}.",
+        show_default=False,
+    ),
 ]
 
 

@@ -9,14 +9,18 @@ from typing import Annotated
 
 import typer
 
+from ..job.devices.names import AUTO, CPU, memory_limit, parse_device
 from ..protocol.addresses import DEFAULT_ADDRESS, Address
 from ..protocol.keys import Key, MissingKeyError, chosen_key_file, find_key, find_key_to_dial, write_new_key
-from .options import AdvertiseOption, KeyFileOption, usable_cores
+from ..protocol.messages import GpuShare
+from .options import AdvertiseOption, DeviceOption, GpuMemoryOption, KeyFileOption, usable_cores
 from .terminal import plain
 
 log = logging.getLogger("feedline")
 
-_WORKERS_HELP = "How many batches this machine makes at once. Default: one a core."
+_WORKERS_HELP = (
+    "How many batches this machine makes at once; on a GPU, each job's reader threads. Default: one a core."
+)
 
 
 def serve(
@@ -26,17 +30,23 @@ def serve(
         int, typer.Option(min=0, max=65535, help="The port that batches leave by. 0 takes any free one.")
     ] = 0,
     advertise: AdvertiseOption = None,
+    device: DeviceOption = CPU,
+    gpu_memory: GpuMemoryOption = None,
     key_file: KeyFileOption = None,
 ) -> None:
     """Run the dispatcher, and a pool of workers unless --workers is 0."""
     from ..server import service
 
+    if workers == 0 and device != CPU:
+        raise ValueError(f"--device {device} is for a pool, and --workers 0 runs none")
+    gpu = _checked_gpu(device, gpu_memory)
     service.serve(
         Address.parse(bind),
         _find_or_make_key(key_file),
         workers=usable_cores() if workers is None else workers,
         pool_port=pool_port,
         advertise=_host(advertise),
+        gpu=gpu,
     )
 
 
@@ -48,17 +58,21 @@ def worker(
         typer.Option(help="Where trainers fetch batches. Default: a free port, facing the dispatcher."),
     ] = None,
     advertise: AdvertiseOption = None,
+    device: DeviceOption = CPU,
+    gpu_memory: GpuMemoryOption = None,
     key_file: KeyFileOption = None,
 ) -> None:
-    """Add this machine's cores to a running service, as one more pool."""
+    """Add this machine's cores, or one of its GPUs, to a running service, as one more pool."""
     from ..server import service
 
+    gpu = _checked_gpu(device, gpu_memory)
     service.work(
         Address.parse(address),
         find_key_to_dial(key_file),
         workers=workers or usable_cores(),
         bind=None if bind is None else Address.parse(bind, default_port=0),
         advertise=_host(advertise),
+        gpu=gpu,
     )
 
 
@@ -76,6 +90,26 @@ def keygen(
         )
     write_new_key(path)
     print(f"Wrote a new key to {plain(str(path))}")
+
+
+def _checked_gpu(device: str, memory: str | None) -> GpuShare | None:
+    kind, index = parse_device("--device", device)
+    if kind == CPU:
+        if memory is not None:
+            raise ValueError("--gpu-memory is for a GPU pool: add --device cuda:0")
+        return None
+    from ..job.devices.probe import probe
+    from ..transforms.cuda.device import DeviceError
+
+    share = GpuShare(index or 0, memory_limit(memory))
+    try:
+        log.info("cuda:%d passed its check: %s", share.index, plain(probe(share)))
+    except DeviceError as error:
+        if kind != AUTO:
+            raise ValueError(f"--device {device} cannot serve: {error}") from None
+        log.warning("--device auto runs on the CPU, because %s", plain(str(error)))
+        return None
+    return share
 
 
 def _find_or_make_key(key_file: Path | None) -> Key:

@@ -45,6 +45,6 @@ def _table(kind: str, rows: Sequence[m.PoolStatus | m.TrainerStatus]) -> Table |
     table = Table(kind)
     for field in dataclasses.fields(rows[0])[1:]:
         table.add_column(field.name, justify="right")
-    for name, *counts in map(dataclasses.astuple, rows):
-        table.add_row(plain(name), *(f"{count:,}" for count in counts))
+    for row in map(dataclasses.astuple, rows):
+        table.add_row(*(plain(cell) if isinstance(cell, str) else f"{cell:,}" for cell in row))
     return table

@@ -7,20 +7,24 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from typing_extensions import Self
 
+from ..job.devices.names import CUDA, parse_device
 from ..job.fused import FusedDataset
 from ..job.seeding import derive
 from ..job.spec import Job
 from ..protocol.addresses import Address, forces_tcp
 from ..protocol.keys import KeyFile
 from ..transforms.backend import missing_native_reason
+from .devices import Devices
 from .engine import Engine
 from .epoch import Epoch
 from .iterators import InProcessIterator, Pacing, ServiceIterator
-from .run import Finish
+from .run import Finish, Send
+from .worker_device import Backend
 
 
 def service_address(address: str | None) -> Address | None:
@@ -34,6 +38,10 @@ class BaseLoader:
     num_workers: int
     seed: int | None = None
     batch_transform: Callable[[Any], Any] | None = None
+    device: Any = None
+    worker_device: str = "cpu"
+
+    _framework: str
 
     def _configure(
         self,
@@ -43,6 +51,8 @@ class BaseLoader:
         seed: int | None,
         fuse: bool,
         batch_transform: Callable[[Any], Any] | None,
+        device: Any,
+        worker_device: str,
     ) -> None:
         service_address(address)  # A mistyped one fails here.
         if batch_transform is not None and not callable(batch_transform):
@@ -51,16 +61,22 @@ class BaseLoader:
         self.address = address
         self.key_file = key_file
         self.fuse = fuse
-        # A subclass written for the framework's loader may use these two names for its own ends.
+        # A subclass written for the framework's loader may use these names for its own ends.
         is_stock = type(self).__module__.startswith("feedline.")
         self._obeys_seed = is_stock or seed is not None
         self._obeys_batch_transform = is_stock or batch_transform is not None
+        self._obeys_device = is_stock or device is not None
+        if device is not None:
+            self.device = device
+        self.worker_device = worker_device
         if seed is not None:
             self.seed = _integer("seed", seed)
         if batch_transform is not None:
             self.batch_transform = batch_transform
         self._next_epoch = 0
         self._engine = Engine()
+        self._devices = Devices(self._framework)
+        self._devices.check(device, worker_device, on_service=service_address(address) is not None)
 
     def _job(self) -> Job:
         """The job as the user wrote it."""
@@ -72,7 +88,19 @@ class BaseLoader:
 
     @property
     def _in_process(self) -> bool:
-        return self.num_workers <= 0 and service_address(self.address) is None
+        return self.num_workers <= 0 and service_address(self.address) is None and not self._needs_gpu_pool
+
+    @property
+    def _needs_gpu_pool(self) -> bool:
+        return self.worker_device != "cpu" and parse_device("worker_device", self.worker_device)[0] == CUDA
+
+    @property
+    def _processes(self) -> int:
+        return self.num_workers
+
+    @property
+    def _device(self) -> Any:
+        return self.device if self._obeys_device else None
 
     @property
     def _seed(self) -> int | None:
@@ -98,15 +126,18 @@ class BaseLoader:
         elif isinstance(job.dataset, FusedDataset) and job.collate_fn is not None:
             name = getattr(job.collate_fn, "__name__", type(job.collate_fn).__name__)
             lines.append(f"as written: the collate function {name}, because it is your own")
+        on_service = service_address(self.address) is not None
+        lines += self._devices.explain(self._device, self.worker_device, job, self._processes, on_service)
         return "\n".join(lines)
 
     def close(self) -> None:
         """End this loader's work and workers now. Batches stay valid, and `iter()` starts again."""
         self._engine.close()
+        self._devices.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has workers of its own, so that closing it leaves the original running."""
-        return {**vars(self), "_engine": Engine()}
+        return {**vars(self), "_engine": Engine(), "_devices": Devices(self._framework)}
 
     def __enter__(self) -> Self:
         return self
@@ -120,7 +151,9 @@ class BaseLoader:
             return "Runs in the trainer's process."
         if address is None:
             transport = "encrypted TCP" if forces_tcp() else "shared memory"
-            return f"Runs on a private pool of {self.num_workers} workers; batches come by {transport}."
+            return (
+                f"Runs on a private pool of {max(self.num_workers, 1)} workers; batches come by {transport}."
+            )
         pools = [f"{pool.name} ({pool.workers} workers, by {how})" for pool, how in self._engine.pools]
         return f"Runs on the service at {address}{': ' if pools else ''}{', '.join(pools)}."
 
@@ -143,13 +176,31 @@ class BaseLoader:
 
     def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
         _warn_if_slow()
-        return InProcessIterator(self._job_to_run().compiled()[0], epoch, finish)
+        job, finish, send = self._delivered(self._job_to_run(), finish)
+        self._backend(job, on_service=False)  # "auto" says why it takes the CPU.
+        return InProcessIterator(job.compiled()[0], epoch, finish, send)
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
         _warn_if_slow()
         address = service_address(self.address)
-        job = self._job_to_run()
-        return self._engine.start(job, epoch, pacing, finish, address=address, key_file=self.key_file)
+        job, finish, send = self._delivered(self._job_to_run(), finish)
+        backend = self._backend(job, on_service=address is not None)
+        return self._engine.start(
+            job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
+        )
+
+    def _backend(self, job: Job, *, on_service: bool) -> Backend:
+        return self._devices.backend(self._device, self.worker_device, job, self._processes, on_service)
+
+    def _delivered(self, job: Job, finish: Finish | None) -> tuple[Job, Finish | None, Send | None]:
+        delivery = self._devices.delivery(self._device)
+        if delivery is None:
+            return job, finish, None
+        return (
+            (replace(job, defers=True), None, delivery.send)
+            if delivery.finishes
+            else (job, finish, delivery.send)
+        )
 
 
 def _integer(name: str, value: Any) -> int:

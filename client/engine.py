@@ -18,9 +18,10 @@ from ..protocol.addresses import Address, forces_tcp
 from ..protocol.keys import KeyFile
 from .epoch import Epoch
 from .iterators import Pacing, ServiceIterator
-from .run import Finish, Run
+from .run import Finish, Run, Send
 from .session import Session
 from .targets import SharedService, private_service
+from .worker_device import Backend
 
 
 @functools.cache
@@ -55,8 +56,10 @@ class Engine:
         *,
         address: Address | None,
         key_file: KeyFile,
+        backend: Backend,
+        send: Send | None,
     ) -> ServiceIterator:
-        session = self._connect(address, key_file)  # Before packing, so that the two overlap.
+        session = self._connect(address, key_file, backend)  # Before packing, so that the two overlap.
         # worker_init_fn may change its copy of the dataset, so then each worker compiles afterwards.
         shipped = job if job.worker_init_fn else job.compiled()[0]
         shipment = pack(shipped, private=address is None, earlier=self._snapshot)
@@ -70,17 +73,30 @@ class Engine:
             base_seed=epoch.base_seed,
             max_workers=int(pacing.workers) if address is None or job.has_lanes else None,
         )
-        run = Run(spec, shipment, framework=job.framework, has_lanes=job.has_lanes, finish=finish)
+        run = Run(
+            spec,
+            shipment,
+            framework=job.framework,
+            has_lanes=job.has_lanes,
+            finish=finish,
+            defers=job.defers,
+            send=send,
+        )
         return ServiceIterator(job, epoch, pacing, session, run, owner=self)
 
-    def _connect(self, address: Address | None, key_file: KeyFile) -> Session:
+    def _connect(self, address: Address | None, key_file: KeyFile, backend: Backend) -> Session:
         tcp = forces_tcp()
+        place = address, key_file, tcp, backend
         with self._lock:
-            if self._session is None or not self._session.usable or self._place != (address, key_file, tcp):
+            if self._session is None or not self._session.usable or self._place != place:
                 if self._session is not None and self._session.owned_here and not self._session.usable:
                     self._end_session()
-                target = private_service(tcp=tcp) if address is None else SharedService(address, key_file)
-                self._session, self._place = Session(target, tcp=tcp), (address, key_file, tcp)
+                target = (
+                    private_service(tcp=tcp, gpu=backend.share)
+                    if address is None
+                    else SharedService(address, key_file)
+                )
+                self._session, self._place = Session(target, tcp=tcp, backend=backend), place
                 self._end_session = weakref.finalize(self, self._session.close)
             return self._session
 

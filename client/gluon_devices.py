@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import MutableMapping
 from typing import Any
 
+from ..job.devices.containers import map_leaves
+from ..job.devices.names import CUDA, parse_device
 from ..job.frameworks.mxnet_compat import import_mxnet
 
 
-def check_context(device: Any) -> None:
+def checked_context(device: Any) -> Any:
     mx = import_mxnet()
+    if isinstance(device, str):
+        kind, index = parse_device("device", device, may_be_auto=False)
+        device = mx.gpu(index or 0) if kind == CUDA else mx.cpu()
     if not isinstance(device, mx.Context):
         raise TypeError(f"device must be an MXNet Context, such as mxnet.gpu(0), not {device!r}")
     if device.device_type != "gpu":
-        return
+        return device
     if not mx.runtime.Features().is_enabled("CUDA"):
         raise ValueError(
             f"device={device} needs CUDA, but this MXNet was built without it: "
@@ -22,17 +25,11 @@ def check_context(device: Any) -> None:
         )
     if not 0 <= device.device_id < (count := mx.context.num_gpus()):
         raise ValueError(f"device={device} does not exist: MXNet finds {count} GPUs")
+    return device
 
 
-def moved(batch: Any, context: Any, array_class: type) -> Any:
+def moved(batch: Any, context: Any, array_class: Any) -> Any:
     """The batch in the same containers, its arrays on `context`. The copies are asynchronous."""
-    if isinstance(batch, array_class):
-        return batch.as_in_context(context)  # type: ignore[attr-defined]
-    if isinstance(batch, MutableMapping):
-        clone = copy.copy(batch)
-        clone.update({key: moved(field, context, array_class) for key, field in batch.items()})
-        return clone
-    if isinstance(batch, (list, tuple)):
-        fields = [moved(field, context, array_class) for field in batch]
-        return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
-    return batch
+    return map_leaves(
+        batch, lambda leaf: leaf.as_in_context(context) if isinstance(leaf, array_class) else leaf
+    )

@@ -20,7 +20,7 @@ from ..job.spec import Job
 from ..protocol.keys import KeyFile
 from .base_loader import BaseLoader, service_address
 from .epoch import Epoch
-from .gluon_devices import check_context, moved
+from .gluon_devices import checked_context, moved
 from .gluon_threads import ThreadIterator
 from .iterators import BatchIterator, Pacing
 from .samplers import seeded_permutation
@@ -34,10 +34,13 @@ class DataLoader(BaseLoader):
             `num_workers` private workers are used.
         key_file: The service's key. The default is FEEDLINE_KEY, FEEDLINE_KEY_FILE or the config folder.
         seed: Order and randomness come from this and the epoch's number alone.
-        device: The Context to deliver batches on.
+        device: The Context to deliver batches on, or "cuda:N" for `gpu(N)`.
         fuse: False runs every transform as written.
-        batch_transform: Applied to each finished batch, in the worker.
+        batch_transform: Applied to each finished batch, in the worker, on its device.
+        worker_device: Where workers decode and transform: "cpu", "cuda", "cuda:N" or "auto".
     """
+
+    _framework = "mxnet"
 
     def __init__(
         self,
@@ -62,12 +65,13 @@ class DataLoader(BaseLoader):
         device: Any = None,
         fuse: bool = True,
         batch_transform: Callable[[Any], Any] | None = None,
+        worker_device: str = "cpu",
     ) -> None:
         gluon_data = import_mxnet().gluon.data
         if not timeout > 0:  # The type is Gluon's.
             raise AssertionError(f"timeout must be positive, but is {timeout}")
         if device is not None:
-            check_context(device)
+            device = checked_context(device)
         if batch_sampler is None:
             if batch_size is None:
                 raise ValueError("batch_size must be specified unless batch_sampler is specified")
@@ -84,9 +88,14 @@ class DataLoader(BaseLoader):
                 "if batch_sampler is specified"
             )
         self._configure(
-            address=address, key_file=key_file, seed=seed, fuse=fuse, batch_transform=batch_transform
+            address=address,
+            key_file=key_file,
+            seed=seed,
+            fuse=fuse,
+            batch_transform=batch_transform,
+            device=device,
+            worker_device=worker_device,
         )
-        self.device = device
         self.auto_reload = auto_reload
         # Under Gluon's names, which programs read although they are private.
         self._dataset = dataset
@@ -158,12 +167,17 @@ class DataLoader(BaseLoader):
 
     @property
     def _wants_threads(self) -> bool:
-        return self._thread_pool and self.num_workers > 0 and service_address(self.address) is None
+        has_pool = service_address(self.address) is not None or self._needs_gpu_pool
+        return self._thread_pool and self.num_workers > 0 and not has_pool
 
     @property
     def _in_process(self) -> bool:
         # Threads share the global generators, so they cannot each draw what a seed says.
         return super()._in_process or (self._wants_threads and self._seed is not None)
+
+    @property
+    def _processes(self) -> int:
+        return 0 if self._wants_threads else self.num_workers
 
     def _describe_place(self) -> str:
         if not self._wants_threads:
@@ -200,6 +214,7 @@ class DataLoader(BaseLoader):
         )
         if not threads:
             return self._iterate_on_workers(epoch, pacing, None)
+        self._backend(self._job(), on_service=False)  # "auto" says why it takes the CPU.
         iterator = ThreadIterator(self._job().compiled()[0], epoch, pacing)
         self._on_threads.add(iterator)
         return iterator
@@ -230,9 +245,10 @@ class DataLoader(BaseLoader):
         # A fused batch may have been adopted on another thread, and NumPy mode belongs to a thread.
         if mx.is_np_array() and type(batch) is list and self._has_default_types():
             batch = [field.as_np_ndarray() if type(field) is mx.nd.NDArray else field for field in batch]
-        if self._pin_memory:
+        device = self._device
+        if self._pin_memory and (device is None or device.device_type != "gpu"):
             batch = mx.gluon.data.dataloader._as_in_context(batch, mx.cpu_pinned(self._pin_device_id))
-        return batch if self.device is None else moved(batch, self.device, mx.nd.NDArray)
+        return batch if device is None else moved(batch, device, mx.nd.NDArray)
 
     def _has_default_types(self) -> bool:
         return self.batch_transform is None and self._job().collate_fn is None

@@ -19,7 +19,7 @@ from ..job.spec import Job, Order
 from ..protocol import messages as m
 from ..protocol.wire import MAX_MESSAGE_BYTES
 from .epoch import Epoch
-from .run import ABANDONED, Arrival, Finish, Run
+from .run import ABANDONED, Arrival, Finish, Run, Send
 from .session import Session
 
 log = logging.getLogger("feedline")
@@ -29,6 +29,7 @@ _MAX_ORDER_BYTES = MAX_MESSAGE_BYTES - 1024
 _START_UP_ALLOWANCE_S = 60.0
 _ATTACH_ALLOWANCE_S = 3.0
 _POLL_S = 0.25
+_SENT_AHEAD = 2  # Batches on their way to the trainer's device, beyond the one that it is given.
 _FIRST_NOTICE_S = 5.0
 _NOTICE_INTERVAL_S = 60.0
 _NOTE = "It was raised while loading"
@@ -57,10 +58,12 @@ class BatchIterator(Iterator[Any]):
 
 
 class InProcessIterator(BatchIterator):
-    def __init__(self, job: Job, epoch: Epoch, finish: Finish | None) -> None:
+    def __init__(self, job: Job, epoch: Epoch, finish: Finish | None, send: Send | None) -> None:
         super().__init__(epoch)
         self._framework = job.framework
+        self._defers = job.defers
         self._finish = finish
+        self._send = send
         self._fetcher = Fetcher(job)
         if job.stream:
             with epoch.isolated("stream", 0):
@@ -79,8 +82,9 @@ class InProcessIterator(BatchIterator):
         if kind == m.END:
             raise StopIteration
         if kind == m.ARRAYS:
-            batch = adopt_arrays(self._framework, batch)
-        return self._finish(batch) if self._finish else batch
+            batch = adopt_arrays(self._framework, batch, for_device=self._defers)
+        batch = self._finish(batch) if self._finish else batch
+        return self._send(batch)() if self._send else batch
 
 
 def _note_culprit(error: Exception) -> None:
@@ -155,11 +159,21 @@ class ServiceIterator(BatchIterator):
             if arrival.kind == m.END and lane in self._live_lanes:
                 self._live_lanes.remove(lane)
             self._fill()
+            if self._run.send is not None:
+                self._send_ahead(arrival, self._run.send)
             if arrival.kind != m.END:
                 return self._open(arrival, order)
         if not self._pacing.persistent:
             self.close()
         raise StopIteration
+
+    def _send_ahead(self, arrival: Arrival, send: Send) -> None:
+        arrival.send(send)
+        arrived = self._run.arrived
+        upcoming = self._outstanding if self._pacing.in_order else list(arrived)
+        for number in itertools.islice(filter(self._outstanding.__contains__, upcoming), _SENT_AHEAD):
+            if following := arrived.get(number):
+                following.send(send)
 
     def _open(self, arrival: Arrival, order: Order) -> Any:
         if arrival.kind == ABANDONED:
@@ -235,8 +249,12 @@ class ServiceIterator(BatchIterator):
             self._check_timeout(now - progressed_at)
             if now >= notice_at and not self._session.pools:
                 notice_at = now + _NOTICE_INTERVAL_S
+                kind = self._session.backend.kind
                 log.warning(
-                    "waiting for workers: the service has none. Add some with `feedline worker ADDRESS`"
+                    "waiting for workers: the service has none for worker_device=%r. "
+                    "Add some with `feedline worker ADDRESS --device %s`",
+                    kind,
+                    kind,
                 )
             self._fill()  # The window grows as pools join.
             self._run.wait(min(_POLL_S, self._pacing.timeout_s / 10 or _POLL_S))

@@ -29,6 +29,7 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
     """As `feedline.torch.DataLoader`, but it yields NumPy arrays and imports no framework.
 
     Order comes from `seed`, else from `generator` (NumPy's or torch's), else from NumPy's global generator.
+    With `device="cuda"` it yields CuPy arrays, which other libraries take by DLPack.
     """
 
     _framework = "numpy"
@@ -60,10 +61,18 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         fuse: bool = True,
         match_torch: bool = False,
         batch_transform: Callable[[Any], Any] | None = None,
+        device: str | None = None,
+        worker_device: str = "cpu",
     ) -> None:
         check_match_torch(match_torch, seed)
         self._configure(
-            address=address, key_file=key_file, seed=seed, fuse=fuse, batch_transform=batch_transform
+            address=address,
+            key_file=key_file,
+            seed=seed,
+            fuse=fuse,
+            batch_transform=batch_transform,
+            device=device,
+            worker_device=worker_device,
         )
         self.dataset = dataset
         self.num_workers = num_workers

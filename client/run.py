@@ -14,6 +14,7 @@ from .links import Payload
 from .loans import Loan
 
 Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as pinning.
+Send = Callable[[Any], Callable[[], Any]]  # Starts a batch towards a device. Its result gives it there.
 
 
 class Arrival:
@@ -25,12 +26,22 @@ class Arrival:
         self._unpack: Callable[[], Any] | None = unpack
         self._value: Any = None
         self._error: Exception | None = None
+        self._sent = False
 
     def prepare(self) -> None:
         unpack, self._unpack = self._unpack, None
         if unpack is not None:
             try:
                 self._value = unpack()
+            except Exception as error:
+                self._error = error
+
+    def send(self, send: Send) -> None:
+        """Start a batch on its way, once. An error waits for `take`, so that it keeps its place."""
+        if not self._sent and self.kind in (m.ARRAYS, m.VALUE):
+            self._sent = True
+            try:
+                self._unpack, self._value = send(self.take()), None
             except Exception as error:
                 self._error = error
 
@@ -46,17 +57,27 @@ ABANDONED = "abandoned"  # An arrival's kind when its value is the reason why no
 
 class Run:
     def __init__(
-        self, spec: m.Open, shipment: Shipment, *, framework: str, has_lanes: bool, finish: Finish | None
+        self,
+        spec: m.Open,
+        shipment: Shipment,
+        *,
+        framework: str,
+        has_lanes: bool,
+        finish: Finish | None,
+        defers: bool,
+        send: Send | None,
     ) -> None:
         self.spec = spec
         self.shipment = shipment
         self.has_lanes = has_lanes
+        self.send = send
         self.working = False
         self.failure: BaseException | None = None
         self.pending: dict[int, m.Task] = {}  # The session's thread alone touches this.
         self.arrived: dict[int, Arrival] = {}  # The session's thread adds and the iterator removes.
         self._framework = framework
         self._finish = finish
+        self._defers = defers
         # Only a doorbell, so that a KeyboardInterrupt in `wait` cannot lose a batch.
         self._changes: SimpleQueue[None] = SimpleQueue()
 
@@ -82,12 +103,12 @@ class Run:
         if self.pending.pop(batch.number, None) is None:
             return  # A duplicate, of a task that was sent again.
         result, codec = batch.result, self.shipment.codec
-        framework, finish = self._framework, self._finish
+        framework, finish, defers = self._framework, self._finish, self._defers
 
         def unpack() -> Any:
             value = codec.decode(result.value, payload.memory() if isinstance(payload, Loan) else payload)
             if result.kind == m.ARRAYS:
-                value = adopt_arrays(framework, value)
+                value = adopt_arrays(framework, value, for_device=defers)
             return finish(value) if finish and result.kind in (m.ARRAYS, m.VALUE) else value
 
         arrival = Arrival(unpack, kind=result.kind, size=result.value.extent)

@@ -25,6 +25,7 @@ from .links import Link, Payload, open_link
 from .pool_set import PoolSet
 from .run import Run
 from .targets import Target
+from .worker_device import Backend
 
 log = logging.getLogger("feedline")
 
@@ -43,7 +44,8 @@ def lanes_lost(reason: str) -> RuntimeError:
 
 
 class Session:
-    def __init__(self, target: Target, *, tcp: bool) -> None:
+    def __init__(self, target: Target, *, tcp: bool, backend: Backend) -> None:
+        self.backend = backend
         self.id = secrets.token_hex(8)
         self._pid = os.getpid()
         self.failure: BaseException | None = None
@@ -219,7 +221,7 @@ class Session:
         message, _ = dispatcher.receive() or (None, None)
         if isinstance(message, m.Pools):
             self._lost_at = None
-            self._pools.update(message.pools)
+            self._pools.update(self.backend.matching(message.pools))
             self._settled.set()
         elif isinstance(message, m.Abandoned) and (run := self._runs.get(message.run)):
             if message.number is None:

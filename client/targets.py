@@ -15,6 +15,7 @@ from ..protocol.connection import DISPATCHER_SILENCE_S, Connection, Context
 from ..protocol.errors import ServiceError
 from ..protocol.keys import Key, KeyFile, find_key_to_dial
 from ..protocol.launch import module_command, start_method
+from ..protocol.messages import GpuShare
 
 _START_TIMEOUT_S = 60.0
 _EXIT_TIMEOUT_S = 2.0
@@ -48,10 +49,11 @@ class PrivateService:
 
     host = "127.0.0.1"
 
-    def __init__(self, *, tcp: bool, method: str) -> None:
+    def __init__(self, *, tcp: bool, method: str, gpu: GpuShare | None) -> None:
         self.key = Key.generate("the trainer")
         self._tcp = tcp
         self._method = method
+        self._gpu = gpu
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._folder = ""
@@ -79,6 +81,8 @@ class PrivateService:
     def _start(self) -> None:
         self._folder = make_socket_folder()
         arguments = [self._folder, str(os.getpid()), "tcp" if self._tcp else "local"]
+        if self._gpu is not None:
+            arguments += [str(self._gpu.index), str(self._gpu.memory_bytes)]
         self._process = subprocess.Popen(
             [*module_command("feedline.server.private"), *arguments],
             stdin=subprocess.PIPE,
@@ -112,15 +116,15 @@ class PrivateService:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-_private: dict[tuple[bool, str], PrivateService] = {}
+_private: dict[tuple[bool, str, GpuShare | None], PrivateService] = {}
 _inherited: list[PrivateService] = []  # Kept, or their collection would warn of a running process.
 
 
-def private_service(*, tcp: bool) -> PrivateService:
+def private_service(*, tcp: bool, gpu: GpuShare | None = None) -> PrivateService:
     if os.name != "posix":
         raise ServiceError("Feedline's workers need Linux or macOS: use num_workers=0, or WSL")
     method = start_method()
-    return _private.setdefault((tcp, method), PrivateService(tcp=tcp, method=method))
+    return _private.setdefault((tcp, method, gpu), PrivateService(tcp=tcp, method=method, gpu=gpu))
 
 
 @atexit.register

@@ -29,7 +29,9 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
         seed: Order and randomness come from this and the epoch's number alone.
         fuse: False runs every transform as written.
         match_torch: True gives torch's batches bit for bit, random augmentation included, unfused.
-        batch_transform: Applied to each finished batch, in the worker.
+        batch_transform: Applied to each finished batch, in the worker, on its device.
+        device: Deliver batches on this device.
+        worker_device: Where workers decode and transform: "cpu", "cuda", "cuda:N" or "auto".
     """
 
     _framework = "torch"
@@ -60,10 +62,18 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
         fuse: bool = True,
         match_torch: bool = False,
         batch_transform: Callable[[Any], Any] | None = None,
+        device: torch.device | str | int | None = None,
+        worker_device: str = "cpu",
     ) -> None:
         check_match_torch(match_torch, seed)
         self._configure(
-            address=address, key_file=key_file, seed=seed, fuse=fuse, batch_transform=batch_transform
+            address=address,
+            key_file=key_file,
+            seed=seed,
+            fuse=fuse,
+            batch_transform=batch_transform,
+            device=device,
+            worker_device=worker_device,
         )
         self.match_torch = match_torch
         on_service = service_address(address) is not None

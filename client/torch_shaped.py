@@ -38,7 +38,6 @@ class TorchShapedLoader(BaseLoader):
     in_order: bool
     match_torch: bool
 
-    _framework: str
     _IterableDataset_len_called: int | None = None  # torch's name: its `__len__` sets this.
     _iterator: Any = None  # That of persistent workers. Programs drop it under this name, which is torch's.
 

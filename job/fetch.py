@@ -6,7 +6,9 @@ import reprlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from ..protocol.memory import Allocate, aligned_empty
 from ..protocol.messages import ARRAYS, END, VALUE
@@ -19,10 +21,15 @@ from .fused import FusedDataset
 from .seeding import derive, seed_like_torch
 from .spec import Job, Order
 
+if TYPE_CHECKING:
+    from .devices.station import Station
 
-def adopt_arrays(framework: str, arrays: Sequence[Any]) -> list[Any]:
-    """A fused batch in the loader's own array type."""
+
+def adopt_arrays(framework: str, arrays: Sequence[Any], *, for_device: bool = False) -> list[Any]:
+    """A fused batch in the loader's own array type. `for_device` leaves what a GPU has, or is to finish."""
     adopt = frameworks.get(framework).adopt
+    if for_device:
+        return [adopt(part) if isinstance(part, np.ndarray) else part for part in arrays]
     return [adopt(part.finish(aligned_empty) if isinstance(part, Deferred) else part) for part in arrays]
 
 
@@ -48,9 +55,11 @@ def _reads_in_bulk(dataset: Any) -> bool:
 
 
 class Fetcher:
-    def __init__(self, job: Job, lane: int = 0) -> None:
+    def __init__(self, job: Job, lane: int = 0, station: Station | None = None) -> None:
         self._job = job
         self._lane = lane
+        self._station = station
+        self._renderer = station.renderer if station else None
         self._stacks_natively = job.stacks_natively
         self._stream: Iterator[Any] | None = None
         self._last_position: int | None = None  # Of the stream's latest order. None until it is opened.
@@ -65,8 +74,10 @@ class Fetcher:
         With `defer`, a fused batch leaves its last step to `adopt_arrays`.
         """
         try:
-            return self._fetch(order, allocate, defer)
+            return self._fetch(order, allocate, defer or self._job.defers)
         except Exception as error:
+            if self._station is not None:
+                self._station.raise_if_out_of_memory(error)
             blame_on(error, describe_indices(self._job, order.indices))
             if isinstance(error, StopIteration):  # It would end the trainer's loop without a word.
                 raise RuntimeError(f"StopIteration was raised while loading {culprit_of(error)}") from error
@@ -79,11 +90,17 @@ class Fetcher:
         if self._stacks_natively:
             positions = range(order.position, order.position + len(order.indices))
             arrays = job.dataset.batch(
-                order.indices, order.key, positions, allocate=allocate or aligned_empty, defer=defer
+                order.indices,
+                order.key,
+                positions,
+                allocate=allocate or aligned_empty,
+                defer=defer,
+                renderer=self._renderer,
+                keep_on_device=self._station is not None and job.batch_transform is not None,
             )
             if job.batch_transform is None:
                 return ARRAYS, arrays
-            batch = adopt_arrays(job.framework, arrays)
+            batch = adopt_arrays(job.framework, arrays, for_device=self._station is not None)
         else:
             samples = self._read_stream(order) if job.stream else self._read_indexed(order)
             if job.stream and not samples:
@@ -91,7 +108,11 @@ class Fetcher:
             batch = self._collate(samples if job.batched else samples[0], order, allocate)
         if job.batch_transform is not None:
             with self._scope(derive(order.key, "batch"), order.position):
-                batch = job.batch_transform(batch)
+                if self._station is None:
+                    batch = job.batch_transform(batch)
+                else:
+                    seed = derive(order.key, "device", order.position)
+                    batch = self._station.transform(job.batch_transform, batch, job.framework, seed)
         return VALUE, batch
 
     def _scope(self, key: int, position: int) -> AbstractContextManager[Any]:
@@ -109,7 +130,8 @@ class Fetcher:
         dataset = self._job.dataset
         indices = order.indices if self._job.batched else [order.indices]
         if isinstance(dataset, FusedDataset):
-            return dataset.samples(indices, order.key, range(order.position, order.position + len(indices)))
+            positions = range(order.position, order.position + len(indices))
+            return dataset.samples(indices, order.key, positions, renderer=self._renderer)
         with self._scope(order.key, order.position):
             if self._job.batched and _reads_in_bulk(dataset):
                 return dataset.__getitems__(indices)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from ..protocol import messages as m
 from ..protocol.codec import Codec, Reducer
 from ..protocol.memory import Arena, Mapping
@@ -15,6 +18,9 @@ from .spec import Job, Order
 from .threads import limit_loaded_libraries
 from .worker_info import WorkerInfo, set_worker_info
 
+if TYPE_CHECKING:
+    from .devices.station import Station
+
 
 class Runner:
     _job: Job
@@ -25,6 +31,7 @@ class Runner:
         self._codec = Codec()
         self._broken: Exception | None = None  # Why every task fails.
         self._fetcher: Fetcher | None = None
+        self._station: Station | None = None
         self._base_seed = 0
         self._slots: dict[int, Mapping] = {}
 
@@ -42,6 +49,14 @@ class Runner:
 
     def begin(self, place: m.Begin) -> None:
         self._place = place
+        if place.gpu is not None and self._broken is None:
+            from .devices.station import Station
+
+            self._place = replace(place, workers=1)
+            try:
+                self._station = Station(place.gpu, readers=place.workers)
+            except Exception as error:
+                self._broken = error
 
     def forget(self, slot: int) -> None:
         self._slots.pop(slot, None)
@@ -84,7 +99,7 @@ class Runner:
             self._job.worker_init_fn(self._place.worker)
             self._cargo.mirror.refuse_writes()
         # Left until now only where worker_init_fn might change the dataset.
-        return Fetcher(self._job.compiled()[0], self._place.worker)
+        return Fetcher(self._job.compiled()[0], self._place.worker, self._station)
 
     def _run(self, fetcher: Fetcher, order: Order, arena: Arena) -> m.Result:
         if not self._job.has_lanes:

@@ -22,6 +22,7 @@ class Job:
     batch_transform: Callable[[Any], Any] | None = None
     fuse: bool = True
     match_torch: bool = False
+    defers: bool = False  # Whether the trainer runs a fused batch's last step itself, on its GPU.
 
     @property
     def has_lanes(self) -> bool:

@@ -54,6 +54,7 @@ class PoolInfo(Message):
     local_path: bytes
     host: str  # Empty when it is the dispatcher's, by whatever name the trainer knows that.
     port: int  # 0 when the pool has no TCP socket.
+    device: str = "cpu"  # Or "cuda:N". A trainer attaches only to pools of its job's kind.
 
 
 class Pools(Message):
@@ -220,11 +221,19 @@ class Exited(Message):
     code: int
 
 
+class GpuShare(Message):
+    """What each job of a GPU pool is given."""
+
+    index: int
+    memory_bytes: int
+
+
 class Begin(Message):
     worker: int
     workers: int
     base_seed: int
     local: bool  # Whether batches reach the trainer by shared memory.
+    gpu: GpuShare | None  # With one, this process does the whole run, and `workers` counts its threads.
 
 
 class Begun(Message):
@@ -245,6 +254,7 @@ class StatusRequest(Message):
 
 class PoolStatus(Message):
     name: str
+    device: str
     workers: int
     leased: int
     batches: int

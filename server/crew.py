@@ -28,6 +28,7 @@ class Crew:
         *,
         size: int,
         local: bool,
+        gpu: m.GpuShare | None,
         report: Callable[[m.Done | m.Lost], None],
     ) -> None:
         self.spec = spec
@@ -36,7 +37,9 @@ class Crew:
         self.queue: list[m.Lease] = []
         self.running = 0
         self._size = size
+        self._processes = 1 if gpu else size  # Each would have a CUDA context of its own.
         self._local = local
+        self._gpu = gpu
         self._report = report
         self._workers: dict[int, _Worker] = {}
         self._dead_lanes: dict[int, str] = {}
@@ -56,7 +59,7 @@ class Crew:
     def _worker_for(self, lane: int | None) -> int | None:
         if lane is not None:
             return None if lane in self._workers and self._workers[lane].holding else lane
-        if len(self._workers) < self._size and self.running == len(self._workers):
+        if len(self._workers) < self._processes and self.running == len(self._workers):
             return next(free for free in itertools.count() if free not in self._workers)
         return next((key for key, worker in self._workers.items() if not worker.holding), None)
 
@@ -78,7 +81,7 @@ class Crew:
         worker = self._workers[worker_id] = _Worker(self.template.start_worker())
         worker.process.on_message = lambda message: self._on_message(worker, message)
         worker.process.on_death = lambda cause: self._on_death(worker_id, lane, cause)
-        worker.process.send(m.Begin(worker_id, self._size, self.spec.base_seed, self._local))
+        worker.process.send(m.Begin(worker_id, self._size, self.spec.base_seed, self._local, self._gpu))
         return worker
 
     def _take_back(self, worker: _Worker) -> tuple[m.Lease, Slot] | None:

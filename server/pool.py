@@ -31,6 +31,7 @@ class Pool:
         folder: str,
         endpoint: str | None,
         advertise: str,
+        gpu: m.GpuShare | None = None,
         importer_linger_s: float = 60.0,
     ) -> None:
         self._loop = asyncio.get_running_loop()
@@ -40,9 +41,10 @@ class Pool:
         self._crews: dict[str, Crew] = {}  # By run, longest unserved first.
         self._last_used: dict[Outlet, Template] = {}  # Kept for the trainer's next epoch.
         self._pump_due = False
-        self._templates = Templates(
-            fork=start_method() == "fork", importer_linger_s=importer_linger_s, on_change=self._pump_soon
-        )
+        self._gpu = gpu
+        # A mere import may initialise CUDA, and no fork of that process could use it.
+        fork = start_method() == "fork" and gpu is None
+        self._templates = Templates(fork=fork, importer_linger_s=importer_linger_s, on_change=self._pump_soon)
         self._outlets = Outlets(folder, endpoint, key, self)
         self._ticker = Ticker(_EXPIRY_INTERVAL_S, self._templates.expire)
         self.info = m.PoolInfo(
@@ -53,6 +55,7 @@ class Pool:
             local_path=os.fsencode(self._outlets.local_path),
             host=advertise,
             port=self._outlets.port,
+            device="cpu" if gpu is None else f"cuda:{gpu.index}",
         )
 
     def register(self, send: Callable[[m.Message], None]) -> None:
@@ -112,6 +115,7 @@ class Pool:
                 outlet,
                 size=spec.max_workers or self.info.workers,
                 local=self._outlets.is_local(outlet),
+                gpu=self._gpu,
                 report=self._report,
             )
         crew.queue.append(lease)

@@ -1,7 +1,7 @@
 """The process behind `num_workers=N`: a dispatcher and a pool that live as long as one trainer.
 
-Its arguments are a folder for its sockets, the trainer's pid, and "tcp" or "local". The key comes on
-standard input, which the trainer then holds open.
+Its arguments are a folder for its sockets, the trainer's pid, "tcp" or "local", and for a GPU pool its
+index and memory limit. The key comes on standard input, which the trainer then holds open.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import sys
 from contextlib import ExitStack, closing
 
 from ..protocol.keys import Key
+from ..protocol.messages import GpuShare
 from .dispatcher import Dispatcher
 from .loop import Ticker
 from .pool import Pool
@@ -25,7 +26,7 @@ _PARENT_POLL_S = 0.5
 
 
 def main() -> None:
-    folder, trainer, transport = sys.argv[1:]
+    folder, trainer, transport, *gpu = sys.argv[1:]
 
     async def body(stack: ExitStack) -> None:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -37,6 +38,7 @@ def main() -> None:
             folder=folder,
             endpoint="tcp://127.0.0.1:0" if transport == "tcp" else None,
             advertise="127.0.0.1",
+            gpu=GpuShare(*map(int, gpu)) if gpu else None,
             importer_linger_s=math.inf,
         )
         stack.callback(pool.close)

@@ -264,7 +264,7 @@ class Scheduler:
 
     def _status(self) -> m.Status:
         pools = (
-            m.PoolStatus(pool.info.name, pool.info.workers, len(pool.leases), pool.batches)
+            m.PoolStatus(pool.info.name, pool.info.device, pool.info.workers, len(pool.leases), pool.batches)
             for pool in self._pools.values()
         )
         trainers = []

@@ -16,6 +16,7 @@ from typing import Any
 from ..protocol.addresses import WILDCARD_HOSTS, Address, make_socket_folder
 from ..protocol.errors import UnreachableError
 from ..protocol.keys import Key
+from ..protocol.messages import GpuShare
 from .dispatcher import Dispatcher
 from .pool import Pool
 from .uplink import stay_registered
@@ -25,12 +26,16 @@ log = logging.getLogger("feedline.server")
 Body = Callable[[ExitStack], Awaitable[None]]
 
 
-def serve(bind: Address, key: Key, *, workers: int, pool_port: int, advertise: str | None) -> None:
+def serve(
+    bind: Address, key: Key, *, workers: int, pool_port: int, advertise: str | None, gpu: GpuShare | None
+) -> None:
     async def body(stack: ExitStack) -> None:
         dispatcher = stack.enter_context(closing(Dispatcher(str(bind), key)))
         if workers:
             endpoint = str(Address(bind.host, pool_port))
-            pool = _open_pool(stack, workers=workers, key=key, endpoint=endpoint, advertise=advertise or "")
+            pool = _open_pool(
+                stack, workers=workers, key=key, endpoint=endpoint, advertise=advertise or "", gpu=gpu
+            )
             pool.register(dispatcher.connect_own_pool(pool.on_dispatcher_message))
         address = Address(bind.host, dispatcher.listener.port)
         log.info("serving at %s with %d workers; the key is in %s", address, workers, key.origin)
@@ -39,21 +44,31 @@ def serve(bind: Address, key: Key, *, workers: int, pool_port: int, advertise: s
     run(body)
 
 
-def work(dispatcher: Address, key: Key, *, workers: int, bind: Address | None, advertise: str | None) -> None:
+def work(
+    dispatcher: Address,
+    key: Key,
+    *,
+    workers: int,
+    bind: Address | None,
+    advertise: str | None,
+    gpu: GpuShare | None,
+) -> None:
     bind = bind or Address(_own_host_towards(dispatcher), 0)
     host = advertise or (_own_host_towards(dispatcher) if bind.host in WILDCARD_HOSTS else bind.host)
 
     async def body(stack: ExitStack) -> None:
-        pool = _open_pool(stack, workers=workers, key=key, endpoint=str(bind), advertise=host)
+        pool = _open_pool(stack, workers=workers, key=key, endpoint=str(bind), advertise=host, gpu=gpu)
         await stay_registered(pool, str(dispatcher), key)
 
     run(body)
 
 
-def _open_pool(stack: ExitStack, *, workers: int, key: Key, endpoint: str, advertise: str) -> Pool:
+def _open_pool(
+    stack: ExitStack, *, workers: int, key: Key, endpoint: str, advertise: str, gpu: GpuShare | None
+) -> Pool:
     folder = make_socket_folder()
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    pool = Pool(workers=workers, key=key, folder=folder, endpoint=endpoint, advertise=advertise)
+    pool = Pool(workers=workers, key=key, folder=folder, endpoint=endpoint, advertise=advertise, gpu=gpu)
     return stack.enter_context(closing(pool))
 
 

@@ -53,22 +53,21 @@ def take_over(array: npt.NDArray[Any], kind: Any) -> Any:
     reclaim(_CHECKED_EACH_TIME)
     shareable = array.flags.c_contiguous and array.flags.writeable and array.flags.aligned
     if shareable and array.nbytes >= SMALL_BYTES and array.dtype.kind in _DLPACK_KINDS:
-        return kind(_lend(array))
+        return kind(lend(array, address_of(array), (_DLPACK_CPU, 0)))
     copy = kind(_nd._new_alloc_handle(array.shape, mx.cpu(), False, array.dtype))
     if array.size:
         bytes_of(copy).view(array.dtype).reshape(array.shape)[...] = array
     return copy
 
 
-def _lend(array: npt.NDArray[Any]) -> Any:
+def lend(array: Any, data: int, device: tuple[int, int]) -> Any:
+    """A handle on a contiguous array of NumPy's or CuPy's, at address `data` of DLPack's `device`."""
     # Not Python's memory, which may be torn down at exit before the deleter writes to it.
     address = _libc.calloc(1, ctypes.sizeof(_nd.DLManagedTensor))
     record = _nd.DLManagedTensor.from_address(address)
     shape = (ctypes.c_int64 * array.ndim)(*array.shape)
     dtype = _nd.DLDataType(_DLPACK_KINDS[array.dtype.kind], 8 * array.itemsize, 1)
-    record.dl_tensor = _nd.DLTensor(
-        address_of(array), _nd.DLContext(_DLPACK_CPU, 0), array.ndim, dtype, shape
-    )
+    record.dl_tensor = _nd.DLTensor(data, _nd.DLContext(*map(int, device)), array.ndim, dtype, shape)
     record.deleter = _MARK_AS_DELETED
     handle = mx.base.NDArrayHandle()
     _check(_LIB.MXNDArrayFromDLPackEx(ctypes.byref(record), False, ctypes.byref(handle)))

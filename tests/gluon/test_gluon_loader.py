@@ -300,7 +300,9 @@ def test_device_moves_every_array_and_keeps_the_containers(anywhere):
 
 def test_a_device_that_cannot_work_is_refused_at_once():
     with pytest.raises(TypeError, match="Context"):
-        DataLoader(TEN, 2, device="cuda:0")
+        DataLoader(TEN, 2, device=0)
+    with pytest.raises(ValueError, match=r"gpu\(1\) needs CUDA, but this MXNet was built without it"):
+        DataLoader(TEN, 2, device="cuda:1")
     with pytest.raises(ValueError, match=r"gpu\(0\) needs CUDA, but this MXNet was built without it"):
         DataLoader(TEN, 2, device=mx.gpu(0))
 

@@ -1,0 +1,64 @@
+"""`feedline doctor`: what this machine can run, found by trying it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import re
+from collections.abc import Iterator
+
+import typer
+
+from ..job.devices.names import describe_size, memory_limit
+from ..protocol.messages import GpuShare
+from .options import usable_cores
+from .terminal import plain
+
+_LIBRARIES = re.compile(r"numpy|pillow|torch|torchvision|mxnet.*|cupy.*|nvidia-nvimgcodec.*")
+
+
+def doctor() -> None:
+    """Show the decoder, the vector level and the GPUs, and check each GPU against the CPU."""
+    from ..job.devices import driver
+    from ..job.devices.probe import probe
+    from ..transforms.cuda.device import DeviceError
+
+    limit, healthy = memory_limit(), True
+    for topic, finding in _about_the_host():
+        _say(topic, finding)
+    try:
+        gpus = driver.list_gpus()
+    except DeviceError as error:
+        _say("GPUs", f"none, as {error}")
+        _say("Self-check", "not run, as it needs a GPU")
+        return
+    _say("GPU memory", f"at most {describe_size(limit)} for each job")
+    for index, gpu in enumerate(gpus):
+        _say(f"cuda:{index}", f"{gpu.name}, {describe_size(gpu.memory_bytes)}, capability {gpu.capability}")
+        try:
+            _say("Self-check", f"passed: {probe(GpuShare(index, limit))}")
+        except DeviceError as error:
+            healthy = False
+            _say("Self-check", f"FAILED: {error}")
+    if not healthy:
+        raise typer.Exit(1)
+
+
+def _about_the_host() -> Iterator[tuple[str, str]]:
+    from ..transforms.backend import describe_backend, missing_native_reason, vector_levels
+
+    installed = {
+        str(each.name).lower().replace("_", "-"): each for each in importlib.metadata.distributions()
+    }
+    version = installed["feedline"].version if "feedline" in installed else "not installed"
+    yield "Feedline", f"{version}, on Python {platform.python_version()}, with {usable_cores()} cores"
+    names = sorted(filter(_LIBRARIES.fullmatch, installed))
+    yield "Libraries", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    yield "Decoder", describe_backend()
+    if reason := missing_native_reason():
+        yield "Missing", reason
+    yield "Vector levels", ", ".join(vector_levels()) or "none"
+
+
+def _say(topic: str, finding: str) -> None:
+    print(f"{topic:<15}{plain(finding)}", flush=True)

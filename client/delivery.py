@@ -1,0 +1,80 @@
+"""What `device=` means for each loader."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..job.devices.containers import map_leaves
+from ..job.devices.names import CPU, CUDA, parse_device
+from .run import Send
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class Delivery:
+    note: str  # For `explain()`.
+    send: Send
+    finishes: bool = False  # Whether it takes a fused batch as uint8, and has pinned memory of its own.
+
+
+def kind_of(framework: str, device: Any) -> tuple[str, int | None]:
+    """The device's kind, and its index if it has one. It touches no device."""
+    if device is None:
+        return CPU, None
+    if framework == "torch":
+        try:
+            device = sys.modules["torch"].device(f"cuda:{device}" if type(device) is int else device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"device={device!r} is not one of torch's devices: {error}") from None
+        return device.type, device.index
+    if framework == "mxnet":
+        return (CUDA, device.device_id) if device.device_type == "gpu" else (CPU, None)
+    return parse_device("device", device, may_be_auto=False)
+
+
+def current_gpu() -> int:
+    """What a bare "cuda" means to the trainer, found without initialising CUDA for a library not in use."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    if (cupy := sys.modules.get("cupy")) and cupy.cuda.is_available():
+        return int(cupy.cuda.runtime.getDevice())
+    return 0
+
+
+def open_delivery(framework: str, kind: str, index: int | None) -> Delivery:
+    from ..job.devices import bridges, driver
+    from ..transforms.cuda.device import DeviceError
+    from .courier import Courier
+
+    if kind != CUDA:
+        device = sys.modules["torch"].device(kind, index)
+        return Delivery(f"torch moves batches to {device}.", _on_arrival(functools.partial(_moved, device)))
+    assert index is not None
+    driver.find_gpu(index)
+    bridge = bridges.BRIDGES[framework](index)
+    try:
+        courier = Courier(bridge)
+    except DeviceError as error:
+        if framework == "numpy":
+            raise
+        note = f"Batches are finished on the CPU and copied to cuda:{index} without overlap, because {error}"
+        log.warning("%s", note)
+        return Delivery(note, _on_arrival(bridge.rebuild))
+    note = f"Batches go to cuda:{index} on a side stream; fused images go as uint8 and are finished there."
+    return Delivery(note, courier.send, finishes=True)
+
+
+def _on_arrival(move: Callable[[Any], Any]) -> Send:
+    return lambda batch: functools.partial(move, batch)
+
+
+def _moved(device: Any, batch: Any) -> Any:
+    from ..job.devices.bridges import moves_itself
+
+    return map_leaves(batch, lambda leaf: leaf.to(device) if moves_itself(leaf) else leaf, moves_itself)

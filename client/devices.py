@@ -1,0 +1,71 @@
+"""One loader's two devices: its workers', and the one that its batches are delivered on.
+
+Both are opened when the first epoch starts, by when a rank has chosen its GPU.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..job.devices.names import AUTO, CPU, CUDA, describe_size, parse_device
+from ..job.spec import Job
+from .delivery import Delivery, current_gpu, kind_of, open_delivery
+from .worker_device import Backend, choose_backend
+
+
+class Devices:
+    def __init__(self, framework: str) -> None:
+        self._framework = framework
+        self._deliveries: dict[tuple[str, int | None], Delivery] = {}
+        self._backends: dict[tuple[str, bool], Backend] = {}
+
+    def check(self, device: Any, worker_device: str, *, on_service: bool) -> None:
+        kind_of(self._framework, device)
+        if parse_device("worker_device", worker_device)[1] is not None and on_service:
+            raise ValueError(
+                f"worker_device={worker_device!r} names one GPU, but a service's pools choose their own: "
+                "use 'cuda'"
+            )
+
+    def delivery(self, device: Any) -> Delivery | None:
+        kind, index = kind_of(self._framework, device)
+        if kind == CPU:
+            return None
+        key = kind, current_gpu() if kind == CUDA and index is None else index
+        if key not in self._deliveries:
+            self._deliveries[key] = open_delivery(self._framework, *key)
+        return self._deliveries[key]
+
+    def backend(self, device: Any, worker_device: str, job: Job, workers: int, on_service: bool) -> Backend:
+        key = str(worker_device), on_service
+        if key not in self._backends:
+            kind, index = parse_device("worker_device", worker_device)
+            if kind == CPU or on_service:
+                index = None
+            elif index is None:
+                delivered_on, index = kind_of(self._framework, device)
+                index = index if delivered_on == CUDA and index is not None else current_gpu()
+            self._backends[key] = choose_backend(kind, job, workers=workers, private_gpu=index)
+        return self._backends[key]
+
+    def explain(self, device: Any, worker_device: str, job: Job, workers: int, on_service: bool) -> list[str]:
+        """It opens what an epoch would, and so raises what an epoch would."""
+        backend, lines = self.backend(device, worker_device, job, workers, on_service), []
+        if backend.kind == AUTO:
+            lines.append("Workers will use CUDA if the service has a CUDA pool when the first epoch starts.")
+        elif backend.why_not_cuda:
+            lines.append(f"Workers use the CPU and not CUDA, because {backend.why_not_cuda}.")
+        elif backend.kind == CUDA:
+            from ..job.recognise.device_notes import device_notes
+
+            where = "on each CUDA pool"
+            if share := backend.share:
+                where = f"on cuda:{share.index}, within {describe_size(share.memory_bytes)}"
+            lines.append(f"The workers are reader threads of one process {where}.")
+            lines += device_notes(job.dataset)
+        if delivery := self.delivery(device):
+            lines.append(delivery.note)
+        return lines
+
+    def close(self) -> None:
+        self._deliveries.clear()
