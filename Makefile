@@ -11,7 +11,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.c
 MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
 
-.PHONY: demo test test-main test-sanitized test-gluon lint
+.PHONY: demo test test-main test-sanitized test-gluon gpu lint
 
 # DATA is a folder of images, one class a subfolder. Without it, images are generated.
 demo: $(VENV)/.with-torch
@@ -37,6 +37,11 @@ else
 test-gluon:
 	@echo "Skipping tests/gluon: MXNet 1.9.1 has wheels that work only on x86-64, with Python 3.12 or older."
 endif
+
+# Installs nothing, so it needs no network: it uses the environment that `make test` made, or BIN's.
+gpu:
+	$(BIN)/python -m pytest -m gpu -rs tests/gpu
+	$(BIN)/python benchmarks/gpu.py
 
 # mypy needs the folders arranged as they are in the wheel.
 lint: $(VENV)/.with-dev

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,12 @@ from ..transforms.deferred import Deferred
 from ..transforms.plan import Allocate
 from ..transforms.program import Array
 from ..transforms.randomness import Draws
-from .members import Member, Picks, TableMember, WrittenMember
+from .members import ImageMember, Member, Picks, TableMember, WrittenMember
+from .on_device import rendered_batch, rendered_by
 from .routes import Route, sampled_rows
+
+if TYPE_CHECKING:
+    from ..transforms.cuda.renderer import Renderer
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,9 +42,20 @@ class FusedDataset:
             return False
 
     def batch(
-        self, indices: Sequence[Any], key: int, positions: Sequence[int], *, allocate: Allocate, defer: bool
+        self,
+        indices: Sequence[Any],
+        key: int,
+        positions: Sequence[int],
+        *,
+        allocate: Allocate,
+        defer: bool,
+        renderer: Renderer | None = None,
+        keep_on_device: bool = False,
     ) -> list[Any]:
-        """An array for each field, large ones in `allocate`'s memory. With `defer`, maybe a Deferred."""
+        """An array for each field, large ones in `allocate`'s memory. With `defer`, maybe a Deferred.
+
+        With a `renderer` its device works on the images, and `keep_on_device` leaves them there.
+        """
         if not self.stacks:
             raise ValueError("this dataset's samples do not stack: collate the result of samples()")
         first = self.members[0]
@@ -49,15 +64,23 @@ class FusedDataset:
 
         shares = self._share_out(indices, key, positions)
         if len(shares) == 1:
-            return _batch_of(*shares[0], allocate, defer)
-        pieces = [_batch_of(member, picks, aligned_empty, defer) for member, picks in shares]
+            return _batch_of(*shares[0], allocate, defer, renderer, keep_on_device)
+        pieces = [_batch_of(member, picks, aligned_empty, defer, renderer) for member, picks in shares]
         slots = [picks.slots for _, picks in shares]
-        return [_merge(field, slots, positions, allocate) for field in zip(*pieces, strict=True)]
+        fields: list[Any] = [_merge(field, slots, positions, allocate) for field in zip(*pieces, strict=True)]
+        if renderer and keep_on_device and isinstance(first, ImageMember):
+            images = fields[0]
+            fields[0] = renderer.finish(images) if isinstance(images, Deferred) else renderer.upload(images)
+        return fields
 
-    def samples(self, indices: Sequence[Any], key: int, positions: Sequence[int]) -> list[Any]:
+    def samples(
+        self, indices: Sequence[Any], key: int, positions: Sequence[int], renderer: Renderer | None = None
+    ) -> list[Any]:
         """The samples, in the types that the original dataset gives."""
         samples: list[Any] = [None] * len(indices)
         for member, picks in self._share_out(indices, key, positions):
+            if renderer and isinstance(member, ImageMember):
+                member = rendered_by(renderer, member)
             for slot, sample in zip(picks.slots, member.samples(picks), strict=True):
                 samples[slot] = sample
         return samples
@@ -85,8 +108,17 @@ def _are_blocks(indices: Sequence[Any]) -> bool:
     )
 
 
-def _batch_of(member: Member, picks: Picks, allocate: Allocate, defer: bool) -> list[Any]:
+def _batch_of(
+    member: Member,
+    picks: Picks,
+    allocate: Allocate,
+    defer: bool,
+    renderer: Renderer | None = None,
+    keep_on_device: bool = False,
+) -> list[Any]:
     assert not isinstance(member, WrittenMember)
+    if renderer and isinstance(member, ImageMember):
+        return rendered_batch(renderer, member, picks, allocate, defer, keep_on_device)
     return member.batch(picks, allocate, defer)
 
 

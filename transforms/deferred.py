@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,12 @@ class Deferred:
 
 
 def stack_deferred(
-    plan: Plan, inputs: Inputs, draws: Draws, allocate: Allocate, size: Size | None = None
+    plan: Plan,
+    inputs: Inputs,
+    draws: Draws,
+    allocate: Allocate,
+    size: Size | None = None,
+    stack: Callable[[Plan, Inputs, Draws, Allocate, Size | None], Array] = Plan.stack,
 ) -> Deferred | Array:
     """Like `plan.stack`, but stopping at uint8 pixels if the plan goes further and they share a size."""
     head = Plan(plan.pixel_steps)
@@ -36,9 +42,9 @@ def stack_deferred(
         or head.output_size(size) is None
         or head.output_channels(inputs.channels) is None
     ):
-        return plan.stack(inputs, draws, allocate, size)
+        return stack(plan, inputs, draws, allocate, size)
     rest = plan.value_steps + plan.later_steps + (ChannelsLast(),) * plan.interleaves
     if head.output_layout() is Layout.HWC:
-        return Deferred(head.stack(inputs, draws, allocate, size), Plan(rest), draws)
-    pixels = Plan((*head.steps, ChannelsLast())).stack(inputs, draws, allocate, size)
+        return Deferred(stack(head, inputs, draws, allocate, size), Plan(rest), draws)
+    pixels = stack(Plan((*head.steps, ChannelsLast())), inputs, draws, allocate, size)
     return Deferred(np.moveaxis(pixels, 1, 3), Plan((PILToTensor(), *rest)), draws)

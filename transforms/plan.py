@@ -112,7 +112,7 @@ class Plan:
         """Returns the results if there are no `outs` to fill."""
         self._require(Layout.HWC)
         at_once = _FILES_AT_ONCE if isinstance(inputs.items, Files) else len(inputs)
-        if _channels_diverge(self.steps, inputs.channels):
+        if channels_diverge(self.steps, inputs.channels):
             at_once = 1
         if len(inputs) <= at_once:
             return self._run(inputs, draws, outs) if len(inputs) else []
@@ -167,7 +167,7 @@ class Plan:
             lower_steps([step], program)
             ops = program.take_ops()
             for op in () if isinstance(step, ValueStep) else ops:
-                erase_in_place(op, images, planar, partial(_finish_patch, program.dtype, steps[number:]))
+                erase_in_place(op, images, planar, partial(finish_patch, program.dtype, steps[number:]))
 
     def _table(self, channels: int, planar: bool) -> Array | None:
         """What becomes of each uint8 level: shape (channels, 256). Planes are always written through one."""
@@ -226,7 +226,7 @@ def _parts(steps: Sequence[Step]) -> list[Step]:
     return [part for step in steps for part in step.parts()]
 
 
-def _channels_diverge(steps: Sequence[Step], channels: int) -> bool:
+def channels_diverge(steps: Sequence[Step], channels: int) -> bool:
     """Whether at some point the images would not all have the same number of channels."""
     for step in steps:
         count = step.output_channels(channels)
@@ -243,7 +243,7 @@ def _map_values(steps: Sequence[Step], values: Array) -> Array:
     return values
 
 
-def _finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
+def finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
     return bits(_map_values(steps, convert(values, dtype)))
 
 

@@ -73,11 +73,11 @@ def normal_noise(seed: int, count: int) -> NDArray[np.float32]:
     """Standard normal numbers that depend only on `seed`. Each takes 16 random bits, which is quick."""
     first = _scramble(np.array([seed], np.uint64))
     words = _scramble(np.arange(-(-count // 4), dtype=np.uint64) * _STRIDE + first)
-    return _normal_quantiles().take(words.view(np.uint16)[:count], mode="wrap")
+    return normal_quantiles().take(words.view(np.uint16)[:count], mode="wrap")
 
 
 @cache
-def _normal_quantiles() -> NDArray[np.float32]:
+def normal_quantiles() -> NDArray[np.float32]:
     quantile = statistics.NormalDist().inv_cdf
     lower = np.array([quantile((step + 0.5) / 2**16) for step in range(2**15)], np.float32)
     return np.concatenate([lower, -lower[::-1]])
