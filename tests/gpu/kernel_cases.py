@@ -46,7 +46,7 @@ CHAINS = {
     "gluon training": [g.RandomResizedCrop(24), g.RandomFlipLeftRight(), g.ToTensor(), g.Normalize(0.4, 0.2)],
     **{f"gluon resize {code}": [g.Resize(24, interpolation=code), g.CenterCrop(16)] for code in range(5)},
     "gluon colour": [CROP, g.RandomColorJitter(0.5, 0.5, 0.5, 0.4), g.RandomLighting(0.5)],
-    "gluon erasing": [CROP, g.Cast(), g.RandomErasing(1), g.ToTensor()],
+    "gluon erasing": [CROP, g.Cast(), g.RandomErasing(1, mean=9), g.ToTensor()],
 }
 for name, start in {"pillow": [], "tensor": [PLANES]}.items():
     CHAINS |= {

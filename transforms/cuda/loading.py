@@ -38,7 +38,7 @@ class Feeders:
     def decoder(self) -> WindowDecoder:
         return self.device.open_decoder(self._threads)
 
-    def each(self, function: Callable[[_Item], None], items: Sequence[_Item], in_parallel: bool) -> None:
+    def each(self, function: Callable[[_Item], object], items: Sequence[_Item], in_parallel: bool) -> None:
         """Raises the earliest item's error, and only when no thread is still at work."""
 
         def run(share: Sequence[_Item]) -> None:

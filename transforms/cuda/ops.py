@@ -53,8 +53,8 @@ def add_ops(passes: Passes, ops: Sequence[Op], windows: Sequence[Array]) -> None
 
 
 def _is_inside(windows: Array, sizes: Array) -> Array:
-    inside: Array = ((windows[:, :2] >= 0) & (windows[:, :2] + windows[:, 2:4] <= sizes[:, :2])).all(axis=1)
-    return inside
+    fits = (windows[:, :2] >= 0) & (windows[:, :2] + windows[:, 2:4] <= sizes[:, :2])
+    return fits[:, 0] & fits[:, 1]
 
 
 def _crop_needs(parameters: Array, sizes: Array, window: Array) -> Array:

@@ -54,7 +54,7 @@ def columns(*values: ArrayLike) -> Array:
     return np.column_stack(np.broadcast_arrays(*values))
 
 
-def packed_views(addresses: ArrayLike, windows: Array, channels: Array | int) -> Array:
+def packed_views(addresses: Array | int, windows: Array, channels: Array | int) -> Array:
     """Views of images of which only `windows` exist, without gaps, at `addresses`."""
     down = windows[:, 3] * channels
     return columns(addresses - windows[:, 0] * down - windows[:, 1] * channels, down, channels, 1)

@@ -108,11 +108,12 @@ __device__ inline u64 sum_of_levels(const unsigned* counts) {
 }
 
 // For the adjustments that treat all of a channel's equal values alike.
-__device__ inline u8 adjusted_level(int value, int adjustment, double amount, const unsigned* counts, i64 pixels,
-                                    bool torch) {
+__device__ inline u8 adjusted_level(int value, int adjustment, double amount, const unsigned* counts,
+                                    i64 pixels, bool torch) {
   if (adjustment == kBrightness) return to_level(float(amount) * value);
   if (adjustment == kPosterize) return u8(value & (0xFF00 >> clamped(int(amount), 0, 8)));
-  if (adjustment == kSolarize) return u8(value < (torch ? double(float(amount)) : amount) ? value : 255 - value);
+  if (adjustment == kSolarize)
+    return u8(value < (torch ? double(float(amount)) : amount) ? value : 255 - value);
   if (adjustment == kContrast) {
     const u64 sum = sum_of_levels(counts);
     const float mean = torch ? float(double(sum) / pixels) : float(int(double(sum) / pixels + 0.5));
@@ -154,8 +155,8 @@ __device__ inline void adjust(const Pass& pass, Shared& shared, bool torch) {
   if (of_grey || adjustment >= kAutocontrast) count_levels(pass, shared, of_grey, torch);
   each_index(channels * 256, [&](int index) {
     const int c = index / 256, value = index % 256;
-    shared.tables[c][value] =
-        adjusted_level(value, adjustment, amount, shared.counts[of_grey ? 0 : c], pass.height * pass.width, torch);
+    shared.tables[c][value] = adjusted_level(value, adjustment, amount, shared.counts[of_grey ? 0 : c],
+                                             pass.height * pass.width, torch);
   });
   __syncthreads();
   each_pixel(pass, [&](int y, int x) {

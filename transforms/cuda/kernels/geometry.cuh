@@ -80,7 +80,9 @@ __device__ inline void resample(const Pass& pass) {
 }
 
 __device__ inline void find_gaussian(float* weights, int size, double sigma) {
-  const auto height = [=](int tap) { return exp(-0.5 * ((tap - size / 2) / sigma) * ((tap - size / 2) / sigma)); };
+  const auto height = [=](int tap) {
+    return exp(-0.5 * ((tap - size / 2) / sigma) * ((tap - size / 2) / sigma));
+  };
   each_index(size, [&](int tap) {
     double total = 0;
     for (int other = 0; other < size; ++other) total += height(other);

@@ -17,7 +17,8 @@ __device__ inline double opencv_response(int method, double x) {
 }
 
 // Writes the first input of `output`, which may lie beyond the edge, and then `count` whole weights.
-__device__ inline void find_opencv_taps(int* taps, int count, int output, int old_size, int new_size, int method) {
+__device__ inline void find_opencv_taps(int* taps, int count, int output, int old_size, int new_size,
+                                        int method) {
   const double scale = 1 / (double(new_size) / old_size);  // Not old / new, which can round the other way.
   const float centre = float((output + 0.5) * scale - 0.5);
   int first = int(floorf(centre));
@@ -27,7 +28,9 @@ __device__ inline void find_opencv_taps(int* taps, int count, int output, int ol
     past = float(fmax(output + 1 - (first + 1) * (double(new_size) / old_size), 0.0));
     past = method == kOpenCvNearest ? 0 : past - floorf(past);
   }
-  const auto weight = [=](int tap) { return opencv_response(method, fabs(tap + 1 - count / 2 - double(past))); };
+  const auto weight = [=](int tap) {
+    return opencv_response(method, fabs(tap + 1 - count / 2 - double(past)));
+  };
   double total = 0;
   for (int tap = 0; tap < count; ++tap) total += weight(tap);
   for (int tap = 0; tap < count; ++tap)
@@ -63,8 +66,10 @@ __device__ inline void opencv_resize(const Pass& pass) {
 
   const int count = method == kOpenCvLanczos ? 8 : method == kOpenCvBicubic ? 4 : 2;
   int *const rows = (int*)pass.work, *const columns = rows + 9 * pass.rows;
-  each_index(int(pass.rows), [&](int y) { find_opencv_taps(rows + 9 * y, count, top + y, old_height, height, method); });
-  each_index(int(pass.columns), [&](int x) { find_opencv_taps(columns + 9 * x, count, left + x, old_width, width, method); });
+  each_index(int(pass.rows),
+             [&](int y) { find_opencv_taps(rows + 9 * y, count, top + y, old_height, height, method); });
+  each_index(int(pass.columns),
+             [&](int x) { find_opencv_taps(columns + 9 * x, count, left + x, old_width, width, method); });
   __syncthreads();
   each_pixel(pass, [&](int y, int x) {
     const int *down = rows + 9 * y, *across = columns + 9 * x;
@@ -77,7 +82,8 @@ __device__ inline void opencv_resize(const Pass& pass) {
           narrow += across[1 + dx] * *pass.in.at(row, clamped(across[0] + dx, 0, old_width - 1), c);
         sum += count == 2 ? (narrow >> 4) * down[1 + dy] >> 16 : narrow * down[1 + dy];
       }
-      const float level = count == 2 ? float((sum + 2) >> 2) : float(rint(double(sum) / kOpenCvUnit / kOpenCvUnit));
+      const float level =
+          count == 2 ? float((sum + 2) >> 2) : float(rint(double(sum) / kOpenCvUnit / kOpenCvUnit));
       *pass.out.at(y, x, c) = to_level(level);
     }
   });
@@ -85,11 +91,14 @@ __device__ inline void opencv_resize(const Pass& pass) {
 
 // Through HLS and back, rounding as Gluon does, since truncation shows it.
 __device__ inline void gluon_turn_hue(const Pass& pass, int y, int x, float turns) {
-  const float r = *pass.in.at(y, x, 0) / 255.f, g = *pass.in.at(y, x, 1) / 255.f, b = *pass.in.at(y, x, 2) / 255.f;
+  const float r = *pass.in.at(y, x, 0) / 255.f, g = *pass.in.at(y, x, 1) / 255.f,
+              b = *pass.in.at(y, x, 2) / 255.f;
   const float most = fmaxf(r, fmaxf(g, b)), least = fminf(r, fminf(g, b));
   const float spread = most - least, light = (most + least) / 2, slope = 60 / (spread > 0 ? spread : 1);
   const float saturation = spread > 0 ? spread / (light < 0.5f ? most + least : 2 - most - least) : 0;
-  const float degrees = most == r ? (g - b) * slope : most == g ? (b - r) * slope + 120 : (r - g) * slope + 240;
+  const float degrees = most == r   ? (g - b) * slope
+                        : most == g ? (b - r) * slope + 120
+                                    : (r - g) * slope + 240;
   float sixths = ((degrees < 0 ? degrees + 360 : degrees) + turns * 360) * (1.f / 60);
   sixths -= 6 * floorf(sixths / 6);
   const float along = sixths - floorf(sixths);
@@ -97,7 +106,7 @@ __device__ inline void gluon_turn_hue(const Pass& pass, int y, int x, float turn
   const float low = 2 * light - high;
   for (int c = 0; c < 3; ++c) {
     const int sector = (int(floorf(sixths)) + 12 - 2 * c) % 6;  // Green and blue lag behind red.
-    const float value = sector % 5 == 0 ? high
+    const float value = sector % 5 == 0   ? high
                         : sector % 3 == 1 ? low + (high - low) * (sector == 1 ? 1 - along : along)
                                           : low;
     *pass.out.at(y, x, c) = to_level(value * 255);
@@ -112,7 +121,8 @@ __device__ inline void gluon_adjust(const Pass& pass, Shared& shared) {
   if (change == kGluonContrast) {
     count_levels(pass, shared, false, false);
     for (int c = 0; c < pass.channels; ++c)
-      mean += double(sum_of_levels(shared.counts[c])) / (pass.height * pass.width) * (pass.channels == 1 ? 1 : weights[c]);
+      mean += double(sum_of_levels(shared.counts[c])) / (pass.height * pass.width) *
+              (pass.channels == 1 ? 1 : weights[c]);
   }
   each_pixel(pass, [&](int y, int x) {
     if (change == kGluonHue && pass.channels == 3) return gluon_turn_hue(pass, y, x, factor);
@@ -120,8 +130,9 @@ __device__ inline void gluon_adjust(const Pass& pass, Shared& shared) {
     // About green and as a step from the pixel, so that a grey pixel stays exactly as it is.
     const float grey = level(1) + ((level(0) - level(1)) * weights[0] + (level(2) - level(1)) * weights[2]);
     for (int c = 0; c < pass.channels; ++c)
-      *pass.out.at(y, x, c) = to_level(change <= kGluonContrast ? level(c) * factor + (1 - factor) * float(mean)
-                                                                : level(c) + (grey - level(c)) * (1 - factor));
+      *pass.out.at(y, x, c) =
+          to_level(change <= kGluonContrast ? level(c) * factor + (1 - factor) * float(mean)
+                                            : level(c) + (grey - level(c)) * (1 - factor));
   });
 }
 

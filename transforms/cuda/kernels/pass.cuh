@@ -29,15 +29,17 @@ enum Kind {
 struct View {
   i64 origin, down, across, channel;
 
-  __device__ u8* at(int y, int x, int c = 0) const { return (u8*)(origin + y * down + x * across + c * channel); }
+  __device__ u8* at(int y, int x, int c = 0) const {
+    return (u8*)(origin + y * down + x * across + c * channel);
+  }
 };
 
 struct Pass {
   i64 kind;
   View in, out;
-  i64 height, width, channels;    // Of `in`.
-  i64 top, left, rows, columns;   // The part of `out` to make.
-  i64 work;                       // The address of a table to read, or of memory to use.
+  i64 height, width, channels;   // Of `in`.
+  i64 top, left, rows, columns;  // The part of `out` to make.
+  i64 work;                      // The address of a table to read, or of memory to use.
   i64 words[3];
   double p[11];
 };

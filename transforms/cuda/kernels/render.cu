@@ -25,7 +25,8 @@ __device__ void write_items(const Pass& pass) {
       else if (pass.kind == kFill)
         out = Item(pass.words[c]);
       else
-        out = table[c * 65536 + quantile_of(seed, (c * pass.rows + y - pass.top) * pass.columns + x - pass.left)];
+        out = table[c * 65536 +
+                    quantile_of(seed, (c * pass.rows + y - pass.top) * pass.columns + x - pass.left)];
     }
   });
 }
@@ -33,30 +34,45 @@ __device__ void write_items(const Pass& pass) {
 // p[0] is the size of an item.
 __device__ inline void write_values(const Pass& pass) {
   switch (int(pass.p[0])) {
-    case 1: return write_items<u8>(pass);
-    case 2: return write_items<unsigned short>(pass);
-    case 4: return write_items<unsigned>(pass);
-    default: return write_items<u64>(pass);
+    case 1:
+      return write_items<u8>(pass);
+    case 2:
+      return write_items<unsigned short>(pass);
+    case 4:
+      return write_items<unsigned>(pass);
+    default:
+      return write_items<u64>(pass);
   }
 }
 
 __device__ inline void run_pass(const Pass& pass, Shared& shared) {
   switch (pass.kind) {
-    case kWindow: return copy_window(pass);
-    case kResample: return resample(pass);
+    case kWindow:
+      return copy_window(pass);
+    case kResample:
+      return resample(pass);
     case kAdjust:
-    case kAdjustTensor: return adjust(pass, shared, pass.kind == kAdjustTensor);
+    case kAdjustTensor:
+      return adjust(pass, shared, pass.kind == kAdjustTensor);
     case kGrey:
-    case kGreyTensor: return make_grey(pass, pass.kind == kGreyTensor);
-    case kBlur: return blur(pass);
-    case kWarp: return warp_as_pillow(pass);
-    case kWarpTensor: return warp_as_torch(pass);
-    case kOpenCvResize: return opencv_resize(pass);
-    case kGluonAdjust: return gluon_adjust(pass, shared);
-    case kGluonAdd: return gluon_add(pass);
+    case kGreyTensor:
+      return make_grey(pass, pass.kind == kGreyTensor);
+    case kBlur:
+      return blur(pass);
+    case kWarp:
+      return warp_as_pillow(pass);
+    case kWarpTensor:
+      return warp_as_torch(pass);
+    case kOpenCvResize:
+      return opencv_resize(pass);
+    case kGluonAdjust:
+      return gluon_adjust(pass, shared);
+    case kGluonAdd:
+      return gluon_add(pass);
     case kWrite:
     case kFill:
-    case kNoise: return write_values(pass);
+    case kNoise:
+      return write_values(pass);
   }
 }
 

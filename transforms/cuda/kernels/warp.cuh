@@ -18,7 +18,9 @@ __device__ inline void pick(const Pass& pass, int y, int x, int row, int column)
     *pass.out.at(y, x, c) = is_inside(pass, row, column) ? *pass.in.at(row, column, c) : fill_level(pass, c);
 }
 
-__device__ inline double mapped(const double* row, double x, double y) { return row[0] * x + row[1] * y + row[2]; }
+__device__ inline double mapped(const double* row, double x, double y) {
+  return row[0] * x + row[1] * y + row[2];
+}
 
 // Pillow adds its way from pixel to pixel, and the rounding of those sums decides ties.
 __device__ inline int stepped(double start, double step, int count) {
