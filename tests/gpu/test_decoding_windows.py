@@ -1,5 +1,7 @@
+import ctypes
 import os
 import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from PIL import Image, UnidentifiedImageError
 from sample_images import SAMPLINGS, encode, jpeg, odd_files, pillow_pixels, scene
 
 from feedline import transforms as t
+from feedline.transforms.cuda.device import DeviceMemoryError
 from feedline.transforms.cuda.jpeg_header import plain_jpeg_size
 from feedline.transforms.cuda.renderer import Renderer
 from feedline.transforms.inputs import Files, Inputs
@@ -75,6 +78,28 @@ def test_odd_and_refused_files_fall_back_in_their_own_places(device, tmp_path):
     watched = Watched(device, refused=plain[1::2])
     assert_as_on_the_cpu(device, WINDOW, Inputs(on_disk(tmp_path, files)))
     assert 3 <= watched.made < len(watched.calls[0])
+
+
+def test_wrong_pixels_at_the_edge_of_a_decoded_window_are_never_read(host_device):
+    watched = Watched(host_device)
+
+    def decode_with_wrong_edges(files, windows):
+        decoded = Watched.decode(watched, files, windows)
+        for memory, (_, _, height, width) in zip(decoded, windows, strict=True):
+            pixels = np.ctypeslib.as_array((ctypes.c_uint8 * 3 * width * height).from_address(memory.address))
+            pixels[[0, -1]] = pixels[:, [0, -1]] = 77
+        return decoded
+
+    watched.decode = decode_with_wrong_edges
+    assert_as_on_the_cpu(host_device, [t.CenterCrop(24)], Inputs([encode(scene(40, 56))]))
+
+
+@pytest.mark.parametrize(("code", "error"), [(2, DeviceMemoryError), (209, RuntimeError)])
+def test_only_the_decoders_lack_of_memory_is_called_that(host_device, code, error):
+    decoder = host_device.open_decoder(1)
+    decoder._decoder = Mock(decode=Mock(side_effect=RuntimeError(f"CUDA Runtime failure: '#{code}'")))
+    with pytest.raises(error):
+        decoder.decode([encode(scene(40, 56))], [(0, 0, 8, 8)])
 
 
 def test_only_plain_jpegs_are_offered_to_the_device():

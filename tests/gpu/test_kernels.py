@@ -1,4 +1,5 @@
 import os
+import random
 import re
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from host_device import SANITIZED, built
-from kernel_cases import CHAINS, CROP, NORMALISE, assert_matches_reference, images, stacked
+from kernel_cases import CHAINS, CROP, FLIPS, NORMALISE, assert_matches_reference, images, stacked
 from sample_images import noise
 
 from feedline import transforms as t
@@ -41,6 +42,26 @@ def test_hue_matches_the_reference_on_a_quarter_of_a_million_colours(device, sta
     np.testing.assert_array_equal(
         stacked(Renderer(device).stack_on_host, steps, inputs), stacked(Plan.stack, steps, inputs)
     )
+
+
+def test_any_chain_of_geometry_reads_only_the_part_that_it_was_sent(device):
+    renderer, pick = Renderer(device), random.Random(3)
+    makers = [
+        lambda size: t.Resize(size, pick.choice(["nearest", "bilinear", "bicubic"])),
+        lambda size: t.CenterCrop(size),
+        lambda size: t.RandomCrop(
+            size, pad_if_needed=True, padding_mode=pick.choice(["constant", "reflect"])
+        ),
+        lambda size: t.Pad(size),
+        lambda size: t.RandomResizedCrop(size),
+        lambda size: pick.choice(FLIPS),
+        lambda size: t.RandomErasing(),
+    ]
+    for _ in range(100):
+        steps = [pick.choice(makers)((pick.randint(1, 60), pick.randint(1, 60))) for _ in range(4)]
+        steps = [t.RandomApply([step], 0.8) for step in steps] + [t.RandomCrop(6, pad_if_needed=True)]
+        actual = stacked(renderer.stack_on_host, steps, Inputs(images(3)))
+        np.testing.assert_array_equal(actual, stacked(Plan.stack, steps, Inputs(images(3))), str(steps))
 
 
 def test_one_launch_resizes_flips_colours_normalises_erases_casts_and_lays_out(host_device):

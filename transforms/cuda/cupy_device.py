@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from ..program import Array
 from .device import DeviceArray, DeviceError, DeviceMemoryError, Event, Memory, WindowDecoder
 from .nvimgcodec import NvImageCodec
 from .source import ENTRY, OPTIONS, kernel_source
+
+_KEPT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +134,13 @@ class CupyDevice:
             return self._cupy.moveaxis(stored, -1, -3) if array.channels_last else stored
 
     def open_decoder(self, threads: int) -> WindowDecoder:
+        runtime = self._cupy.cuda.runtime
         with self.current():
+            # The decoder's images come from the driver's pool, which would give them back at every wait.
+            if not self._limit:
+                with suppress(runtime.CUDARuntimeError):  # Not every device has such a pool.
+                    pool = runtime.deviceGetDefaultMemPool(self._index)
+                    runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
             return NvImageCodec(self._index, self.stream, threads)
 
 

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .device import DeviceError, Memory, Window
+from .device import DeviceError, DeviceMemoryError, Memory, Window
 
 CPU_ONLY = -99999  # In place of a device's index. The results are then in the host's memory.
 # Interpolate chroma, as libjpeg does. Before 13.2 nvJPEG may then get a window's outermost pixels wrong, and
 # is kept from windows unless the second is set. The loader asks for a margin, so those are never read.
 _OPTIONS = ":fancy_upsampling=1 :enable_roi_fancy_upsampling=1"
+_OUT_OF_MEMORY = "CUDA Runtime failure: '#2'"  # cudaErrorMemoryAllocation, as it words that.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,13 @@ class NvImageCodec:
                 continue
             rows.append(row)
         if streams:
-            images = self._decoder.decode(streams, params=self._parameters, cuda_stream=self._stream)
+            try:
+                images = self._decoder.decode(streams, params=self._parameters, cuda_stream=self._stream)
+            except RuntimeError as error:
+                if _OUT_OF_MEMORY not in str(error):
+                    raise
+                nbytes = sum(3 * height * width for _, _, height, width in windows)
+                raise DeviceMemoryError.of("the device that decodes", nbytes, None) from error
             for row, image in zip(rows, images, strict=True):
                 if image is not None:
                     results[row] = self._packed(image, *windows[row][2:])
