@@ -75,8 +75,8 @@ class BaseLoader:
             self.batch_transform = batch_transform
         self._next_epoch = 0
         self._engine = Engine()
-        self._devices = Devices(self._framework)
-        self._devices.check(device, worker_device, on_service=service_address(address) is not None)
+        self._open_devices = Devices(self._framework)
+        self._open_devices.check(device, worker_device, on_service=service_address(address) is not None)
 
     def _job(self) -> Job:
         """The job as the user wrote it."""
@@ -95,11 +95,11 @@ class BaseLoader:
         return self.worker_device != "cpu" and parse_device("worker_device", self.worker_device)[0] == CUDA
 
     @property
-    def _processes(self) -> int:
+    def _worker_processes(self) -> int:
         return self.num_workers
 
     @property
-    def _device(self) -> Any:
+    def _delivery_device(self) -> Any:
         return self.device if self._obeys_device else None
 
     @property
@@ -127,17 +127,19 @@ class BaseLoader:
             name = getattr(job.collate_fn, "__name__", type(job.collate_fn).__name__)
             lines.append(f"as written: the collate function {name}, because it is your own")
         on_service = service_address(self.address) is not None
-        lines += self._devices.explain(self._device, self.worker_device, job, self._processes, on_service)
+        lines += self._open_devices.explain(
+            self._delivery_device, self.worker_device, job, self._worker_processes, on_service
+        )
         return "\n".join(lines)
 
     def close(self) -> None:
         """End this loader's work and workers now. Batches stay valid, and `iter()` starts again."""
         self._engine.close()
-        self._devices.close()
+        self._open_devices.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has workers of its own, so that closing it leaves the original running."""
-        return {**vars(self), "_engine": Engine(), "_devices": Devices(self._framework)}
+        return {**vars(self), "_engine": Engine(), "_open_devices": Devices(self._framework)}
 
     def __enter__(self) -> Self:
         return self
@@ -177,23 +179,25 @@ class BaseLoader:
     def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
         _warn_if_slow()
         job, finish, send = self._delivered(self._job_to_run(), finish)
-        self._backend(job, on_service=False)  # "auto" says why it takes the CPU.
+        self._worker_backend(job, on_service=False)  # "auto" says why it takes the CPU.
         return InProcessIterator(job.compiled()[0], epoch, finish, send)
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
         _warn_if_slow()
         address = service_address(self.address)
         job, finish, send = self._delivered(self._job_to_run(), finish)
-        backend = self._backend(job, on_service=address is not None)
+        backend = self._worker_backend(job, on_service=address is not None)
         return self._engine.start(
             job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
         )
 
-    def _backend(self, job: Job, *, on_service: bool) -> Backend:
-        return self._devices.backend(self._device, self.worker_device, job, self._processes, on_service)
+    def _worker_backend(self, job: Job, *, on_service: bool) -> Backend:
+        return self._open_devices.backend(
+            self._delivery_device, self.worker_device, job, self._worker_processes, on_service
+        )
 
     def _delivered(self, job: Job, finish: Finish | None) -> tuple[Job, Finish | None, Send | None]:
-        delivery = self._devices.delivery(self._device)
+        delivery = self._open_devices.delivery(self._delivery_device)
         if delivery is None:
             return job, finish, None
         return (

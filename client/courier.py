@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from typing import Any
 from ..job.devices.bridges import Bridge, Cargo
 from ..transforms.cuda import cupy_device
 from ..transforms.cuda.check import self_check
-from ..transforms.cuda.device import DeviceArray, Memory
+from ..transforms.cuda.device import DeviceArray, DeviceError, Memory
 from ..transforms.cuda.renderer import Renderer
 
 
@@ -20,14 +21,17 @@ class Courier:
     def __init__(self, bridge: Bridge) -> None:
         """Raises DeviceError if the GPU cannot be used, or does not give what the CPU gives."""
         self._bridge = bridge
-        self._renderer = Renderer(cupy_device.CupyDevice(bridge.index), threads=1)
-        self_check(self._renderer, decoding=False)
+        self._pid = os.getpid()
+        # Only this thread touches the device, so the trainer's own current device never changes.
         self._thread = ThreadPoolExecutor(1, "feedline-courier")
+        self._renderer = self._thread.submit(_checked_renderer, bridge.index).result()
         # The trainer has dropped these, but work that it queued may still read them. Finalizers add to it.
         self._dropped: deque[Memory] = deque()
 
     def send(self, batch: Any) -> Callable[[], Any]:
         """Start on the batch. The result waits for it, and is to be called on the trainer's thread."""
+        if self._pid != os.getpid():
+            raise DeviceError("this loader opened CUDA before the process forked, and a fork cannot use it")
         carried = self._thread.submit(self._carry, self._bridge.cargo(batch))
         return lambda: self._bridge.rebuild(batch, carried.result())
 
@@ -43,6 +47,12 @@ class Courier:
         lent = _Lent(array.memory.address)
         weakref.finalize(lent, self._dropped.append, array.memory).atexit = False
         return replace(array, memory=lent)
+
+
+def _checked_renderer(index: int) -> Renderer:
+    renderer = Renderer(cupy_device.CupyDevice(index), threads=1)
+    self_check(renderer, decoding=False)
+    return renderer
 
 
 class _Lent:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import sys
@@ -42,8 +43,9 @@ def current_gpu() -> int:
     """What a bare "cuda" means to the trainer, found without initialising CUDA for a library not in use."""
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         return int(torch.cuda.current_device())
-    if (cupy := sys.modules.get("cupy")) and cupy.cuda.is_available():
-        return int(cupy.cuda.runtime.getDevice())
+    if cupy := sys.modules.get("cupy"):
+        with contextlib.suppress(RuntimeError):  # The driver is asked next, and says why.
+            return int(cupy.cuda.runtime.getDevice())
     return 0
 
 

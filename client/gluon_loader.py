@@ -176,7 +176,7 @@ class DataLoader(BaseLoader):
         return super()._in_process or (self._wants_threads and self._seed is not None)
 
     @property
-    def _processes(self) -> int:
+    def _worker_processes(self) -> int:
         return 0 if self._wants_threads else self.num_workers
 
     def _describe_place(self) -> str:
@@ -214,7 +214,7 @@ class DataLoader(BaseLoader):
         )
         if not threads:
             return self._iterate_on_workers(epoch, pacing, None)
-        self._backend(self._job(), on_service=False)  # "auto" says why it takes the CPU.
+        self._worker_backend(self._job(), on_service=False)  # "auto" says why it takes the CPU.
         iterator = ThreadIterator(self._job().compiled()[0], epoch, pacing)
         self._on_threads.add(iterator)
         return iterator
@@ -245,7 +245,7 @@ class DataLoader(BaseLoader):
         # A fused batch may have been adopted on another thread, and NumPy mode belongs to a thread.
         if mx.is_np_array() and type(batch) is list and self._has_default_types():
             batch = [field.as_np_ndarray() if type(field) is mx.nd.NDArray else field for field in batch]
-        device = self._device
+        device = self._delivery_device
         if self._pin_memory and (device is None or device.device_type != "gpu"):
             batch = mx.gluon.data.dataloader._as_in_context(batch, mx.cpu_pinned(self._pin_device_id))
         return batch if device is None else moved(batch, device, mx.nd.NDArray)

@@ -1,6 +1,8 @@
 """Puts the host's stand-in where Feedline looks for GPUs. All that lies above the device runs for real."""
 
 import contextlib
+import functools
+import importlib.util
 import json
 import os
 import sys
@@ -8,10 +10,11 @@ from pathlib import Path
 
 from host_device import HostDevice
 
-from feedline.job.devices import bridges, driver
-from feedline.transforms.cuda import cupy_device
+from feedline.job.devices import bridges, driver, station
+from feedline.transforms.cuda import check, cupy_device
 
 HERE = Path(__file__).parent
+HAS_DECODER = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvimgcodec"))
 opened = []  # In this process.
 
 
@@ -34,6 +37,8 @@ def install(assign):
     assign(cupy_device, "CupyDevice", _open)
     assign(bridges, "torch_gpu", lambda index: sys.modules["torch"].device("cpu"))
     assign(bridges, "mxnet_gpu", lambda index: sys.modules["mxnet"].cpu())
+    if not HAS_DECODER:  # As in MXNet's environment, whose tests read no files.
+        assign(station, "self_check", functools.partial(check.self_check, decoding=False))
 
 
 @contextlib.contextmanager

@@ -162,6 +162,13 @@ def test_closing_ends_the_thread_and_a_copy_opens_its_own_device(stand_in):
     assert (len(stand_in.opened), [batch[0, 0] for batch in batches]) == (2, [0, 1])
 
 
+def test_a_fork_is_told_that_it_cannot_use_the_device(stand_in, monkeypatch):
+    batches = iter(feedline.DataLoader(rows(2), device="cuda"))
+    with monkeypatch.context() as in_child, pytest.raises(DeviceError, match="a fork cannot use it"):
+        in_child.setattr("os.getpid", lambda: -1)
+        next(batches)
+
+
 def test_any_other_device_of_torchs_is_left_to_torch():
     [batch] = feedline.torch.DataLoader([{"x": 1.0, "name": "a"}], device=torch.device("meta"))
     assert (batch["x"].is_meta, batch["name"]) == (True, ["a"])
@@ -172,7 +179,7 @@ def test_any_other_device_of_torchs_is_left_to_torch():
 def test_a_subclass_may_keep_a_device_of_its_own():
     class Loader(feedline.torch.DataLoader):
         def __init__(self, dataset):
-            self.device = "meta"
+            self.device = self._device = "meta"
             super().__init__(dataset)
 
     loader = Loader([1])

@@ -26,7 +26,10 @@ int cuDeviceGetCount(int* count) { *count = 2; return 0; }
 int cuDeviceGet(int* device, int ordinal) { *device = ordinal + 10; return 0; }
 int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "Model %d", device); return 0; }
 int cuDeviceTotalMem_v2(size_t* bytes, int device) { *bytes = size_t(device) << 32; return 0; }
-int cuDeviceGetAttribute(int* value, int which, int) { *value = which == 75 ? 8 : which == 76 ? 6 : -1; return 0; }
+int cuDeviceGetAttribute(int* value, int which, int) {
+  *value = which == 75 ? 8 : which == 76 ? 6 : -1;
+  return 0;
+}
 }
 """
 
@@ -156,7 +159,7 @@ def test_a_job_on_the_cpu_loads_nothing_of_cuda(tmp_path, folder):
         from feedline import DataLoader, sources, transforms
 
         def of_cuda(batch):
-            return [name for name in sys.modules if name.startswith(("cupy", "nvidia")) or "cupy_device" in name]
+            return [name for name in sys.modules if "cupy" in name or "nvidia" in name]
 
         dataset = sources.ImageFolder({str(folder)!r}, transforms.CenterCrop(8))
         loader = DataLoader(dataset, 12, num_workers=1, batch_transform=of_cuda)

@@ -9,8 +9,11 @@ import psutil
 import pytest
 from cluster import FEEDLINE
 from device_fixtures import assert_same_batches, on_host, pictures
+from stand_in_gpu import HAS_DECODER
 
 from feedline import DataLoader, get_worker_info
+
+pytestmark = pytest.mark.skipif(not HAS_DECODER, reason="nvImageCodec is not installed")
 
 OPTIONS = {"batch_size": 5, "shuffle": True, "seed": 3}
 DECODERS = 6  # Levels of 255 by which two JPEG decoders may differ on these pictures, after a resize.
