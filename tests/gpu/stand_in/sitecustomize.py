@@ -1,5 +1,9 @@
-"""With this folder on PYTHONPATH, every process that a test starts finds the stand-in as its GPUs."""
+"""With this folder on PYTHONPATH, the processes that a test starts find the stand-in as their GPUs."""
 
-import stand_in_gpu
+import sys
 
-stand_in_gpu.install(setattr)
+# Pools are left out: they must never open a device themselves.
+if any(part in " ".join(sys.orig_argv) for part in ("server.worker", "devices.probe", "feedline doctor")):
+    import stand_in_gpu
+
+    stand_in_gpu.install(setattr)
