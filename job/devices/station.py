@@ -35,7 +35,7 @@ class Station:
         device, bridge = self.renderer.device, BRIDGES[framework](self._share.index)
         batch = bridge.rebuild(batch, bridge.carry(bridge.cargo(batch), self.renderer, lambda array: array))
         bridge.seed(seed)
-        with device.current():
+        with device.for_user_code():
             self._prepare_libraries(seed)
             try:
                 result = function(batch)

@@ -92,6 +92,8 @@ class HostDevice:
     def current(self):
         return contextlib.nullcontext()
 
+    for_user_code = current
+
     def allocate(self, nbytes):
         self._claim(nbytes)
         with self._lock:

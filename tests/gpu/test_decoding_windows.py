@@ -94,10 +94,11 @@ def test_wrong_pixels_at_the_edge_of_a_decoded_window_are_never_read(host_device
     assert_as_on_the_cpu(host_device, [t.CenterCrop(24)], Inputs([encode(scene(40, 56))]))
 
 
+@pytest.mark.parametrize("failure", ["CUDA Runtime failure:", "CUDA Runtime failure"])
 @pytest.mark.parametrize(("code", "error"), [(2, DeviceMemoryError), (209, RuntimeError)])
-def test_only_the_decoders_lack_of_memory_is_called_that(host_device, code, error):
+def test_only_the_decoders_lack_of_memory_is_called_that(host_device, failure, code, error):
     decoder = host_device.open_decoder(1)
-    decoder._decoder = Mock(decode=Mock(side_effect=RuntimeError(f"CUDA Runtime failure: '#{code}'")))
+    decoder._decoder = Mock(decode=Mock(side_effect=RuntimeError(f"{failure} '#{code}'")))
     with pytest.raises(error):
         decoder.decode([encode(scene(40, 56))], [(0, 0, 8, 8)])
 

@@ -98,6 +98,16 @@ def test_buffers_are_reused_but_never_while_the_stream_may_read_them(host_device
     assert host_device.pinned_buffers <= 8
 
 
+def test_a_batch_with_fields_of_many_sizes_stops_taking_new_buffers(host_device):
+    renderer, fields = Renderer(host_device), [np.full(1 << power, power, np.uint8) for power in range(12)]
+    taken = []
+    for _ in range(3):
+        sent = [renderer.upload(field) for field in fields]
+        assert [set(renderer.download(array, allocate)) for array in sent] == [{n} for n in range(12)]
+        taken.append(host_device.pinned_buffers)
+    assert taken[0] == taken[-1]
+
+
 def test_batches_queued_together_keep_their_own_pixels(device):
     renderer = Renderer(device)
     batches = [

@@ -104,6 +104,16 @@ def test_cupys_generator_follows_the_seed_in_a_batch_transform(folder):
     assert (first == again).all() and len(np.unique(first)) == first.size
 
 
+@pytest.mark.gpu
+def test_a_batch_transform_has_cupy_on_the_default_stream_as_torch_is(folder):
+    def stream(batch):
+        import cupy
+
+        return cupy.cuda.get_current_stream().ptr
+
+    assert set(DataLoader(pictures(folder), **OPTIONS, batch_transform=stream, worker_device="cuda")) == {0}
+
+
 def test_running_out_of_memory_fails_that_batch_and_leaves_the_pool_serving(gpu, folder, cluster):
     cluster.serve("--device", "cuda:0", "--gpu-memory", "8MiB", workers=2)
     sampler = [list(range(12)) * 2, [0]]  # 24 images of 0.6 MB, and then one.

@@ -16,7 +16,7 @@ from .device import DeviceArray, DeviceError, DeviceMemoryError, Event, Memory, 
 from .nvimgcodec import NvImageCodec
 from .source import ENTRY, OPTIONS, kernel_source
 
-_KEPT_BYTES = 256 << 20
+_MOST_KEPT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +37,15 @@ class _Event:
 
 
 class CupyDevice:
-    """A `Device` with a stream and a memory pool of its own."""
+    """A `Device` with a stream and a memory pool of its own.
+
+    It stays the current device of a thread that uses it. Going back to a new thread's device, which is
+    the first, would make a context on that GPU too.
+    """
 
     def __init__(self, index: int, memory_limit: int | None = None) -> None:
         self._index, self._limit = index, memory_limit
+        self._kept = 0  # What the decoder may hold between batches.
         try:
             cupy = self._cupy = importlib.import_module("cupy")
         except ImportError as error:
@@ -50,12 +55,12 @@ class CupyDevice:
             ) from error
         try:
             model = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
-            with cupy.cuda.Device(index):
-                self._stream = cupy.cuda.Stream(non_blocking=True)
-                self._pool = cupy.cuda.MemoryPool()
-                self._pool.set_limit(size=memory_limit or 0)
-                self._kernel = cupy.RawKernel(kernel_source(), ENTRY, options=OPTIONS)
-                self._kernel.compile()
+            cupy.cuda.runtime.setDevice(index)
+            self._stream = cupy.cuda.Stream(non_blocking=True)
+            self._pool = cupy.cuda.MemoryPool()
+            self._leave_room_for(0)
+            self._kernel = cupy.RawKernel(kernel_source(), ENTRY, options=OPTIONS)
+            self._kernel.compile()
         except Exception as error:  # The runtime, the driver and the compiler each have their own.
             raise DeviceError(f"CUDA device {index} cannot be used: {_one_line(error)}") from error
         self.name = f"cuda:{index} ({model})"
@@ -63,8 +68,13 @@ class CupyDevice:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        cuda = self._cupy.cuda
-        with cuda.Device(self._index), self._stream, cuda.using_allocator(self._pool.malloc):
+        with self.for_user_code(), self._stream:
+            yield
+
+    @contextmanager
+    def for_user_code(self) -> Iterator[None]:
+        self._cupy.cuda.runtime.setDevice(self._index)
+        with self._cupy.cuda.using_allocator(self._pool.malloc):
             yield
 
     def allocate(self, nbytes: int) -> Memory:
@@ -83,11 +93,14 @@ class CupyDevice:
                     self._pool.free_all_blocks()
                 if self._pool.total_bytes() + nbytes >= self._limit:
                     raise DeviceMemoryError.of(self.name, nbytes, self._limit)
-                self._pool.set_limit(size=self._limit - nbytes)
+            self._leave_room_for(nbytes)
             try:
                 yield
             finally:
-                self._pool.set_limit(size=self._limit or 0)
+                self._leave_room_for(0)
+
+    def _leave_room_for(self, nbytes: int) -> None:
+        self._pool.set_limit(size=self._limit - max(nbytes, self._kept) if self._limit else 0)
 
     def pinned(self, nbytes: int) -> Array:
         with self.current():
@@ -123,7 +136,7 @@ class CupyDevice:
 
     def synchronize_all(self) -> None:
         with self.current():
-            self._cupy.cuda.Device(self._index).synchronize()
+            self._cupy.cuda.runtime.deviceSynchronize()
 
     def view(self, array: DeviceArray) -> Any:
         cuda = self._cupy.cuda
@@ -137,10 +150,12 @@ class CupyDevice:
         runtime = self._cupy.cuda.runtime
         with self.current():
             # The decoder's images come from the driver's pool, which would give them back at every wait.
-            if not self._limit:
-                with suppress(runtime.CUDARuntimeError):  # Not every device has such a pool.
-                    pool = runtime.deviceGetDefaultMemPool(self._index)
-                    runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, _KEPT_BYTES)
+            kept = min(self._limit // 16, _MOST_KEPT_BYTES) if self._limit else _MOST_KEPT_BYTES
+            with suppress(runtime.CUDARuntimeError):  # Not every device has such a pool.
+                pool = runtime.deviceGetDefaultMemPool(self._index)
+                runtime.memPoolSetAttribute(pool, runtime.cudaMemPoolAttrReleaseThreshold, kept)
+                self._kept = kept
+                self._leave_room_for(0)
             return NvImageCodec(self._index, self.stream, threads)
 
 

@@ -63,6 +63,9 @@ class Device(Protocol):
     def current(self) -> AbstractContextManager[object]:
         """Inside, CuPy works on this device and stream, and allocates within its limit."""
 
+    def for_user_code(self) -> AbstractContextManager[object]:
+        """Like `current`, but on the default stream: code that mixes CuPy and torch needs them on one."""
+
     def allocate(self, nbytes: int) -> Memory:
         """Raises DeviceMemoryError."""
 

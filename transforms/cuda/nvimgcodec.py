@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ CPU_ONLY = -99999  # In place of a device's index. The results are then in the h
 # Interpolate chroma, as libjpeg does. Before 13.2 nvJPEG may then get a window's outermost pixels wrong, and
 # is kept from windows unless the second is set. The loader asks for a margin, so those are never read.
 _OPTIONS = ":fancy_upsampling=1 :enable_roi_fancy_upsampling=1"
-_OUT_OF_MEMORY = "CUDA Runtime failure: '#2'"  # cudaErrorMemoryAllocation, as it words that.
+_OUT_OF_MEMORY = re.compile(r"CUDA Runtime failure:? '#2\b")  # cudaErrorMemoryAllocation, in both wordings.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ class NvImageCodec:
             try:
                 images = self._decoder.decode(streams, params=self._parameters, cuda_stream=self._stream)
             except RuntimeError as error:
-                if _OUT_OF_MEMORY not in str(error):
+                if not _OUT_OF_MEMORY.search(str(error)):
                     raise
                 nbytes = sum(3 * height * width for _, _, height, width in windows)
                 raise DeviceMemoryError.of("the device that decodes", nbytes, None) from error

@@ -33,12 +33,13 @@ class Staging:
             self._buffers.pop()[1].wait()
 
     def _take(self, nbytes: int) -> Array:
+        """Locking and unlocking pages is slow and may wait for the whole device, so buffers only grow."""
         size = 1 << (nbytes - 1).bit_length()  # So that batches of about one size share buffers.
-        fitting = [number for number, (buffer, _) in enumerate(self._buffers) if len(buffer) == size]
-        is_full = len(self._buffers) >= _MOST_BUFFERS
-        if is_full or (fitting and self._buffers[fitting[0]][1].done()):
-            buffer, event = self._buffers.pop(fitting[0] if fitting else 0)
-            event.wait()
-            if fitting:
-                return buffer
-        return self._device.pinned(size)
+        lengths = [len(buffer) for buffer, _ in self._buffers]
+        has_idle_match = size in lengths and self._buffers[lengths.index(size)][1].done()
+        if not has_idle_match and len(lengths) < _MOST_BUFFERS:
+            return self._device.pinned(size)
+        length = min((length for length in lengths if length >= size), default=min(lengths))
+        buffer, event = self._buffers.pop(lengths.index(length))
+        event.wait()
+        return buffer if length >= size else self._device.pinned(size)
