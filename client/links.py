@@ -72,7 +72,7 @@ class LocalLink(Link):
         self._channel.send(m.JobBytes(snapshot.digest), snapshot.descriptor)
 
     def receive(self) -> Iterator[tuple[m.Message, Payload]]:
-        for message, descriptor in self._channel.receive():
+        for message, descriptor in self._channel.receive() or ():
             loan = None
             if isinstance(message, m.Forget):
                 self._loans.forget(message.slot)

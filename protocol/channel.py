@@ -55,15 +55,15 @@ class Channel:
                 self._unsent[0] = (data[sent:], None)
         return True
 
-    def receive(self) -> list[Received]:
-        """Read once and return the messages that are now whole. The caller owns their descriptors."""
+    def receive(self) -> list[Received] | None:
+        """Read once: the messages that are now whole, whose descriptors the caller owns, or None if idle."""
         descriptors = array.array("i")
         try:
             data, ancillary, flags, _ = self.socket.recvmsg(
                 _READ_BYTES, socket.CMSG_SPACE(_MAX_DESCRIPTORS * descriptors.itemsize)
             )
         except BlockingIOError:
-            return []
+            return None
         for _, _, payload in ancillary:
             descriptors.frombytes(payload)
         for descriptor in descriptors:

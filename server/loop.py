@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import zmq
 
-from ..protocol.channel import Channel
+from ..protocol.channel import Channel, Received
 from ..protocol.connection import Socket
 from ..protocol.errors import MalformedMessageError, VersionError
 from ..protocol.messages import Message
@@ -91,16 +91,20 @@ class AsyncChannel:
             return True
 
     def _read(self) -> None:
+        # To the very end: after a reset, uvloop calls the reader once more and never again.
+        while not self.closed and (received := self._receive()) is not None:
+            for message, descriptor in received:
+                self._on_message(message, descriptor)
+
+    def _receive(self) -> list[Received] | None:
         try:
-            received = self._channel.receive()
+            return self._channel.receive()
         except (OSError, MalformedMessageError) as error:
             if not isinstance(error, ConnectionError) or isinstance(error, VersionError):
                 log.warning("dropped a local connection: %s", error)
             self.close()
             self._on_lost()
-            return
-        for message, descriptor in received:
-            self._on_message(message, descriptor)
+            return None
 
     def close(self) -> None:
         if not self.closed:

@@ -48,7 +48,7 @@ class _Host:
         code = 1
         try:
             while True:
-                for message, descriptor in self._channel.receive():
+                for message, descriptor in self._channel.receive() or ():
                     self._obey(message, descriptor)
         except ConnectionError:
             code = 0
