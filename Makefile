@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 MXNET_VENV := .venv-mxnet
 SANITIZED := build/sanitized
+IN_PARALLEL := --numprocesses 2 --dist loadfile
 PACKAGES := cli client job protocol server sources transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
@@ -20,7 +21,7 @@ demo: $(VENV)/.with-torch
 test: test-main test-sanitized test-gluon
 
 test-main: $(VENV)/.with-dev
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 ifeq ($(shell uname),Linux)
 test-sanitized: $(VENV)/.with-dev $(SANITIZED)/.built
@@ -32,7 +33,7 @@ endif
 
 ifeq ($(MXNET_HAS_WHEELS),True)
 test-gluon: $(MXNET_VENV)/.with-dev
-	$(MXNET_VENV)/bin/pytest tests/gluon
+	$(MXNET_VENV)/bin/pytest $(IN_PARALLEL) tests/gluon
 else
 test-gluon:
 	@echo "Skipping tests/gluon: MXNet 1.9.1 has wheels that work only on x86-64, with Python 3.12 or older."

@@ -16,7 +16,7 @@ from typing import Any
 import harness
 import torch
 from harness import MEAN, STD
-from imagenet import recipe
+from imagenet import Dali, recipe
 from torchvision import io
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -68,45 +68,6 @@ def _packed(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, list
     """One tensor for all the files, as each tensor costs the trainer a descriptor and a mapping."""
     files, labels = zip(*samples, strict=True)
     return torch.cat(files), list(map(len, files)), torch.tensor(labels)
-
-
-class Dali:
-    """As DALI's ResNet-50 example sets it up for a GPU, with its window decoder."""
-
-    def __init__(self, root: Path, length: int, batch_size: int, threads: int, device: str) -> None:
-        from nvidia.dali import fn, pipeline_def, types
-
-        on_gpu = device != "cpu"
-
-        @pipeline_def(
-            batch_size=batch_size, num_threads=threads, device_id=0 if on_gpu else None, exec_dynamic=True
-        )
-        def graph() -> Any:
-            files, labels = fn.readers.file(file_root=str(root), random_shuffle=True)
-            images = fn.decoders.image_random_crop(
-                files,
-                device="mixed" if on_gpu else "cpu",
-                random_area=[0.08, 1.0],
-                random_aspect_ratio=[3 / 4, 4 / 3],
-            )
-            images = fn.resize(images, size=[224, 224], interp_type=types.INTERP_LINEAR, antialias=True)
-            images = fn.crop_mirror_normalize(
-                images,
-                dtype=types.FLOAT,
-                output_layout="CHW",
-                mean=[255 * value for value in MEAN],
-                std=[255 * value for value in STD],
-                mirror=fn.random.coin_flip(),
-            )
-            return images, labels
-
-        self._pipeline = graph()
-        self._pipeline.build()
-        self._batches = length // batch_size
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        for _ in range(self._batches):
-            yield torch.from_dlpack(self._pipeline.run()[0].as_tensor())
 
 
 def contenders(root: Path, batch_size: int, cores: int, device: str) -> dict[str, Iterable[Any]]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import harness
-import numpy as np
 import torch
 from harness import MEAN, STD, WORKERS
 from torchvision import transforms
@@ -34,16 +33,23 @@ def recipe(name: str) -> transforms.Compose:
 
 
 class Dali:
-    """The plain recipe as DALI's ResNet-50 example sets it up for the CPU, with its window decoder."""
+    """As DALI's ResNet-50 example sets up the plain recipe, with its window decoder."""
 
-    def __init__(self, root: Path, length: int) -> None:
+    def __init__(self, root: Path, length: int, batch_size: int, threads: int, device: str) -> None:
         from nvidia.dali import fn, pipeline_def, types
 
-        @pipeline_def(batch_size=BATCH_SIZE, num_threads=WORKERS, device_id=None)
+        on_gpu = device != "cpu"
+
+        @pipeline_def(
+            batch_size=batch_size, num_threads=threads, device_id=0 if on_gpu else None, exec_dynamic=True
+        )
         def graph() -> Any:
             files, labels = fn.readers.file(file_root=str(root), random_shuffle=True)
             images = fn.decoders.image_random_crop(
-                files, device="cpu", random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
+                files,
+                device="mixed" if on_gpu else "cpu",
+                random_area=[0.08, 1.0],
+                random_aspect_ratio=[3 / 4, 4 / 3],
             )
             images = fn.resize(images, size=[224, 224], interp_type=types.INTERP_LINEAR, antialias=True)
             images = fn.crop_mirror_normalize(
@@ -58,11 +64,11 @@ class Dali:
 
         self._pipeline = graph()
         self._pipeline.build()
-        self._batches = length // BATCH_SIZE
+        self._batches = length // batch_size
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         for _ in range(self._batches):
-            yield torch.from_numpy(np.asarray(self._pipeline.run()[0].as_tensor()))
+            yield torch.from_dlpack(self._pipeline.run()[0].as_tensor())
 
 
 def main() -> None:
@@ -80,7 +86,7 @@ def main() -> None:
             "torch DataLoader, Pillow": torch.utils.data.DataLoader(dataset, **shared),
         }
         if options.recipe == "plain":
-            loaders["DALI, CPU"] = Dali(root, len(dataset))
+            loaders["DALI, CPU"] = Dali(root, len(dataset), BATCH_SIZE, WORKERS, "cpu")
             loaders["Feedline, `feedline serve`"] = feedline.torch.DataLoader(dataset, **shared, **service)
             loaders["Feedline, `feedline serve`, encrypted TCP"] = harness.OverTcp(
                 feedline.torch.DataLoader(dataset, **shared, **service)
