@@ -23,9 +23,10 @@ test: test-main test-sanitized test-gluon
 test-main: $(VENV)/.with-dev
 	$(BIN)/pytest $(IN_PARALLEL)
 
+# The tests of random draws are left out: they are slow there, and the drawing is not native.
 ifeq ($(shell uname),Linux)
 test-sanitized: $(VENV)/.with-dev $(SANITIZED)/.built
-	$(BIN)/python scripts/sanitized_pytest.py $(SANITIZED) tests/transforms tests/recognise
+	$(BIN)/python scripts/sanitized_pytest.py $(SANITIZED) -k 'not draws' tests/transforms tests/recognise
 else
 test-sanitized:
 	@echo "Skipping the sanitized tests: they preload GCC's runtime, on Linux."
