@@ -230,7 +230,7 @@ class ServiceIterator(BatchIterator):
         arrived = self._run.arrived
         if self._stale:
             self._stale = {number for number in self._stale if arrived.pop(number, None) is None}
-        if not self._close.alive:
+        if not self._close.alive or self._session.closed:
             return None
         if self._pacing.in_order:
             oldest = next(iter(self._outstanding))
@@ -264,7 +264,7 @@ class ServiceIterator(BatchIterator):
         if failure := self._run.failure or self._session.failure:
             self.close()
             raise fresh(failure)
-        if not self._close.alive:
+        if not self._close.alive or self._session.closed:
             raise RuntimeError("the loader was closed")
 
     def _check_timeout(self, waited_s: float) -> None:

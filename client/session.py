@@ -49,6 +49,7 @@ class Session:
         self.id = secrets.token_hex(8)
         self._pid = os.getpid()
         self.failure: BaseException | None = None
+        self.closed = False
         self._target = target
         self._runs: dict[str, Run] = {}
         self._commands: SimpleQueue[_Command] = SimpleQueue()
@@ -101,6 +102,7 @@ class Session:
                 self._wake_writer.send(b"\0")
 
     def close(self) -> None:
+        self.closed = True
         self.post(m.Goodbye())
         if self.owned_here and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_TIMEOUT_S)

@@ -168,3 +168,12 @@ def test_a_stopped_server_leaves_no_process(cluster, tmp_path, stop):
         eventually(lambda: all(map(is_gone, family)))
         del batches
     assert "Traceback" not in server.log.read_text()
+
+
+def test_a_closed_loader_yields_nothing_more_whatever_has_arrived(cluster):
+    cluster.serve(workers=1)
+    with DataLoader(Blocks(9), **cluster.arguments) as loader:
+        batches = iter(loader)
+        eventually(lambda: cluster.status().pools[0].batches == 2)
+    with pytest.raises(RuntimeError, match="the loader was closed"):
+        next(batches)
