@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -67,7 +68,7 @@ class Runner:
     def forget(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
-    def work(self, work: m.Work, slot_descriptor: int) -> m.Result:
+    def work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], None]) -> m.Result:
         arena = Arena(slot_descriptor, self._slots.get(work.slot))
         try:
             fetcher = self._ready_fetcher()

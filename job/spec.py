@@ -22,6 +22,10 @@ class Job:
     batch_transform: Callable[[Any], Any] | None = None
     fuse: bool = True
     match_torch: bool = False
+    on_error: str = "raise"
+    cache: str | None = None
+    cache_bytes: int | None = None
+    py_modules: tuple[Any, ...] = ()
     defers: bool = False  # Whether the trainer runs a fused batch's last step itself, on its GPU.
 
     @property
@@ -59,3 +63,4 @@ class Order(NamedTuple):
     key: int  # Of the epoch's random draws.
     position: int  # Of the batch's first sample in the epoch.
     indices: Any  # One index if the job is not batched. For a stream, only their number matters.
+    spares: Any = None  # Indices that may stand in for bad samples. None: any row of the dataset.

@@ -104,9 +104,18 @@ class Register(Message):
     pool: PoolInfo
 
 
+class Crash(Message):
+    """A sample that kills its process. The worker treats it as failed, without loading it."""
+
+    suspect: int  # As in `Loading`.
+    reason: str
+
+
 class Lease(Message):
     id: int
     task: Task
+    watched: bool = False  # Whether the worker is to say which sample it is at.
+    crashes: tuple[Crash, ...] = ()
 
 
 class Done(Message):
@@ -118,6 +127,7 @@ class Lost(Message):
 
     lease: int
     reason: str
+    suspect: int | None = None  # The last that it was `Loading`.
 
 
 # Trainer and pool
@@ -159,9 +169,30 @@ class Encoded(Message):
         return max(map(sum, zip(self.offsets, self.sizes, strict=True)), default=0)
 
 
+class BadSample(Message):
+    """One that `on_error` left out or replaced."""
+
+    sample: str
+    error: str
+
+
+class Report(Message):
+    """How the making of one batch went."""
+
+    samples: int = 0
+    storage_s: float = 0.0  # Waiting for reads.
+    load_s: float = 0.0  # Decoding and transforming samples.
+    collate_s: float = 0.0
+    batch_transform_s: float = 0.0
+    encode_s: float = 0.0
+    bad_samples: tuple[BadSample, ...] = ()
+    missing: str = ""  # A module or path that was not found on this machine, and that another may have.
+
+
 class Result(Message):
     kind: str  # One of the four below.
     value: Encoded
+    report: Report = Report()
 
 
 VALUE = "value"  # A batch, as it is to be yielded.
@@ -243,6 +274,14 @@ class Begun(Message):
 class Work(Message):
     order: bytes
     slot: int
+    watched: bool = False
+    crashes: tuple[Crash, ...] = ()
+
+
+class Loading(Message):
+    """Sent before each sample of watched work, and with None after the last."""
+
+    suspect: int | None  # Which, in terms that only workers need to understand.
 
 
 # `feedline status` and dispatcher

@@ -15,7 +15,7 @@ import msgpack
 from .errors import MalformedMessageError, VersionError
 from .messages import Message
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 256 << 20
 
 _Reader = Callable[[Any], Any]

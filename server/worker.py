@@ -65,7 +65,7 @@ class _Host:
     def _obey(self, message: m.Message, descriptor: int | None) -> None:
         match message, descriptor:
             case m.Work(), int(slot):
-                self._channel.send(self._runner.work(message, slot))
+                self._channel.send(self._runner.work(message, slot, self._channel.send))
             case m.Forget(), None:
                 self._runner.forget(message.slot)
             case m.Begin(), None:
