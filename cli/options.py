@@ -1,15 +1,35 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the variable behind every flag."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
 from ..job.devices.names import DEFAULT_MEMORY, MEMORY_VARIABLE
 
+# Their variables are read where they are used, and say less than the flags do: FEEDLINE_KEY outranks
+# FEEDLINE_KEY_FILE, and FEEDLINE_GPU_MEMORY is no mistake on a CPU pool.
+_READ_ELSEWHERE = ("FEEDLINE_KEY_FILE", MEMORY_VARIABLE)
+
+
+class Commands(TyperGroup):
+    """Gives each `--some-flag` of each command the variable FEEDLINE_SOME_FLAG."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        for command in self.commands.values():
+            for option in command.params:
+                if isinstance(option, TyperOption):
+                    variable = "FEEDLINE_" + max(option.opts, key=len).lstrip("-").replace("-", "_").upper()
+                    if variable not in _READ_ELSEWHERE:
+                        option.envvar, option.show_envvar = variable, True
+
+
+AddressArgument = Annotated[str, typer.Argument(envvar="FEEDLINE_ADDRESS", help="The dispatcher's address.")]
 KeyFileOption = Annotated[
     Path | None,
     typer.Option(
