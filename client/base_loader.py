@@ -6,7 +6,7 @@ import functools
 import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from .devices import Devices
 from .engine import Engine
 from .epoch import Epoch
 from .iterators import InProcessIterator, Pacing, ServiceIterator
+from .keywords import ALWAYS_KEPT, KEPT_IF_GIVEN, describe_keywords
 from .run import Finish, Send
 from .worker_device import Backend
 
@@ -36,47 +37,47 @@ class BaseLoader:
     """A face supplies `num_workers`, `_job` and `_samplers`, and starts iterators with the methods here."""
 
     num_workers: int
+    address: str | None
+    key_file: KeyFile
+    fuse: bool
+    worker_device: str = "cpu"
     seed: int | None = None
     batch_transform: Callable[[Any], Any] | None = None
     device: Any = None
-    worker_device: str = "cpu"
 
     _framework: str
 
-    def _configure(
-        self,
-        *,
-        address: str | None,
-        key_file: KeyFile,
-        seed: int | None,
-        fuse: bool,
-        batch_transform: Callable[[Any], Any] | None,
-        device: Any,
-        worker_device: str,
-    ) -> None:
-        service_address(address)  # A mistyped one fails here.
-        if batch_transform is not None and not callable(batch_transform):
-            raise TypeError(f"batch_transform must be callable, not a {type(batch_transform).__name__}")
-        # Public under the arguments' names: libraries that rebuild a loader look for them.
-        self.address = address
-        self.key_file = key_file
-        self.fuse = fuse
-        # A subclass written for the framework's loader may use these names for its own ends.
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_framework" in vars(cls):
+            describe_keywords(cls)
+
+    def _configure(self, arguments: Mapping[str, Any]) -> None:
+        """`arguments` are the constructor's, by name."""
+        given = {name: arguments[name] for name in (*ALWAYS_KEPT, *KEPT_IF_GIVEN)}
+        on_service = service_address(given["address"]) is not None  # A mistyped one fails here.
+        if not (given["batch_transform"] is None or callable(given["batch_transform"])):
+            kind = type(given["batch_transform"]).__name__
+            raise TypeError(f"batch_transform must be callable, not a {kind}")
+        if given["seed"] is not None:
+            given["seed"] = _integer("seed", given["seed"])
+        given["py_modules"] = tuple(given["py_modules"])
         is_stock = type(self).__module__.startswith("feedline.")
-        self._obeys_seed = is_stock or seed is not None
-        self._obeys_batch_transform = is_stock or batch_transform is not None
-        self._obeys_device = is_stock or device is not None
-        if device is not None:
-            self.device = device
-        self.worker_device = worker_device
-        if seed is not None:
-            self.seed = _integer("seed", seed)
-        if batch_transform is not None:
-            self.batch_transform = batch_transform
+        self._obeyed = {name for name, default in KEPT_IF_GIVEN.items() if is_stock or given[name] != default}
+        for name in (*ALWAYS_KEPT, *self._obeyed):
+            setattr(self, name, given[name])
         self._next_epoch = 0
         self._engine = Engine()
         self._open_devices = Devices(self._framework)
-        self._open_devices.check(device, worker_device, on_service=service_address(address) is not None)
+        self._open_devices.check(given["device"], self.worker_device, on_service=on_service)
+
+    def _keyword(self, name: str) -> Any:
+        return getattr(self, name) if name in self._obeyed else KEPT_IF_GIVEN[name]
+
+    def _job_of(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, **more: Any) -> Job:
+        passed_on = ("batch_transform", "on_error", "cache", "cache_bytes", "py_modules")
+        more |= {name: self._keyword(name) for name in passed_on}
+        return Job(self._framework, dataset, collate_fn, fuse=self.fuse, **more)
 
     def _job(self) -> Job:
         """The job as the user wrote it."""
@@ -100,15 +101,12 @@ class BaseLoader:
 
     @property
     def _delivery_device(self) -> Any:
-        return self.device if self._obeys_device else None
+        return self._keyword("device")
 
     @property
     def _seed(self) -> int | None:
-        return self.seed if self._obeys_seed else None
-
-    @property
-    def _batch_transform(self) -> Callable[[Any], Any] | None:
-        return self.batch_transform if self._obeys_batch_transform else None
+        seed: int | None = self._keyword("seed")
+        return seed
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next `iter()` epoch number `epoch`, and tell samplers and datasets that can be told."""

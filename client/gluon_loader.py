@@ -29,15 +29,7 @@ from .samplers import seeded_permutation
 class DataLoader(BaseLoader):
     """`mxnet.gluon.data.DataLoader`, on Feedline's workers.
 
-    Beyond Gluon's arguments:
-        address: A shared service, `tcp://HOST:PORT`. The default is FEEDLINE_ADDRESS; with neither,
-            `num_workers` private workers are used.
-        key_file: The service's key. The default is FEEDLINE_KEY, FEEDLINE_KEY_FILE or the config folder.
-        seed: Order and randomness come from this and the epoch's number alone.
-        device: The Context to deliver batches on, or "cuda:N" for `gpu(N)`.
-        fuse: False runs every transform as written.
-        batch_transform: Applied to each finished batch, in the worker, on its device.
-        worker_device: Where workers decode and transform: "cpu", "cuda", "cuda:N" or "auto".
+    `device` is a Context, or "cuda:N" for `gpu(N)`.
     """
 
     _framework = "mxnet"
@@ -66,6 +58,14 @@ class DataLoader(BaseLoader):
         fuse: bool = True,
         batch_transform: Callable[[Any], Any] | None = None,
         worker_device: str = "cpu",
+        rank: int | str | None = None,
+        world_size: int | str | None = None,
+        tail: str = "pad",
+        on_error: str = "raise",
+        max_error_share: float = 0.01,
+        cache: str | None = None,
+        cache_bytes: int | None = None,
+        py_modules: Iterable[Any] = (),
     ) -> None:
         gluon_data = import_mxnet().gluon.data
         if not timeout > 0:  # The type is Gluon's.
@@ -87,15 +87,7 @@ class DataLoader(BaseLoader):
                 "batch_size, shuffle, sampler and last_batch must not be specified "
                 "if batch_sampler is specified"
             )
-        self._configure(
-            address=address,
-            key_file=key_file,
-            seed=seed,
-            fuse=fuse,
-            batch_transform=batch_transform,
-            device=device,
-            worker_device=worker_device,
-        )
+        self._configure(locals())
         self.auto_reload = auto_reload
         # Under Gluon's names, which programs read although they are private.
         self._dataset = dataset
@@ -189,13 +181,7 @@ class DataLoader(BaseLoader):
     def _job(self) -> Job:
         gluon = import_mxnet().gluon.data.dataloader
         is_default = self._batchify_fn in (gluon.default_batchify_fn, gluon.default_mp_batchify_fn)
-        return Job(
-            framework="mxnet",
-            dataset=self._dataset,
-            collate_fn=None if is_default else self._batchify_fn,
-            batch_transform=self._batch_transform,
-            fuse=self.fuse,
-        )
+        return self._job_of(self._dataset, None if is_default else self._batchify_fn)
 
     def _samplers(self) -> Iterable[Any]:
         inner = getattr(self._batch_sampler, "_sampler", None)
@@ -251,7 +237,7 @@ class DataLoader(BaseLoader):
         return batch if device is None else moved(batch, device, mx.nd.NDArray)
 
     def _has_default_types(self) -> bool:
-        return self._batch_transform is None and self._job().collate_fn is None
+        return self._keyword("batch_transform") is None and self._job().collate_fn is None
 
 
 def _seeded_entries(source: Any, key: int) -> tuple[Iterator[Any], bool]:

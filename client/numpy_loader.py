@@ -63,17 +63,17 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         batch_transform: Callable[[Any], Any] | None = None,
         device: str | None = None,
         worker_device: str = "cpu",
+        rank: int | str | None = None,
+        world_size: int | str | None = None,
+        tail: str = "pad",
+        on_error: str = "raise",
+        max_error_share: float = 0.01,
+        cache: str | None = None,
+        cache_bytes: int | None = None,
+        py_modules: Iterable[Any] = (),
     ) -> None:
         check_match_torch(match_torch, seed)
-        self._configure(
-            address=address,
-            key_file=key_file,
-            seed=seed,
-            fuse=fuse,
-            batch_transform=batch_transform,
-            device=device,
-            worker_device=worker_device,
-        )
+        self._configure(locals())
         self.dataset = dataset
         self.num_workers = num_workers
         self.pin_memory = pin_memory

@@ -22,16 +22,7 @@ _Sample_co = TypeVar("_Sample_co", covariant=True)
 class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignore[misc]
     """`torch.utils.data.DataLoader`, on Feedline's workers.
 
-    Beyond torch's arguments:
-        address: A shared service, `tcp://HOST:PORT`. The default is FEEDLINE_ADDRESS; with neither,
-            `num_workers` private workers are used.
-        key_file: The service's key. The default is FEEDLINE_KEY, FEEDLINE_KEY_FILE or the config folder.
-        seed: Order and randomness come from this and the epoch's number alone.
-        fuse: False runs every transform as written.
-        match_torch: True gives torch's batches bit for bit, random augmentation included, unfused.
-        batch_transform: Applied to each finished batch, in the worker, on its device.
-        device: Deliver batches on this device.
-        worker_device: Where workers decode and transform: "cpu", "cuda", "cuda:N" or "auto".
+    With `match_torch=True` it gives torch's batches bit for bit, random augmentation included, unfused.
     """
 
     _framework = "torch"
@@ -64,17 +55,17 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
         batch_transform: Callable[[Any], Any] | None = None,
         device: torch.device | str | int | None = None,
         worker_device: str = "cpu",
+        rank: int | str | None = None,
+        world_size: int | str | None = None,
+        tail: str = "pad",
+        on_error: str = "raise",
+        max_error_share: float = 0.01,
+        cache: str | None = None,
+        cache_bytes: int | None = None,
+        py_modules: Iterable[Any] = (),
     ) -> None:
         check_match_torch(match_torch, seed)
-        self._configure(
-            address=address,
-            key_file=key_file,
-            seed=seed,
-            fuse=fuse,
-            batch_transform=batch_transform,
-            device=device,
-            worker_device=worker_device,
-        )
+        self._configure(locals())
         self.match_torch = match_torch
         on_service = service_address(address) is not None
         data.DataLoader.__init__(

@@ -104,16 +104,13 @@ class TorchShapedLoader(BaseLoader):
         return replace(job, worker_init_fn=datapipes.setup_for_workers(job.dataset, job.worker_init_fn))
 
     def _job(self) -> Job:
-        return Job(
-            framework=self._framework,
-            dataset=self.dataset,
-            collate_fn=None if self.collate_fn is self._default_collate_fn() else self.collate_fn,
+        return self._job_of(
+            self.dataset,
+            None if self.collate_fn is self._default_collate_fn() else self.collate_fn,
             batched=self.batch_sampler is not None,
             stream=self._is_stream(),
             drop_last=self.drop_last,
             worker_init_fn=self.worker_init_fn,
-            batch_transform=self._batch_transform,
-            fuse=self.fuse,
             match_torch=self.match_torch,
         )
 

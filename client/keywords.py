@@ -1,0 +1,48 @@
+"""The keywords that all three loaders add to their framework's, and their one description."""
+
+from __future__ import annotations
+
+from typing import Any
+
+# Kept as attributes of these names, where libraries that rebuild a loader look for them.
+ALWAYS_KEPT = ("address", "key_file", "fuse", "worker_device")
+
+# A subclass written for the framework's loader may use these names for its own ends. It is given, and held
+# to, only those that were passed with another value than the default here.
+KEPT_IF_GIVEN: dict[str, Any] = {
+    "seed": None,
+    "batch_transform": None,
+    "device": None,
+    "rank": None,
+    "world_size": None,
+    "tail": "pad",
+    "on_error": "raise",
+    "max_error_share": 0.01,
+    "cache": None,
+    "cache_bytes": None,
+    "py_modules": (),
+}
+
+_DESCRIPTION = """\
+    Feedline's keywords:
+        address: A shared service, `tcp://HOST:PORT`. The default is FEEDLINE_ADDRESS; with neither,
+            `num_workers` private workers are used.
+        key_file: The service's key. The default is FEEDLINE_KEY, FEEDLINE_KEY_FILE or the config folder.
+        seed: Order and randomness come from this and the epoch's number alone.
+        rank, world_size: Yield this rank's `batch_size` samples of each global batch. They need `seed`.
+            "auto" reads torch.distributed or the launcher's variables.
+        tail: For samples that the ranks cannot share evenly: "pad", "drop", or "exact" for evaluation.
+        on_error: "raise", "skip" or "replace" a sample that fails.
+        max_error_share: Stop once more than this share of samples has been skipped or replaced.
+        cache, cache_bytes: Keep "encoded" or "decoded" images in memory, up to this size.
+        py_modules: Local modules to send to workers, beyond those that are found by themselves.
+        fuse: False runs every transform as written.
+        batch_transform: Applied to each finished batch, in the worker, on its device.
+        device: Deliver batches on this device.
+        worker_device: Where workers decode and transform: "cpu", "cuda", "cuda:N" or "auto".
+    """
+
+
+def describe_keywords(loader_class: type) -> None:
+    if loader_class.__doc__:  # There is none under `python -OO`.
+        loader_class.__doc__ = f"{loader_class.__doc__.rstrip()}\n\n{_DESCRIPTION}"
