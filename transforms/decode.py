@@ -5,17 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from .backend import open_images
-from .inputs import Inputs
+from .inputs import Decoder, Inputs
 from .program import Array, Layout
 
 
-def decode_image(data: bytes) -> Array:
-    """Decode to HWC uint8 RGB, with the decoder chosen by content. EXIF rotation is ignored.
+def decode_image(data: bytes, *, exif_rotation: bool = False) -> Array:
+    """Decode to HWC uint8 RGB, with the decoder chosen by content.
 
     Alpha is dropped and 16 bits are scaled to 8. Truncated or damaged data raises OSError, unless
-    Pillow's LOAD_TRUNCATED_IMAGES is set.
+    Pillow's LOAD_TRUNCATED_IMAGES is set. EXIF rotation is ignored unless `exif_rotation` is.
     """
-    images = open_images(Inputs([bytes(data)]))
+    images = open_images(Inputs([bytes(data)], decoder=Decoder(exif_rotation=exif_rotation)))
     out = np.empty((*images.sizes[0], 3), np.uint8)
     images.render((), None, Layout.HWC, [out])
     return out

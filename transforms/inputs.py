@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .orientation import UPRIGHT, orientation_of, upright
 from .pillow_decode import (
     damage_is_allowed,
     damaged,
@@ -18,6 +19,8 @@ from .pillow_decode import (
     open_as_torchvision,
 )
 from .program import Array
+
+Encoded = bytes | memoryview  # A view is of contiguous bytes, which must not change while a plan runs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,12 @@ class Decoder:
 
     converts_cmyk_as_pillow: ClassVar[bool] = True  # As native code does, which otherwise declines it.
 
+    exif_rotation: bool = field(default=False, kw_only=True)
+
+    def orientation(self, data: Encoded) -> int:
+        """How the result of `decode` is to be turned, as EXIF's code."""
+        return orientation_of(bytes(data)) if self.exif_rotation else UPRIGHT
+
     def decode(self, data: bytes, damage: str) -> Array:
         """`damage` is what native code found wrong with the data, if anything."""
         if damage_is_allowed():
@@ -80,7 +89,7 @@ class TorchvisionDecoder(Decoder):
 class Inputs:
     """Files, encoded images or HWC uint8 arrays, all with `channels` once they are decoded."""
 
-    items: Files | Gathered | Array | Sequence[bytes | Array]
+    items: Files | Gathered | Array | Sequence[Encoded | Array]
     channels: int = 3
     decoder: Decoder = Decoder()
     on_error: Callable[[Exception, int], None] | None = None  # Told the row of an image that fails.
@@ -92,12 +101,25 @@ class Inputs:
     def part(self, rows: slice) -> Inputs:
         return replace(self, items=self.items[rows], first_row=self.first_row + rows.start)
 
+    def read(self, row: int) -> Encoded | Array:
+        try:
+            return self.items.read(row) if isinstance(self.items, Files | Gathered) else self.items[row]
+        except Exception as error:
+            self._report(error, row)
+            raise
+
     def pixels(self, row: int, damage: str = "") -> Array:
         """Load one image without native code. `damage` is what another decoder found wrong with it."""
+        item = self.read(row)
+        if not isinstance(item, Encoded):
+            return item
         try:
-            item = self.items.read(row) if isinstance(self.items, Files | Gathered) else self.items[row]
-            return self.decoder.decode(item, damage) if isinstance(item, bytes) else item
+            data = bytes(item)
+            return upright(self.decoder.decode(data, damage), self.decoder.orientation(data))
         except Exception as error:
-            if self.on_error:
-                self.on_error(error, self.first_row + row)
+            self._report(error, row)
             raise
+
+    def _report(self, error: Exception, row: int) -> None:
+        if self.on_error:
+            self.on_error(error, self.first_row + row)

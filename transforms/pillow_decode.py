@@ -12,6 +12,9 @@ from PIL import Image, ImageFile
 
 from .program import Array
 
+# For those who lift Pillow's own limit. It is OpenCV's too, and 3 GiB once decoded.
+MOST_PIXELS = 2**30
+
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _END_OF_IMAGE, _START_OF_SCAN = 0xD9, 0xDA
 _RESTARTS, _ARITHMETIC_FRAMES = range(0xD0, 0xD8), range(0xC9, 0xD0)
@@ -19,13 +22,24 @@ _READ_AHEAD = bytes(8)  # libjpeg looks this far past the last code.
 _FILLER = bytes(range(0, 255, 5))  # Its first byte makes no marker of a 0xFF before it.
 
 
+def open_image(data: bytes, formats: list[str] | None = None) -> Image.Image:
+    """Read the header only, and refuse an image that is too large before any memory is taken for it."""
+    image = Image.open(io.BytesIO(data), formats=formats)
+    if image.width * image.height > MOST_PIXELS:
+        raise Image.DecompressionBombError(
+            f"an image of {image.width} x {image.height} pixels is over Feedline's limit of "
+            f"{MOST_PIXELS:,} pixels: shrink it, or cut it into tiles"
+        )
+    return image
+
+
 def open_as_torchvision(data: bytes) -> Image.Image:
     """torchvision's own result, which clips 16-bit grey and lets much damage pass."""
-    return Image.open(io.BytesIO(data)).convert("RGB")
+    return open_image(data).convert("RGB")
 
 
 def decode_with_pillow(data: bytes) -> Array:
-    image: Image.Image = Image.open(io.BytesIO(data))
+    image = open_image(data)
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white.
         grey = (np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8)
         return np.repeat(grey[..., None], 3, axis=2)
@@ -69,8 +83,9 @@ def _ends_of_coded_data(jpeg: bytes) -> list[int]:
 
 
 def pixel_limit() -> float:
-    """Above this many pixels Pillow warns or refuses, so such files are left to it."""
-    return float("inf") if Image.MAX_IMAGE_PIXELS is None else float(Image.MAX_IMAGE_PIXELS)
+    """Above this many pixels `open_image` warns or refuses, so such files are left to it."""
+    pillows = Image.MAX_IMAGE_PIXELS
+    return float(MOST_PIXELS if pillows is None else min(pillows, MOST_PIXELS))
 
 
 def damage_is_allowed() -> bool:

@@ -12,7 +12,8 @@ from typing import TypeVar
 import numpy as np
 
 from ..backend import Images, open_images
-from ..inputs import Decoder, Files, Gathered, Inputs, TorchvisionDecoder
+from ..inputs import Decoder, Encoded, Gathered, Inputs, TorchvisionDecoder
+from ..orientation import UPRIGHT
 from ..program import Array, Layout, Op
 from ..reference.geometry import crop
 from .device import Device, Memory, WindowDecoder
@@ -103,20 +104,15 @@ class Sources:
         return np.where(missing[:, None], self._send(windows, missing), views) if missing.any() else views
 
     def _open(self, row: int) -> None:
-        items = self._inputs.items
-        assert not isinstance(items, Gathered)
-        try:
-            item = items.read(row) if isinstance(items, Files) else items[row]
-        except Exception as error:
-            if self._inputs.on_error:
-                self._inputs.on_error(error, self._inputs.first_row + row)
-            raise
-        if isinstance(item, bytes) and self._inputs.channels == 3 and (size := plain_jpeg_size(item)):
-            self._jpegs[row], self.sizes[row] = item, size
-        else:
-            self.sizes[row] = self._open_on_host(row, item).sizes[0]
+        item = self._inputs.read(row)
+        if isinstance(item, Encoded) and self._inputs.channels == 3:
+            data = bytes(item)
+            if (size := plain_jpeg_size(data)) and self._inputs.decoder.orientation(data) == UPRIGHT:
+                self._jpegs[row], self.sizes[row] = data, size
+                return
+        self.sizes[row] = self._open_on_host(row, item).sizes[0]
 
-    def _open_on_host(self, row: int, item: bytes | Array) -> Images:
+    def _open_on_host(self, row: int, item: Encoded | Array) -> Images:
         images = open_images(replace(self._inputs, items=[item], first_row=self._inputs.first_row + row))
         self._on_host.append((slice(row, row + 1), images))
         return images

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..inputs import Files, Gathered, Inputs
+from ..inputs import Encoded, Files, Gathered, Inputs
 from ..pillow_decode import pixel_limit
 from ..program import Array, Layout, Op
 from ._engine import Batch, jpeg_version, vector_levels
@@ -21,16 +21,17 @@ class NativeImages:
         self._batch = Batch(len(inputs), level, inputs.channels, inputs.decoder.converts_cmyk_as_pillow)
         self.sizes = np.zeros((len(inputs), 2), np.int64)
         items = inputs.items
-        if isinstance(items, Files):
+        if isinstance(items, Files) and not inputs.decoder.exif_rotation:
             self._batch.read_files(items.blob, items.starts, items.ends)
         elif isinstance(items, Gathered):
             self._batch.gather(items.images, items.rows)
         elif isinstance(items, np.ndarray):
             self._batch.gather(items, np.arange(len(items), dtype=np.int64))
         else:
-            for row, item in enumerate(items):
-                if isinstance(item, bytes):
-                    self._batch.set_encoded(row, item)
+            for row in range(len(inputs)):
+                item = inputs.read(row)
+                if isinstance(item, Encoded):
+                    self._batch.set_encoded(row, item, inputs.decoder.orientation(item))
                 else:
                     self._batch.set_pixels(row, np.ascontiguousarray(item))
         for row in self._batch.measure(self.sizes, pixel_limit()):

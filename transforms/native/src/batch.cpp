@@ -87,15 +87,17 @@ void Batch::read_file(size_t row, const std::string& path) {
     if (count <= 0) return;
     filled += count;
   }
-  slots_.at(row) = {nullptr, files_size_, size, {}, false};
+  slots_.at(row) = {nullptr, files_size_, size, {}, {}, false};
   files_size_ += size;
 }
 
-void Batch::set_encoded(size_t row, const uint8_t* data, size_t size) {
-  slots_.at(row) = {data, 0, size, {}, false};
+void Batch::set_encoded(size_t row, const uint8_t* data, size_t size, Orientation orientation) {
+  slots_.at(row) = {data, 0, size, {}, orientation, false};
 }
 
-void Batch::set_pixels(size_t row, StridedImage pixels) { slots_.at(row) = {nullptr, 0, 0, pixels, false}; }
+void Batch::set_pixels(size_t row, StridedImage pixels) {
+  slots_.at(row) = {nullptr, 0, 0, pixels, {}, false};
+}
 
 std::vector<size_t> Batch::measure(int64_t* sizes, double pixel_limit) {
   std::vector<size_t> declined;
@@ -108,6 +110,7 @@ std::vector<size_t> Batch::measure(int64_t* sizes, double pixel_limit) {
       const JpegSource jpeg(encoded(slot), slot.size, decoding_.channels);
       sizes[0] = jpeg.height();
       sizes[1] = jpeg.width();
+      if (slot.orientation.swaps_sides()) std::swap(sizes[0], sizes[1]);
       if (double(sizes[0] * sizes[1]) > pixel_limit || (jpeg.is_cmyk() && !decoding_.converts_cmyk))
         declined.push_back(row);
     } catch (const Declined&) {
@@ -136,8 +139,11 @@ std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call
         PixelSource source(slot.pixels.packed(packed_input));
         render_from(source, slot.pixels.height, slot.pixels.width, slot.pixels.channels);
       } else {
-        JpegSource source(encoded(slot), slot.size, decoding_.channels);
-        render_from(source, source.height(), source.width(), decoding_.channels);
+        const int channels = decoding_.channels;
+        JpegSource jpeg(encoded(slot), slot.size, channels);
+        UprightSource upright(jpeg, jpeg.height(), jpeg.width(), channels, slot.orientation, packed_input);
+        Source& source = slot.orientation.code == 1 ? static_cast<Source&>(jpeg) : upright;
+        render_from(source, upright.height(), upright.width(), channels);
       }
     } catch (const Declined& reason) {
       declined.emplace_back(row, reason.damage);

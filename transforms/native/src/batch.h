@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernel.h"
+#include "upright.h"
 
 namespace feedline {
 
@@ -43,7 +44,7 @@ class Batch {
   // A file that cannot be read stays empty, and so is declined: Python then meets the error itself.
   void read_file(size_t row, const std::string& path);
   // The caller keeps the memory alive for these two.
-  void set_encoded(size_t row, const uint8_t* data, size_t size);
+  void set_encoded(size_t row, const uint8_t* data, size_t size, Orientation orientation);
   void set_pixels(size_t row, StridedImage pixels);
 
   // Fills `sizes` (images, 2), and returns the rows that need `set_pixels` first.
@@ -58,6 +59,7 @@ class Batch {
     const uint8_t* encoded = nullptr;  // Null: at `offset` in `files_`, which moves as it grows.
     size_t offset = 0, size = 0;
     StridedImage pixels;
+    Orientation orientation;  // Of the encoded image.
     bool done = false;
   };
 

@@ -1,7 +1,5 @@
 #include "jpeg.h"
 
-#include <jerror.h>
-
 namespace feedline {
 namespace {
 
@@ -12,12 +10,6 @@ constexpr int kNarrowest = 16;
 // libjpeg-turbo writes a vector-aligned row around the cache, and reading it back then costs a
 // fifth of the whole image's time. So the row starts this far off alignment.
 constexpr size_t kSkew = 4;
-
-// Warnings that real photographs give while their pixels are whole. The rest mean made-up pixels.
-bool is_harmless(int code) {
-  return code == JWRN_EXTRANEOUS_DATA || code == JWRN_JFIF_MAJOR || code == JWRN_ADOBE_XFORM ||
-         code == JWRN_NOT_SEQUENTIAL;
-}
 
 // How libjpeg's entropy decoder begins. The struct is private, so `can_take_over_scans` tries it first.
 struct EntropyMethods {
@@ -41,15 +33,6 @@ std::vector<uint8_t> trial_jpeg() {
   return data;
 }
 
-// Without all its scans a progressive image is smoothed, differently in each libjpeg release.
-bool lacks_scans(const jpeg_decompress_struct& decoder) {
-  if (!decoder.coef_bits) return false;
-  for (int component = 0; component < decoder.num_components; ++component)
-    for (int coefficient = 0; coefficient < 10; ++coefficient)
-      if (decoder.coef_bits[component][coefficient] != 0) return true;
-  return false;
-}
-
 // Like Pillow, takes every four-channel JPEG to hold inverted inks, as Adobe's do.
 void inks_to_rgb(uint8_t* row, int width) {
   for (int x = 0; x < width; ++x) {
@@ -61,35 +44,8 @@ void inks_to_rgb(uint8_t* row, int width) {
 
 }  // namespace
 
-// libjpeg reports errors by a jump, so `calls` must hold nothing that has a destructor.
-template <typename Calls>
-void JpegSource::guarded(Calls calls) {
-  if (setjmp(errors_.escape)) {
-    char message[JMSG_LENGTH_MAX];
-    errors_.format_message(reinterpret_cast<j_common_ptr>(&decoder_), message);
-    throw Declined{message};
-  }
-  calls();
-}
-
-JpegSource::JpegSource(const uint8_t* data, size_t size, int channels) : end_(data + size) {
-  if (size < 3 || data[0] != 0xFF || data[1] != 0xD8 || data[2] != 0xFF) throw Declined{};
-  decoder_.err = jpeg_std_error(&errors_);
-  errors_.error_exit = [](j_common_ptr decoder) {
-    std::longjmp(static_cast<Errors*>(decoder->err)->escape, 1);
-  };
-  errors_.emit_message = [](j_common_ptr decoder, int level) {
-    if (level < 0 && !is_harmless(decoder->err->msg_code)) decoder->err->error_exit(decoder);
-  };
-  guarded([&] {
-    jpeg_create_decompress(&decoder_);
-    jpeg_mem_src(&decoder_, data, size);
-    jpeg_read_header(&decoder_, TRUE);
-  });
-  const int components = decoder_.num_components;
-  if (decoder_.data_precision != 8 || decoder_.arith_code || components == 2 || components > 4)
-    throw Declined{};
-  if (!decoder_.progressive_mode && decoder_.Se != DCTSIZE2 - 1) throw Declined{};  // Lossless, or malformed.
+JpegSource::JpegSource(const uint8_t* data, size_t size, int channels)
+    : JpegFile(data, size, Metadata::kSkipped), end_(data + size) {
   if (is_cmyk() && channels == 1) throw Declined{};
   decoder_.out_color_space = is_cmyk() ? JCS_CMYK : channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
 }
@@ -99,20 +55,20 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   const uint8_t* scan_data = decoder_.src->next_input_byte;
   const size_t row_bytes = size_t(width()) * 4 + kSlack;
   row_ = scratch.reserve(row_bytes + ScanReader::scratch_bytes(end_ - scan_data) + kSkew) + kSkew;
-  guarded([&] { jpeg_start_decompress(&decoder_); });
-  if (lacks_scans(decoder_)) throw Declined{};
+  errors_.guard([&] { jpeg_start_decompress(&decoder_); });
+  require_all_scans();
 
   const int right = std::min(width(), std::max(window.left + window.width + kMargin, kNarrowest));
   JDIMENSION left = std::max(0, std::min(window.left - kMargin, right - kNarrowest));
   JDIMENSION columns = right - left;
-  guarded([&] { jpeg_crop_scanline(&decoder_, &left, &columns); });  // Moves `left` to the edge of an MCU.
+  errors_.guard([&] { jpeg_crop_scanline(&decoder_, &left, &columns); });  // Moves `left` to the edge of an MCU.
   // A file with several scans was read to its end as decompression started.
   if (!jpeg_has_multiple_scans(&decoder_)) {
     scan_.reset(new ScanReader);  // make_unique would zero its tables.
     is_suspect_ = !scan_->prepare(decoder_, scan_data, end_, row_ + row_bytes);
     if (!is_suspect_ && can_take_over_scans()) take_over_scan(left, columns);
   }
-  guarded([&] {
+  errors_.guard([&] {
     // Skipping leaves the upsampler in a sound state only at the edge of a row of blocks.
     const int block_height = decoder_.max_v_samp_factor * DCTSIZE;
     const int skipped = window.top / block_height * block_height;
@@ -141,7 +97,7 @@ bool JpegSource::passes_trial() {
   constexpr int kLift = 10;
   unsigned calls = 0;  // A digit for each: 1 without blocks, 2 with.
   uint8_t pixels[kSlack] = {}, *row = pixels;
-  guarded([&] { jpeg_start_decompress(&decoder_); });
+  errors_.guard([&] { jpeg_start_decompress(&decoder_); });
   if (!decoder_.entropy) return false;
   decoder_.client_data = &calls;
   entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {
@@ -150,7 +106,7 @@ bool JpegSource::passes_trial() {
     if (so_far == 112) (*blocks[0])[0] += kLift * DCTSIZE;
     return TRUE;
   };
-  guarded([&] {
+  errors_.guard([&] {
     jpeg_skip_scanlines(&decoder_, 2 * DCTSIZE);
     jpeg_read_scanlines(&decoder_, &row, 1);
   });
@@ -182,14 +138,14 @@ const uint8_t* JpegSource::next_row() {
 }
 
 void JpegSource::read_row() {
-  guarded([&] { jpeg_read_scanlines(&decoder_, &row_, 1); });
+  errors_.guard([&] { jpeg_read_scanlines(&decoder_, &row_, 1); });
 }
 
 // Decodes the rest of a suspect file, so that libjpeg can say whether anything is wrong with it.
 void JpegSource::check_remainder() {
   Buffer discarded;
   uint8_t* row = discarded.reserve(size_t(width()) * 4);
-  guarded([&] {
+  errors_.guard([&] {
     while (decoder_.output_scanline < decoder_.output_height) jpeg_read_scanlines(&decoder_, &row, 1);
     jpeg_finish_decompress(&decoder_);
   });

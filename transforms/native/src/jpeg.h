@@ -1,57 +1,29 @@
 // Decodes a window of a JPEG to RGB or grey, with exactly the pixels that a full decode has there.
 #pragma once
 
-#include <csetjmp>
-#include <cstdio>
-#include <string>
-
-#include <jpeglib.h>
-
+#include "jpeg_file.h"
 #include "scan.h"
 #include "source.h"
 
 namespace feedline {
 
-// Thrown for a file that is left to Pillow.
-struct Declined {
-  std::string damage;  // Empty if the file is only unusual.
-};
-
-class JpegSource final : public Source {
+class JpegSource final : public JpegFile, public Source {
  public:
   // Reads the header. The data must outlive the source.
   JpegSource(const uint8_t* data, size_t size, int channels);
-  JpegSource(const JpegSource&) = delete;
 
   // Whether libjpeg lets ScanReader stand in for its Huffman decoder. If not, it is only slower.
   static bool can_take_over_scans();
-
-  int height() const { return int(decoder_.image_height); }
-  int width() const { return int(decoder_.image_width); }
-  bool is_cmyk() const { return decoder_.num_components == 4; }
 
   void open(Rect window, Buffer& scratch) override;
   const uint8_t* next_row() override;
 
  private:
-  // Never reused: libjpeg would lend one file's tables to a later file that lacks its own.
-  struct Decoder : jpeg_decompress_struct {
-    Decoder() : jpeg_decompress_struct{} {}
-    ~Decoder() { jpeg_destroy_decompress(this); }
-  };
-  struct Errors : jpeg_error_mgr {
-    std::jmp_buf escape;
-  };
-
-  template <typename Calls>
-  void guarded(Calls calls);
   bool passes_trial();
   void take_over_scan(size_t left, size_t columns);
   void read_row();
   void check_remainder();
 
-  Errors errors_;
-  Decoder decoder_;
   const uint8_t* end_;
   std::unique_ptr<ScanReader> scan_;
   size_t next_mcu_ = 0, next_mcu_column_ = 0, first_mcu_column_ = 0, last_mcu_column_ = 0;

@@ -10,6 +10,7 @@
 #include "batch.h"
 #include "gluon_rotate.h"
 #include "jpeg.h"
+#include "restarts.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -80,9 +81,10 @@ class PythonBatch {
     }
   }
 
-  void set_encoded(size_t row, nb::bytes data) {
-    batch_.set_encoded(row, reinterpret_cast<const uint8_t*>(data.c_str()), data.size());
-    encoded_.push_back(std::move(data));
+  void set_encoded(size_t row, Array<const uint8_t, 1> data, int orientation) {
+    require(orientation >= 1 && orientation <= 8, "expected an orientation from 1 to 8");
+    batch_.set_encoded(row, data.data(), data.size(), {orientation});
+    owners_.emplace_back(data);
   }
 
   void set_pixels(size_t row, Pixels<3> pixels) {
@@ -130,7 +132,6 @@ class PythonBatch {
  private:
   Batch batch_;
   // The batch points into these.
-  std::vector<nb::bytes> encoded_;
   std::vector<nb::ndarray<nb::ro>> owners_;
 };
 
@@ -140,6 +141,24 @@ void rotate_planes(Array<const float, 3> in, Array<float, 3> out, double cosine,
           "expected two images of one shape, with sides up to 2**28");
   const nb::gil_scoped_release unlocked;
   gluon_rotate(in.data(), out.data(), in.shape(0), int(in.shape(1)), int(in.shape(2)), cosine, sine);
+}
+
+// With the first of `spacings` that fits.
+std::optional<nb::bytes> with_restarts(nb::bytes data, const std::vector<size_t>& spacings, size_t most_bytes) {
+  const auto* start = reinterpret_cast<const uint8_t*>(data.c_str());
+  const size_t size = data.size();
+  require(most_bytes <= 2 * size + 1024, "expected a bound near the file's size");
+  std::vector<uint8_t> rewritten;
+  try {
+    const nb::gil_scoped_release unlocked;
+    JpegRewriter rewriter(start, size);
+    for (const size_t spacing : spacings)
+      if (rewritten.empty()) rewritten = rewriter.with_restarts(spacing, most_bytes);
+  } catch (const Declined&) {
+    return {};
+  }
+  if (rewritten.empty()) return {};
+  return nb::bytes(rewritten.data(), rewritten.size());
 }
 
 std::string jpeg_version() {
@@ -163,12 +182,13 @@ NB_MODULE(_engine, module) {
   module.def("jpeg_version", feedline::jpeg_version);
   module.def("can_take_over_scans", feedline::JpegSource::can_take_over_scans);
   module.def("vector_levels", feedline::vector_levels);
+  module.def("with_restarts", feedline::with_restarts);
   // Converting an output would fill a copy, so those arguments take no conversion.
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
   nb::class_<PythonBatch>(module, "Batch")
       .def(nb::init<size_t, const std::string&, int, bool>())
       .def("read_files", &PythonBatch::read_files)
-      .def("set_encoded", &PythonBatch::set_encoded)
+      .def("set_encoded", &PythonBatch::set_encoded, "row"_a, "data"_a.noconvert(), "orientation"_a = 1)
       .def("set_pixels", &PythonBatch::set_pixels)
       .def("gather", &PythonBatch::gather, "images"_a.noconvert(), "rows"_a)
       .def("measure", &PythonBatch::measure, "sizes"_a.noconvert(), "pixel_limit"_a)

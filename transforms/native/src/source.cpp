@@ -24,10 +24,15 @@ Image StridedImage::packed(Buffer& scratch) const {
     return out;
   }
   uint8_t* next = out.data;
-  for (int y = 0; y < height; ++y)
-    for (int x = 0; x < width; ++x)
-      for (int channel = 0; channel < channels; ++channel)
-        *next++ = data[y * down + x * across + channel * deep];
+  for (int y = 0; y < height; ++y) {
+    const uint8_t* row = data + y * down;
+    if (channels == 3 && deep == 1)
+      for (ptrdiff_t x = 0, step = across, end = width; x < end; ++x, next += 3)
+        std::memcpy(next, row + x * step, 3);
+    else
+      for (int x = 0; x < width; ++x)
+        for (int channel = 0; channel < channels; ++channel) *next++ = row[x * across + channel * deep];
+  }
   return out;
 }
 
