@@ -17,6 +17,8 @@ from ..protocol.codec import Codec
 from ..protocol.messages import Encoded
 from .blame import take_culprit
 
+_LINE_CHARACTERS = 1000
+
 # Built-in exceptions keep these outside their __dict__. None of them shows in the message.
 _BUILT_IN_FIELDS = (
     (OSError, "errno"),
@@ -35,6 +37,12 @@ class _Unquoted(str):
 
     def __repr__(self) -> str:
         return str(self)
+
+
+def one_line(text: str) -> str:
+    """Users' text, made short and safe for a message, a log or a terminal."""
+    shown = text if len(text) <= _LINE_CHARACTERS else f"{text[: _LINE_CHARACTERS - 3]}..."
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in shown)
 
 
 def fresh(error: BaseException) -> BaseException:

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..protocol.memory import Allocate, aligned_empty
-from ..protocol.messages import ARRAYS, END, VALUE
+from ..protocol.messages import ARRAYS, END, VALUE, Report
 from ..transforms.deferred import Deferred
-from ..transforms.randomness import Draws, current_draws, sample_scope
 from . import frameworks
 from .blame import blame, blame_on, culprit_of
-from .datapipes import PipeRequest, PipeSetup
+from .failures import one_line
 from .fused import FusedDataset
-from .seeding import derive, seed_like_torch
+from .salvage import Attempt, Salvage
+from .scopes import draws_of, scope_of
+from .seeding import derive
 from .spec import Job, Order
+from .stopwatch import Stopwatch
+from .streams import StreamReader
 
 if TYPE_CHECKING:
     from .devices.station import Station
+
+_PLAIN_ATTEMPT = Attempt()
 
 
 def adopt_arrays(framework: str, arrays: Sequence[Any], *, for_device: bool = False) -> list[Any]:
@@ -56,17 +62,24 @@ def _reads_in_bulk(dataset: Any) -> bool:
 
 class Fetcher:
     def __init__(self, job: Job, lane: int = 0, station: Station | None = None) -> None:
+        self.report = Report()  # On the latest batch.
+        self.stream = StreamReader(job, lane)
         self._job = job
-        self._lane = lane
         self._station = station
         self._renderer = station.renderer if station else None
         self._stacks_natively = job.stacks_natively
-        self._stream: Iterator[Any] | None = None
-        self._last_position: int | None = None  # Of the stream's latest order. None until it is opened.
-        self._stream_position = 0
+        self._stopwatch = Stopwatch()
+
+    def open_stream(self, shared_seed: int | None) -> None:
+        self.stream.open(shared_seed)
 
     def fetch(
-        self, order: Order, allocate: Allocate | None = None, *, defer: bool = False
+        self,
+        order: Order,
+        allocate: Allocate | None = None,
+        *,
+        defer: bool = False,
+        attempt: Attempt = _PLAIN_ATTEMPT,
     ) -> tuple[str, Any]:
         """The kind of result and its value.
 
@@ -74,7 +87,7 @@ class Fetcher:
         With `defer`, a fused batch leaves its last step to `adopt_arrays`.
         """
         try:
-            return self._fetch(order, allocate, defer or self._job.defers)
+            return self._fetch(order, allocate, defer or self._job.defers, attempt)
         except Exception as error:
             if self._station is not None:
                 self._station.raise_if_out_of_memory(error)
@@ -83,104 +96,96 @@ class Fetcher:
                 raise RuntimeError(f"StopIteration was raised while loading {culprit_of(error)}") from error
             raise
 
-    def _fetch(self, order: Order, allocate: Allocate | None, defer: bool) -> tuple[str, Any]:
-        job = self._job
+    def _fetch(
+        self, order: Order, allocate: Allocate | None, defer: bool, attempt: Attempt
+    ) -> tuple[str, Any]:
+        job, stopwatch, salvage = self._job, self._stopwatch, Salvage(self._job, order, attempt)
         if job.batch_transform is not None:
             allocate, defer = None, False
-        if self._stacks_natively:
-            positions = range(order.position, order.position + len(order.indices))
-            arrays = job.dataset.batch(
-                order.indices,
-                order.key,
-                positions,
-                allocate=allocate or aligned_empty,
-                defer=defer,
-                renderer=self._renderer,
-                keep_on_device=self._station is not None and job.batch_transform is not None,
-            )
-            if job.batch_transform is None:
-                return ARRAYS, arrays
-            batch = adopt_arrays(job.framework, arrays, for_device=self._station is not None)
-        else:
-            samples = self._read_stream(order) if job.stream else self._read_indexed(order)
-            if job.stream and not samples:
-                return END, None
-            batch = self._collate(samples if job.batched else samples[0], order, allocate)
+        stopwatch.start()
+        loaded = self.stream.read(order) if job.stream else self._read(order, salvage, allocate, defer)
+        storage_s, load_s = stopwatch.loading_lap()
+        if self._station is not None:  # There the thread sleeps while the GPU works.
+            storage_s, load_s = 0.0, storage_s + load_s
+        if job.stream and not loaded:
+            self.report = Report()
+            return END, None
+        samples = len(loaded) if job.stream else salvage.count
+        kind, batch = self._assemble(loaded, order, allocate)
+        collate_s = stopwatch.lap()
         if job.batch_transform is not None:
-            with self._scope(derive(order.key, "batch"), order.position):
-                if self._station is None:
-                    batch = job.batch_transform(batch)
-                else:
-                    seed = derive(order.key, "device", order.position)
-                    batch = self._station.transform(job.batch_transform, batch, job.framework, seed)
-        return VALUE, batch
+            batch = self._transform(job.batch_transform, batch, order)
+        bad_samples, missing = tuple(salvage.bad_samples), salvage.missing and one_line(salvage.missing)
+        self.report = Report(
+            samples, storage_s, load_s, collate_s, stopwatch.lap(), 0.0, bad_samples, missing
+        )
+        return kind, batch
 
-    def _scope(self, key: int, position: int) -> AbstractContextManager[Any]:
-        # Under torch's loader, Feedline's steps follow the global generators.
-        return nullcontext() if self._job.match_torch else sample_scope(key, position)
+    def _read(self, order: Order, salvage: Salvage, allocate: Allocate | None, defer: bool) -> Any:
+        """The samples, or the arrays of a batch that is written in one piece."""
+        job = self._job
+        if self._stacks_natively:
+            stack = functools.partial(self._stack, order.key, defer)
+            return salvage.read(
+                functools.partial(stack, allocate or aligned_empty), functools.partial(stack, aligned_empty)
+            )
+        if isinstance(job.dataset, FusedDataset):
+            read = functools.partial(self._read_fused, order.key)
+        elif job.batched and _reads_in_bulk(job.dataset):
+            read = functools.partial(self._read_in_bulk, order.key)
+        else:
+            return salvage.read(functools.partial(self._read_each, order.key), None)
+        return salvage.read(read, read)
 
-    def _collate(self, samples: Any, order: Order, allocate: Allocate | None) -> Any:
-        if self._job.collate_fn is not None:
-            with self._scope(derive(order.key, "collate"), order.position):
-                return self._job.collate_fn(samples)
-        framework = frameworks.get(self._job.framework)
-        return framework.collate(samples, allocate) if self._job.batched else framework.convert(samples)
+    def _stack(
+        self, key: int, defer: bool, allocate: Allocate, indices: Any, positions: Sequence[int]
+    ) -> Any:
+        return self._job.dataset.batch(
+            indices,
+            key,
+            positions,
+            allocate=allocate,
+            defer=defer,
+            renderer=self._renderer,
+            keep_on_device=self._station is not None and self._job.batch_transform is not None,
+        )
 
-    def _read_indexed(self, order: Order) -> Any:
-        dataset = self._job.dataset
-        indices = order.indices if self._job.batched else [order.indices]
-        if isinstance(dataset, FusedDataset):
-            positions = range(order.position, order.position + len(indices))
-            return dataset.samples(indices, order.key, positions, renderer=self._renderer)
-        with self._scope(order.key, order.position):
-            if self._job.batched and _reads_in_bulk(dataset):
-                return dataset.__getitems__(indices)
-            draws, samples = self._draws(), []
-            for position, index in enumerate(indices, order.position):
+    def _read_fused(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
+        return self._job.dataset.samples(indices, key, positions, renderer=self._renderer)
+
+    def _read_in_bulk(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
+        with scope_of(self._job, key, positions[0] if positions else 0):
+            return self._job.dataset.__getitems__(indices)
+
+    def _read_each(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
+        dataset, samples = self._job.dataset, []
+        with scope_of(self._job, key, 0):
+            draws = draws_of(self._job)
+            for position, index in enumerate(indices, positions[0] if positions else 0):
                 draws.positions, draws.calls = (position,), {}
                 try:
                     samples.append(dataset[index])
                 except Exception as error:
                     blame(error, index)
                     raise
-            return samples
+        return samples
 
-    def _draws(self) -> Draws:
-        """The open scope's. Moving them on to the next sample costs a tenth of opening another."""
-        return Draws(None, ()) if self._job.match_torch else current_draws()
+    def _assemble(self, loaded: Any, order: Order, allocate: Allocate | None) -> tuple[str, Any]:
+        job = self._job
+        if self._stacks_natively:
+            if job.batch_transform is None:
+                return ARRAYS, loaded
+            return VALUE, adopt_arrays(job.framework, loaded, for_device=self._station is not None)
+        samples = loaded if job.batched else loaded[0]
+        if job.collate_fn is not None:
+            with scope_of(job, derive(order.key, "collate"), order.position):
+                return VALUE, job.collate_fn(samples)
+        framework = frameworks.get(job.framework)
+        return VALUE, framework.collate(samples, allocate) if job.batched else framework.convert(samples)
 
-    def open_stream(self, shared_seed: int | None) -> None:
-        self._stream, self._last_position, self._stream_position = None, -1, 0
-        if shared_seed is not None and isinstance(self._job.worker_init_fn, PipeSetup):
-            self._job.worker_init_fn.seed(shared_seed)
-        self._stream = iter(self._job.dataset)
-
-    def _begin_pass(self, order: Order) -> None:
-        # Only `seed` makes these two equal. It promises the same draws when an epoch is repeated.
-        if self._last_position is not None and order.key == order.base_seed:
-            seed_like_torch(order.base_seed, self._lane)
-        self.open_stream(order.indices.shared_seed if isinstance(order.indices, PipeRequest) else None)
-
-    def _read_stream(self, order: Order) -> list[Any]:
-        """Empty at the stream's end."""
-        # Positions rise through a pass, and begin again in the next. Epochs' numbers may repeat.
-        try:
-            if self._last_position is None or order.position <= self._last_position:
-                self._begin_pass(order)
-        finally:
-            self._last_position = order.position
-        wanted = len(order.indices) if self._job.batched else 1
-        samples: list[Any] = []
-        with self._scope(derive(order.key, "lane", self._lane), 0):
-            draws = self._draws()
-            while self._stream is not None and len(samples) < wanted:
-                draws.positions, draws.calls = (self._stream_position,), {}
-                self._stream_position += 1
-                try:
-                    samples.append(next(self._stream))
-                except StopIteration:
-                    self._stream = None
-                except Exception as error:
-                    blame_on(error, f"item {self._stream_position - 1} of the stream")
-                    raise
-        return [] if self._job.drop_last and len(samples) < wanted else samples
+    def _transform(self, transform: Any, batch: Any, order: Order) -> Any:
+        with scope_of(self._job, derive(order.key, "batch"), order.position):
+            if self._station is None:
+                return transform(batch)
+            seed = derive(order.key, "device", order.position)
+            return self._station.transform(transform, batch, self._job.framework, seed)

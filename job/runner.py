@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -11,8 +12,10 @@ from ..protocol.codec import Codec, Reducer
 from ..protocol.memory import Arena, Mapping
 from . import frameworks
 from .blame import blame_on
-from .failures import Failure
+from .causes import missing_thing
+from .failures import Failure, one_line
 from .fetch import Fetcher, describe_indices
+from .salvage import Attempt
 from .seeding import derive, seed_globals, seed_like_torch
 from .shipping import unpack
 from .spec import Job, Order
@@ -79,7 +82,7 @@ class Runner:
             if index_classes:
                 self._codec = Codec([*self._cargo.shared_code, *index_classes])
             self._cargo.mirror.update(shared_values)
-            return self._run(fetcher, Order(*order), arena)
+            return self._run(fetcher, Order(*order), arena, work, tell)
         except Exception as error:
             return self._report(error)
         finally:
@@ -87,7 +90,8 @@ class Runner:
                 self._slots[work.slot] = arena.mapping
 
     def _report(self, error: Exception) -> m.Result:
-        return m.Result(m.ERROR, Codec().encode(Failure.of(error, self._place.worker, self._codec)))
+        failure = Failure.of(error, self._place.worker, self._codec)
+        return m.Result(m.ERROR, Codec().encode(failure), m.Report(missing=one_line(missing_thing(error))))
 
     def _ready_fetcher(self) -> Fetcher | None:
         if self._fetcher is None and self._broken is None:
@@ -108,18 +112,34 @@ class Runner:
         # Left until now only where worker_init_fn might change the dataset.
         return Fetcher(self._job.compiled()[0], self._place.worker, self._station)
 
-    def _run(self, fetcher: Fetcher, order: Order, arena: Arena) -> m.Result:
-        if not self._job.has_lanes:
-            seed = derive(order.key, "task", order.position)
-            seed_globals(seed)
-            self._publish(seed)
-        elif order.base_seed != self._base_seed:
-            self._seed_worker(order.base_seed)
-        kind, value = fetcher.fetch(order, lambda size: arena.reserve(size)[1], defer=not self._place.local)
+    def _run(
+        self, fetcher: Fetcher, order: Order, arena: Arena, work: m.Work, tell: Callable[[m.Loading], None]
+    ) -> m.Result:
+        def restart() -> None:
+            if not self._job.has_lanes:
+                seed = derive(order.key, "task", order.position)
+                seed_globals(seed)
+                self._publish(seed)
+            elif order.base_seed != self._base_seed:
+                self._seed_worker(order.base_seed)
+
+        # A lane's generators cannot be put back, so it loads nothing twice for the sake of a name.
+        watched = work.watched and not self._job.has_lanes
+        attempt = Attempt(
+            restart,
+            (lambda suspect: tell(m.Loading(suspect))) if watched else None,
+            {crash.suspect: crash.reason for crash in work.crashes},
+        )
+        restart()
+        kind, value = fetcher.fetch(
+            order, lambda size: arena.reserve(size)[1], defer=not self._place.local, attempt=attempt
+        )
         self._cargo.mirror.refuse_writes()
         reducers: list[Reducer] = [framework.reduce_in_batch for framework in frameworks.loaded()]
         try:
-            return m.Result(kind, self._codec.encode(value, reducers, arena))
+            began = time.perf_counter()
+            encoded = self._codec.encode(value, reducers, arena)
+            return m.Result(kind, encoded, replace(fetcher.report, encode_s=time.perf_counter() - began))
         except Exception as error:
             blame_on(error, f"{describe_indices(self._job, order.indices)}, whose batch could not be sent")
             raise

@@ -36,6 +36,20 @@ def globals_seeded(seed: int) -> AbstractContextManager[None]:
     return _Seeded(seed)
 
 
+class GeneratorStates:
+    """The global generators as they are now."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._others = [(framework, framework.generator_state()) for framework in frameworks.loaded()]
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for framework, state in self._others:
+            framework.set_generator_state(state)
+
+
 class _Seeded:
     # Not a generator: contextlib assigns to the exception that passes through, and a frozen one refuses.
 
@@ -43,12 +57,8 @@ class _Seeded:
         self._seed = seed
 
     def __enter__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
-        self._others = [(framework, framework.generator_state()) for framework in frameworks.loaded()]
+        self._states = GeneratorStates()
         seed_globals(self._seed)
 
     def __exit__(self, *exception: object) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        for framework, state in self._others:
-            framework.set_generator_state(state)
+        self._states.restore()

@@ -1,0 +1,159 @@
+"""What `loader.stats()` says of the latest epoch: where the time went, what limits it, and what failed."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any, Protocol
+
+from ..protocol.messages import BadSample, Report
+
+log = logging.getLogger("feedline")
+
+TOLERATED_ERRORS = 50  # Whatever their share: a few bad samples may come early, or together.
+_NAMED_ERRORS = 10_000
+_LOGGED_ERRORS = 10
+_NEGLIGIBLE_WAIT = 0.05
+
+_STAGES = ("storage", "load", "collate", "batch_transform", "encode", "network", "finish")
+_WORKER_ADVICE = {
+    "load": "Most of their time goes on decoding and transforms: loader.explain() says what is not fused.",
+    "collate": "Most of their time goes on the collate function.",
+    "batch_transform": "Most of their time goes on batch_transform.",
+    "encode": "Most of their time goes on pickling batches: return arrays, not many small objects.",
+}
+
+
+class Trip(Protocol):
+    """How a batch came from a pool."""
+
+    pool: str
+    transfer_s: float
+    finish_s: float
+    retried: int
+    hedged: int
+
+
+class Stats(dict[str, Any]):
+    """JSON-safe. Printed, it is a few lines for people."""
+
+    def __str__(self) -> str:
+        if not self["batches"]:
+            return str(self["advice"])
+        stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self["stage_s"].items())
+        lines = [
+            f"Epoch {self['epoch']}: {self['batches']:,} batches, {self['samples_per_s']:,.0f} samples a second.",
+            f"The trainer waited {self['waited_s']:.2f} s, of which {self['first_batch_s']:.2f} s for the "
+            f"first batch, and worked {self['trainer_s']:.2f} s.",
+            f"Seconds in each stage, over all workers: {stages}.",
+            f"The limit: {self['verdict']}. {self['advice']}",
+        ]
+        if failed := self["skipped"] + self["replaced"]:
+            lines.append(f"Bad samples {'skipped' if self['skipped'] else 'replaced'}: {failed:,}.")
+            lines += [f"  {bad['sample']}: {bad['error']}" for bad in self["bad_samples"][:_LOGGED_ERRORS]]
+        return "\n".join(lines)
+
+
+class Meter:
+    """One epoch's figures. Its iterator calls `count` for each batch that it is about to yield."""
+
+    def __init__(self, epoch: int | None = None, on_error: str = "raise", max_error_share: float = 1) -> None:
+        self._epoch = epoch
+        self._on_error = on_error
+        self._max_error_share = max_error_share
+        self._began_at = self._yielded_at = time.perf_counter()
+        self._batches = self._samples = self._failed = self._retried = self._hedged = 0
+        self._first_batch_s = self._later_waits_s = self._trainer_s = 0.0
+        self._stage_s = dict.fromkeys(_STAGES, 0.0)
+        self._bad_samples: list[BadSample] = []
+        self._pools: dict[str, int] = {}
+
+    def count(self, asked_at: float, report: Report, trip: Trip | None = None) -> None:
+        """`asked_at` is `time.perf_counter()` when the trainer asked. Raises if too many have failed."""
+        now, stage_s = time.perf_counter(), self._stage_s
+        if self._batches:
+            self._later_waits_s += now - asked_at
+            self._trainer_s += asked_at - self._yielded_at
+        else:
+            self._first_batch_s = now - asked_at
+        self._yielded_at = now
+        self._batches += 1
+        self._samples += report.samples
+        stage_s["storage"] += report.storage_s
+        stage_s["load"] += report.load_s
+        stage_s["collate"] += report.collate_s
+        stage_s["batch_transform"] += report.batch_transform_s
+        if trip is not None:
+            stage_s["encode"] += report.encode_s
+            stage_s["network"] += trip.transfer_s
+            stage_s["finish"] += trip.finish_s
+            self._retried += trip.retried
+            self._hedged += trip.hedged
+            self._pools[trip.pool] = self._pools.get(trip.pool, 0) + 1
+        if report.bad_samples:
+            self._count_bad(report.bad_samples)
+
+    def _count_bad(self, bad_samples: tuple[BadSample, ...]) -> None:
+        for bad in bad_samples:
+            self._failed += 1
+            if self._failed <= _LOGGED_ERRORS:
+                more = ". loader.stats() names any further ones" * (self._failed == _LOGGED_ERRORS)
+                log.warning("on_error=%r passed over %s: %s%s", self._on_error, bad.sample, bad.error, more)
+            if self._failed <= _NAMED_ERRORS:
+                self._bad_samples.append(bad)
+        if self._failed > max(TOLERATED_ERRORS, self._max_error_share * self._samples):
+            raise RuntimeError(
+                f"{self._failed:,} of this epoch's {self._samples:,} samples so far have failed, which is over "
+                f"max_error_share={self._max_error_share:g}. Check the data, or raise that limit. "
+                f"loader.stats() names them; the last was {bad.sample}: {bad.error}"
+            )
+
+    def stats(self) -> Stats:
+        verdict, advice = self._judge()
+        return Stats(
+            epoch=self._epoch,
+            batches=self._batches,
+            samples=self._samples,
+            samples_per_s=self._samples / (self._yielded_at - self._began_at) if self._batches else 0.0,
+            waited_s=self._first_batch_s + self._later_waits_s,
+            first_batch_s=self._first_batch_s,
+            trainer_s=self._trainer_s,
+            stage_s=dict(self._stage_s),
+            verdict=verdict,
+            advice=advice,
+            skipped=self._failed if self._on_error == "skip" else 0,
+            replaced=self._failed if self._on_error == "replace" else 0,
+            bad_samples=[{"sample": bad.sample, "error": bad.error} for bad in self._bad_samples],
+            retried=self._retried,
+            hedged=self._hedged,
+            pools=dict(self._pools),
+        )
+
+    def _judge(self) -> tuple[str | None, str]:
+        """The wait for the first batch is start-up, and says nothing of the pace."""
+        if self._batches < 2:
+            return None, "Too few batches have been loaded to tell what the limit is."
+        stage_s, waited_s = self._stage_s, self._later_waits_s
+        if waited_s <= _NEGLIGIBLE_WAIT * (waited_s + self._trainer_s):
+            return "trainer", "Batches are ready before it asks, so faster loading would gain nothing."
+        # A slow link makes batches queue for it, so its time soon outgrows the time to make them.
+        shares = {
+            "workers": sum(stage_s[stage] for stage in _WORKER_ADVICE),
+            "storage": stage_s["storage"],
+            "network": stage_s["network"],
+        }
+        if stage_s["finish"] > max(*shares.values(), waited_s / 2):
+            return "trainer", "Its own process is busy unpacking batches: return arrays, not many objects."
+        verdict = max(shares, key=shares.__getitem__)
+        if verdict == "storage":
+            return verdict, (
+                "Loading mostly waits for reads. Use cache='encoded', faster storage, or more workers, "
+                "which keep more reads in flight."
+            )
+        if verdict == "network":
+            return verdict, (
+                "Batches take longer to arrive than to make. Run a pool on the trainer's machine, "
+                "or send less: uint8 images are a quarter the size of float32."
+            )
+        more = "Add workers." if self._pools else "There are none: set num_workers."
+        return verdict, f"{more} {_WORKER_ADVICE[max(_WORKER_ADVICE, key=stage_s.__getitem__)]}"

@@ -1,0 +1,76 @@
+"""Tells whose fault an exception is: the sample's, the storage's for a moment, or this machine's."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+
+_TRANSIENT_ERRNOS = frozenset(
+    getattr(errno, name)
+    for name in (
+        *("EIO", "ESTALE", "EREMOTEIO", "EAGAIN", "EINTR", "EBUSY", "ETIMEDOUT", "ENOTCONN"),
+        *("ENETDOWN", "ENETUNREACH", "ENETRESET", "EHOSTDOWN", "EHOSTUNREACH", "EADDRNOTAVAIL"),
+        *("EMFILE", "ENFILE", "ENOMEM", "ENOBUFS", "ENOSPC"),
+    )
+    if hasattr(errno, name)
+)
+# By name, as requests, urllib3, httpx, aiohttp and botocore each have classes of their own.
+_TRANSIENT_ENDINGS = (
+    *("ConnectionError", "Timeout", "TimeoutError", "TimeoutException", "NetworkError", "ProtocolError"),
+    *("IncompleteRead", "IncompleteReadError", "ClientPayloadError", "HTTPClientError", "gaierror"),
+    *("InterruptedError", "BlockingIOError", "SSLEOFError"),
+)
+_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+_MACHINE_FAULTS = ("MemoryError", "OutOfMemoryError", "ImportError", "DeviceError")
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the same read may succeed in a moment."""
+    return any(
+        (isinstance(cause, OSError) and cause.errno in _TRANSIENT_ERRNOS)
+        or _is_named(cause, _TRANSIENT_ENDINGS)
+        or _http_status(cause) in _TRANSIENT_STATUSES
+        for cause in _chain(error)
+    )
+
+
+def is_samples_fault(error: BaseException) -> bool:
+    """Only these may be skipped: any other would make the batches depend on the day or the machine."""
+    return not is_transient(error) and not any(_is_named(cause, _MACHINE_FAULTS) for cause in _chain(error))
+
+
+def missing_thing(error: BaseException) -> str:
+    """ "module NAME" or "path PATH" if `error` comes of not finding one, and otherwise nothing."""
+    for cause in _chain(error):
+        if isinstance(cause, ModuleNotFoundError) and cause.name:
+            return f"module {cause.name}"
+        if isinstance(cause, FileNotFoundError):
+            named = isinstance(cause.filename, str | bytes | os.PathLike)
+            return f"path {os.fsdecode(cause.filename) if named else ''}".rstrip()
+    return ""
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen: set[int] = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        yield cause
+        cause = cause.__cause__ or cause.__context__
+
+
+def _is_named(error: BaseException, endings: tuple[str, ...]) -> bool:
+    return any(kind.__name__.endswith(endings) for kind in type(error).__mro__)
+
+
+def _http_status(error: BaseException) -> int | None:
+    fields = vars(error)
+    response = fields.get("response")
+    if isinstance(response, dict):  # botocore's.
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    elif response is not None:  # That of requests or httpx.
+        status = getattr(response, "status_code", None)
+    else:  # aiohttp's, or urllib's.
+        status = fields.get("status", fields.get("code") if isinstance(error, OSError) else None)
+    return status if isinstance(status, int) else None

@@ -1,0 +1,142 @@
+"""Reads a batch whose samples may fail: it retries what is transient, and leaves out or replaces the rest.
+
+A first read takes no precautions. After a failure the task starts again and goes sample by sample,
+so a batch that needed retries is the same, byte for byte, as one that did not.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..protocol.messages import BadSample
+from .blame import blame, culprit_of, take_culprit
+from .causes import is_samples_fault, is_transient, missing_thing
+from .failures import one_line
+from .seeding import GeneratorStates, derive
+from .spec import Job, Order
+
+RETRY_PAUSES_S = (0.05, 0.25, 1.0)
+MAX_STAND_INS = 64  # Tried for one bad sample.
+
+Read = Callable[[Any, Sequence[int]], Any]  # Takes indices, and their positions in the epoch.
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the caller adds to one try at a task."""
+
+    restart: Callable[[], None] = lambda: None  # Puts the generators back as they were when it began.
+    tell: Callable[[int | None], None] | None = None  # Told each suspect before it is loaded, then None.
+    crashes: Mapping[int, str] = field(default_factory=dict)  # Suspects known to kill the process, and how.
+
+
+class _Good(NamedTuple):
+    sample_index: Any
+    position: int
+    loaded: Any
+
+
+class Salvage:
+    def __init__(self, job: Job, order: Order, attempt: Attempt) -> None:
+        self.bad_samples: list[BadSample] = []
+        self.missing = ""
+        self._job = job
+        self._order = order
+        self._attempt = attempt
+        self._indices = order.indices if job.batched else [order.indices]
+        self._divisible = hasattr(self._indices, "__len__")  # `__getitems__` takes anything: a slice, say.
+        self.count = len(self._indices) if self._divisible else 1
+        self._first_errors: dict[int, Exception] = {}
+
+    def read(self, read: Read, probe: Read | None) -> Any:
+        """`probe` tries one sample, for a `read` whose result cannot be put together from single ones."""
+        attempt, start, divisible = self._attempt, self._order.position, self._divisible
+        if not divisible or not (attempt.tell or attempt.crashes):
+            try:
+                return read(self._indices, range(start, start + self.count))
+            except Exception as error:
+                if not divisible or not (self._may_retry(error) or self._may_pass_over(error)):
+                    raise
+                take_culprit(error)
+            attempt.restart()
+        good = self._sift(probe or read)
+        if attempt.tell:
+            attempt.tell(None)
+        if probe is None:
+            return [each.loaded[0] for each in good]
+        attempt.restart()
+        indices = [each.sample_index for each in good] if self.bad_samples else self._indices
+        return self._persist(read, indices, [each.position for each in good])
+
+    def _may_retry(self, error: Exception) -> bool:
+        return not self._job.match_torch and is_transient(error)  # torch tries once.
+
+    def _may_pass_over(self, error: Exception) -> bool:
+        return self._job.on_error != "raise" and is_samples_fault(error)
+
+    def _sift(self, read: Read) -> list[_Good]:
+        good = []
+        for slot, index in enumerate(self._indices):
+            if own := self._try(read, slot, 0, index):
+                good.append(own)
+            elif self._job.on_error == "replace":
+                good.append(self._stand_in(read, slot))
+        # An empty batch would cost this rank a step.
+        return good or [self._stand_in(read, slot) for slot in range(self.count)]
+
+    def _stand_in(self, read: Read, slot: int) -> _Good:
+        order = self._order
+        spares = range(len(self._job.dataset)) if order.spares is None else order.spares
+        for turn in range(1, MAX_STAND_INS + 1):
+            spare = spares[derive(order.key, "spare", order.position + slot, turn) % len(spares)]
+            if found := self._try(read, slot, turn, spare):
+                return found
+        bad = self.bad_samples[list(self._first_errors).index(slot)]
+        raise RuntimeError(
+            f"on_error={self._job.on_error!r} found nothing to replace {bad.sample}: {MAX_STAND_INS} others "
+            f"failed too, so the fault is hardly the sample's. Its error was {bad.error}"
+        ) from self._first_errors[slot]
+
+    def _try(self, read: Read, slot: int, turn: int, index: Any) -> _Good | None:
+        """Turn 0 is the sampler's own choice for the slot. Stand-ins are counted when their turn comes."""
+        suspect, position = turn * self.count + slot, self._order.position + slot
+        try:
+            if suspect in self._attempt.crashes:
+                raise RuntimeError(self._attempt.crashes[suspect])
+            if self._attempt.tell:
+                self._attempt.tell(suspect)
+            return _Good(index, position, self._persist(read, [index], [position]))
+        except Exception as error:
+            blame(error, index)
+            if not self._may_pass_over(error):
+                raise
+            self.missing = self.missing or missing_thing(error)
+            if turn == 0:
+                described = f"{type(error).__name__}: {_text_of(error)}"
+                self.bad_samples.append(BadSample(one_line(culprit_of(error) or ""), one_line(described)))
+                self._first_errors[slot] = error
+            take_culprit(error)
+            return None
+
+    def _persist(self, read: Read, indices: Any, positions: Sequence[int]) -> Any:
+        states = GeneratorStates()
+        for pause_s in RETRY_PAUSES_S:
+            try:
+                return read(indices, positions)
+            except Exception as error:
+                if not self._may_retry(error):
+                    raise
+                take_culprit(error)
+            time.sleep(pause_s)
+            states.restore()
+        return read(indices, positions)
+
+
+def _text_of(error: Exception) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its text cannot be shown)"
