@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -17,12 +18,34 @@ Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as p
 Send = Callable[[Any], Callable[[], Any]]  # Starts a batch towards a device. Its result gives it there.
 
 
+class LanesLostError(RuntimeError):
+    """A run's failure when a lane's process is gone, and with it the state that its batches depend on."""
+
+    def __init__(self, reason: str, crashed: bool = False) -> None:
+        super().__init__(reason, crashed)
+        self.reason = reason
+        self.crashed = crashed  # Whether the process itself died, as opposed to its pool or a link.
+
+    def __str__(self) -> str:
+        return (
+            f"{self.reason}. A stream or a match_torch epoch depends on its worker's state, "
+            "so it cannot go on"
+        )
+
+
 class Arrival:
     """One task's answer. It is unpacked once, by whichever thread asks first."""
 
     def __init__(self, unpack: Callable[[], Any], *, kind: str, size: int = 0) -> None:
         self.kind = kind
         self.size = size
+        self.report = m.Report()
+        self.pool = ""  # The name of the one that made it.
+        self.remote = False
+        self.transfer_s = 0.0  # From being ready at the pool to being here, less the link's least latency.
+        self.finish_s = 0.0  # Spent unpacking it in this process, so far.
+        self.retried = 0  # How many times its task was lost, or sent on from a pool that lacked something.
+        self.hedged = False  # Whether it came from a second worker, which overtook the first.
         self._unpack: Callable[[], Any] | None = unpack
         self._value: Any = None
         self._error: Exception | None = None
@@ -31,10 +54,12 @@ class Arrival:
     def prepare(self) -> None:
         unpack, self._unpack = self._unpack, None
         if unpack is not None:
+            began = time.perf_counter()
             try:
                 self._value = unpack()
             except Exception as error:
                 self._error = error
+            self.finish_s += time.perf_counter() - began
 
     def send(self, send: Send) -> None:
         """Start a batch on its way, once. An error waits for `take`, so that it keeps its place."""
@@ -72,6 +97,8 @@ class Run:
         self.has_lanes = has_lanes
         self.send = send
         self.working = False
+        self.awaited: int | None = None
+        self.waited_s = 0.0
         self.failure: BaseException | None = None
         self.pending: dict[int, m.Task] = {}  # The session's thread alone touches this.
         self.arrived: dict[int, Arrival] = {}  # The session's thread adds and the iterator removes.
@@ -85,9 +112,12 @@ class Run:
         if self._changes.empty():
             self._changes.put(None)
 
-    def wait(self, timeout_s: float) -> None:
+    def wait(self, timeout_s: float, number: int | None = None) -> None:
+        """Sleep until something changes. `number` is the task that holds the trainer up."""
+        self.awaited, began = number, time.monotonic()
         with contextlib.suppress(Empty):
             self._changes.get(timeout=timeout_s)
+        self.waited_s += time.monotonic() - began
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
@@ -112,6 +142,7 @@ class Run:
             return finish(value) if finish and result.kind in (m.ARRAYS, m.VALUE) else value
 
         arrival = Arrival(unpack, kind=result.kind, size=result.value.extent)
+        arrival.report = result.report
         # Heavy last steps overlap with training here. Users' unpickling stays on their own thread.
         if finish or (result.kind == m.ARRAYS and not isinstance(payload, Loan)):
             arrival.prepare()

@@ -23,7 +23,7 @@ from ..protocol.connection import Connection, Context
 from ..protocol.errors import MalformedMessageError, ServiceError
 from .links import Link, Payload, open_link
 from .pool_set import PoolSet
-from .run import Run
+from .run import LanesLostError, Run
 from .targets import Target
 from .worker_device import Backend
 
@@ -35,12 +35,6 @@ _MAX_FRUITLESS_CONNECTIONS = 5
 _CLOSE_TIMEOUT_S = 2.0
 
 _Command = Run | m.Task | m.Close | m.Goodbye
-
-
-def lanes_lost(reason: str) -> RuntimeError:
-    return RuntimeError(
-        f"{reason}. A stream or a match_torch epoch depends on its worker's state, so it cannot go on"
-    )
 
 
 class Session:
@@ -183,7 +177,7 @@ class Session:
             raise error
         for run in self._runs.values():
             if run.has_lanes:
-                run.fail(lanes_lost(str(error)))
+                run.fail(LanesLostError(str(error)))
         self._disconnect()
 
     def _tell(self, message: m.Message) -> None:
@@ -210,7 +204,7 @@ class Session:
                 self._runs[command.spec.run] = command
                 self._tell(command.spec)
                 if self._dispatcher is None and command.has_lanes:
-                    command.fail(lanes_lost("the connection to the service was lost"))
+                    command.fail(LanesLostError("the connection to the service was lost"))
             elif isinstance(command, m.Close):
                 if run := self._runs.pop(command.run, None):
                     run.arrived.clear()
@@ -227,7 +221,7 @@ class Session:
             self._settled.set()
         elif isinstance(message, m.Abandoned) and (run := self._runs.get(message.run)):
             if message.number is None:
-                run.fail(lanes_lost(message.reason))
+                run.fail(LanesLostError(message.reason, message.crashed))
             else:
                 run.abandon(message.number, message.reason)
 

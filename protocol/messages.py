@@ -38,12 +38,42 @@ class Refused(Message):
     reason: str
 
 
+class Draining(Message):
+    """A pool is leaving. The dispatcher echoes this after its last lease, a trainer after its last batch."""
+
+
+class Part(Message):
+    """The frame that follows is the next piece of the next `Batch` or `JobBytes`.
+
+    Pieces travel as messages of their own, so that a slow link is never taken for a silent one.
+    """
+
+    total_bytes: int
+
+
+class Relay(Message):
+    """A message between a trainer and a pool, by way of the dispatcher. Its frames follow."""
+
+    session: str
+    pool: str
+    link: int  # Rises with each of the session's links, which tells an old one's messages apart.
+    message: bytes
+
+
 # Trainer and dispatcher
 
 
 class Hello(Message):
     session: str
     name: str
+
+
+class Progress(Message):
+    """A session's totals, about once a second."""
+
+    device: str
+    waited_s: float
+    received_bytes: int
 
 
 class PoolInfo(Message):
@@ -58,15 +88,25 @@ class PoolInfo(Message):
 
 
 class Pools(Message):
-    """The answer to `Hello`, repeated whenever a pool joins or leaves."""
+    """The answer to `Hello`. Changes follow as `Joined` and `Left`."""
 
     pools: tuple[PoolInfo, ...]
+
+
+class Joined(Message):
+    pool: PoolInfo
+
+
+class Left(Message):
+    pool: str
 
 
 class Reach(Message):
     """The pools that this trainer is attached to. Only they are given its tasks."""
 
     pools: tuple[str, ...]
+    local: tuple[str, ...] = ()  # Those on its own machine, which come first.
+    shunned: tuple[str, ...] = ()  # Those that lack something, which get only what no other can do.
 
 
 class Open(Message):
@@ -76,6 +116,7 @@ class Open(Message):
     family: str  # Jobs of one family may share a process that has imported their libraries.
     base_seed: int
     max_workers: int | None  # None: as many as each pool has.
+    tenant: str = ""  # Runs of one tenant have one share of the workers between them.
 
 
 class Task(Message):
@@ -83,6 +124,20 @@ class Task(Message):
     number: int
     lane: int | None
     order: bytes  # Pickled, so opaque to the dispatcher and the pool.
+    avoid: tuple[str, ...] = ()  # Pools that lacked something for it. A new list replaces the task.
+
+
+class Hedge(Message):
+    """The trainer has waited unusually long for this task: run it on idle workers too."""
+
+    run: str
+    number: int
+    copies: int  # How many may run at once.
+
+
+class Withdraw(Message):
+    run: str
+    number: int
 
 
 class Close(Message):
@@ -95,6 +150,7 @@ class Abandoned(Message):
     run: str
     number: int | None
     reason: str
+    crashed: bool = False  # Whether a worker's own process died, as opposed to its pool or a link.
 
 
 # Pool and dispatcher
@@ -116,6 +172,14 @@ class Lease(Message):
     task: Task
     watched: bool = False  # Whether the worker is to say which sample it is at.
     crashes: tuple[Crash, ...] = ()
+    retries: int = 0  # How many earlier leases of the task were lost.
+    hedged: bool = False  # Whether another worker has the task too.
+
+
+class Cancel(Message):
+    """Nobody needs this lease now. It is answered like any other, once it would hold up no worker."""
+
+    lease: int
 
 
 class Done(Message):
@@ -137,8 +201,18 @@ class Attach(Message):
     session: str
 
 
+class Knock(Message):
+    """Asks which pool this is, without attaching. The answer is `Attached`."""
+
+
 class Attached(Message):
     pool: str
+
+
+class Pulse(Message):
+    """Every second, from a pool to each trainer on a network."""
+
+    sent_at: float  # By the pool's own clock, whose zero nobody else knows.
 
 
 class NeedJob(Message):
@@ -146,7 +220,7 @@ class NeedJob(Message):
 
 
 class JobBytes(Message):
-    """The bytes follow as a descriptor or as frames."""
+    """The bytes come with it as a descriptor, or came before it in parts."""
 
     digest: str
 
@@ -206,6 +280,10 @@ class Batch(Message):
     number: int
     result: Result
     slot: int | None  # Set when a descriptor comes with it; the trainer then owes a `Release`.
+    took_s: float = 0.0  # From its worker's being given it.
+    ready_at: float = 0.0  # By the clock of `Pulse`.
+    retries: int = 0  # These two as in its `Lease`.
+    hedged: bool = False
 
 
 class Release(Message):
@@ -292,11 +370,19 @@ class StatusRequest(Message):
 
 
 class PoolStatus(Message):
+    """Also what a pool tells its dispatcher every second, to show that it is alive."""
+
     name: str
     device: str
     workers: int
     leased: int
     batches: int
+    id: str = ""
+    busy: int = 0  # Workers that are running a task.
+    busy_s: float = 0.0  # Their time on tasks, the running ones included.
+    sent_bytes: int = 0
+    retries: int = 0  # Leases that were lost with a worker.
+    draining: bool = False
 
 
 class TrainerStatus(Message):
@@ -304,8 +390,23 @@ class TrainerStatus(Message):
     queued: int
     leased: int
     batches: int
+    id: str = ""
+    tenant: str = ""
+    device: str = "cpu"  # Or "cuda": the kind of pool that it wants.
+    waited_s: float = 0.0  # Blocked for want of a batch.
+    received_bytes: int = 0
+    retries: int = 0
+    hedges: int = 0
 
 
 class Status(Message):
+    """The totals include peers that have left."""
+
     pools: tuple[PoolStatus, ...]
     trainers: tuple[TrainerStatus, ...]
+    uptime_s: float = 0.0
+    batches: int = 0
+    retries: int = 0
+    hedges: int = 0
+    relayed_bytes: int = 0
+    pools_lost: int = 0  # Died or fell silent, as opposed to leaving.
