@@ -12,7 +12,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.c
 MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
 
-.PHONY: demo test test-main test-sanitized test-gluon gpu lint
+.PHONY: demo test test-main test-sanitized test-gluon gpu check-deploy lint
 
 # DATA is a folder of images, one class a subfolder. Without it, images are generated.
 demo: $(VENV)/.with-torch
@@ -21,6 +21,7 @@ demo: $(VENV)/.with-torch
 test: test-main test-sanitized test-gluon
 
 test-main: $(VENV)/.with-dev
+	scripts/system-packages.sh $(PYTHON) tests
 	$(BIN)/pytest $(IN_PARALLEL)
 
 # The tests of random draws are left out: they are slow there, and the drawing is not native.
@@ -44,6 +45,10 @@ endif
 gpu:
 	$(BIN)/python -m pytest -m gpu -rs tests/gpu
 	$(BIN)/python benchmarks/gpu.py
+
+# Needs root, and the programs that docs/cluster.md lists.
+check-deploy: $(VENV)/.with-dev
+	$(BIN)/pytest -rs deploy/checks
 
 # mypy needs the folders arranged as they are in the wheel.
 lint: $(VENV)/.with-dev

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import numbers
+import os
 import types
 from typing import Any
 
 DEFAULT_MAX_ERROR_SHARE = 0.1
+
+_MODULE_FORMS = (str, types.ModuleType, os.PathLike)
 
 
 def check_options(
@@ -27,8 +30,8 @@ def check_options(
         if not _is_number(cache_bytes, numbers.Real) or not 0 <= cache_bytes < 2**62:
             raise ValueError(f"cache_bytes must be a number of bytes, such as 8 * 2**30, not {cache_bytes!r}")
     is_list = isinstance(py_modules, list | tuple | set | frozenset | None)
-    if not is_list or not all(isinstance(module, str | types.ModuleType) for module in py_modules or ()):
-        raise TypeError(f"py_modules must be a list of modules or of their names, not {py_modules!r}")
+    if not is_list or not all(isinstance(each, _MODULE_FORMS) for each in py_modules or ()):
+        raise TypeError(f"py_modules must be a list of modules, their names or paths, not {py_modules!r}")
 
 
 def _require_one_of(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:

@@ -6,6 +6,7 @@ so a batch that needed retries is the same, byte for byte, as one that did not.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ class Salvage:
         self._divisible = hasattr(self._indices, "__len__")  # `__getitems__` takes anything: a slice, say.
         self.count = len(self._indices) if self._divisible else 1
         self._first_errors: dict[int, Exception] = {}
+        self._draws_slipped = False  # Whether a retry may have drawn twice from a generator.
 
     def read(self, read: Read, probe: Read | None) -> Any:
         """`probe` tries one sample, for a `read` whose result cannot be put together from single ones."""
@@ -63,13 +65,17 @@ class Salvage:
                 take_culprit(error)
             attempt.restart()
         good = self._sift(probe or read)
+        for _ in RETRY_PAUSES_S:
+            if probe is None and self._draws_slipped:
+                attempt.restart()
+                good = self._sift(read)
         if attempt.tell:
             attempt.tell(None)
         if probe is None:
             return [each.loaded[0] for each in good]
         attempt.restart()
         indices = [each.sample_index for each in good] if self.bad_samples else self._indices
-        return self._persist(read, indices, [each.position for each in good])
+        return self._persist(lambda: read(indices, [each.position for each in good]), attempt.restart)
 
     def _may_retry(self, error: Exception) -> bool:
         return not self._job.match_torch and is_transient(error)  # torch tries once.
@@ -79,6 +85,7 @@ class Salvage:
 
     def _sift(self, read: Read) -> list[_Good]:
         good = []
+        self.bad_samples, self._first_errors, self._draws_slipped = [], {}, False
         for slot, index in enumerate(self._indices):
             if own := self._try(read, slot, 0, index):
                 good.append(own)
@@ -108,7 +115,8 @@ class Salvage:
                 raise RuntimeError(self._attempt.crashes[suspect])
             if self._attempt.tell:
                 self._attempt.tell(suspect)
-            return _Good(index, position, self._persist(read, [index], [position]))
+            undo = functools.partial(self._restore, GeneratorStates(undisturbed=True))
+            return _Good(index, position, self._persist(lambda: read([index], [position]), undo))
         except Exception as error:
             blame(error, index)
             if not self._may_pass_over(error):
@@ -121,18 +129,21 @@ class Salvage:
             take_culprit(error)
             return None
 
-    def _persist(self, read: Read, indices: Any, positions: Sequence[int]) -> Any:
-        states = GeneratorStates()
+    def _restore(self, states: GeneratorStates) -> None:
+        states.restore()
+        self._draws_slipped |= not states.is_complete
+
+    def _persist(self, read: Callable[[], Any], undo: Callable[[], None]) -> Any:
         for pause_s in RETRY_PAUSES_S:
             try:
-                return read(indices, positions)
+                return read()
             except Exception as error:
                 if not self._may_retry(error):
                     raise
                 take_culprit(error)
             time.sleep(pause_s)
-            states.restore()
-        return read(indices, positions)
+            undo()
+        return read()
 
 
 def _text_of(error: Exception) -> str:

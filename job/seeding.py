@@ -37,11 +37,14 @@ def globals_seeded(seed: int) -> AbstractContextManager[None]:
 
 
 class GeneratorStates:
-    """The global generators as they are now."""
+    """The global generators as they are now. `undisturbed` leaves out those that asking would move."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, undisturbed: bool = False) -> None:
         self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
-        self._others = [(framework, framework.generator_state()) for framework in frameworks.loaded()]
+        loaded = frameworks.loaded()
+        asked = [framework for framework in loaded if framework.can_save_generator or not undisturbed]
+        self.is_complete = len(asked) == len(loaded)
+        self._others = [(framework, framework.generator_state()) for framework in asked]
 
     def restore(self) -> None:
         random.setstate(self._python)

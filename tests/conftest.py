@@ -8,8 +8,9 @@ from cluster import Cluster
 def _own_configuration(tmp_path_factory):
     """No test may find the developer's service or key."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("ADDRESS", "KEY", "KEY_FILE", "TRANSPORT", "START_METHOD"):
-            patch.delenv(f"FEEDLINE_{name}", raising=False)
+        for name in set(os.environ) - {"FEEDLINE_BACKEND", "FEEDLINE_VECTOR_LEVEL"}:
+            if name.startswith("FEEDLINE_"):
+                patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", os.fspath(tmp_path_factory.mktemp("config")))
         yield
 

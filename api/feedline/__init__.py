@@ -29,7 +29,7 @@ _SUBMODULES = ("sources", "transforms")
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name], __name__), name)
-    if name in _SUBMODULES:
+    if name in _SUBMODULES or name == "ray":  # Not listed: looking at it would fail without Ray.
         return importlib.import_module(f".{name}", __name__)
     if name == "__version__":
         return importlib.import_module("importlib.metadata").version(__name__)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 class Framework(ABC):
     """The abstract methods shape a loader's batches. The rest run wherever the library is imported."""
 
+    can_save_generator = True  # If not, `generator_state` changes the draws that follow.
+
     @abstractmethod
     def collate(self, samples: Any, allocate: Allocate | None) -> Any:
         """The default collation. It may build large arrays in memory from `allocate`."""

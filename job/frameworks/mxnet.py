@@ -117,6 +117,8 @@ def _start_engine_quietly() -> None:
 
 
 class _MXNet(Framework):
+    can_save_generator = False
+
     def collate(self, samples: Any, allocate: Allocate | None) -> Any:
         return _gluon_batchify(samples) if allocate is None else _batchify(samples, allocate)
 

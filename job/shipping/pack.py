@@ -9,7 +9,7 @@ import pickle
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...protocol import segments
@@ -22,6 +22,7 @@ from .bindings import Binding, Unsent, hash_probe, is_found_by_name
 from .buffers import Chunk
 from .modules import split_modules
 from .pickler import JobPickler
+from .py_modules import named_sources
 from .rank import trainers_rank
 from .sameness import outline
 from .script import Script
@@ -99,6 +100,7 @@ class Shipment:
 
 def pack(job: Job, *, private: bool, earlier: Snapshot | None = None) -> Shipment:
     """`private` says that the workers are this user's own, so they may see its environment and memory."""
+    named, job = named_sources(job.py_modules), replace(job, py_modules=())
     with collection_paused():
         while True:
             pickles: list[Chunk] = []
@@ -111,7 +113,8 @@ def pack(job: Job, *, private: bool, earlier: Snapshot | None = None) -> Shipmen
                     if screen.find_new_suspects():
                         continue
                     raise explain_failure(job, error, private=private) from error
-                return _assemble(pickler, pickles, shared_code, private, earlier)
+                surroundings = Surroundings.capture(pickler.modules, named, private=private)
+                return _assemble(pickler, pickles, shared_code, surroundings, earlier)
             finally:
                 pickler.release()
 
@@ -181,10 +184,13 @@ def _dump_bindings(pickler: JobPickler) -> None:
 
 
 def _assemble(
-    pickler: JobPickler, pickles: list[Chunk], shared_code: list[Any], private: bool, earlier: Snapshot | None
+    pickler: JobPickler,
+    pickles: list[Chunk],
+    shared_code: list[Any],
+    surroundings: Surroundings,
+    earlier: Snapshot | None,
 ) -> Shipment:
-    surroundings = Surroundings.capture(pickler.modules, private=private)
-    layout, copies, live = buffers.lay_out(pickler.buffers, private=private)
+    layout, copies, live = buffers.lay_out(pickler.buffers, private=surroundings.private)
     parts: list[list[Chunk]] = [[memoryview(chunk).cast("B") for chunk in pickles], copies]
     sizes = [sum(map(len, part)) for part in parts]
     preamble = pickle.dumps((surroundings, layout, sizes))

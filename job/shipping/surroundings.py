@@ -31,8 +31,8 @@ class Surroundings:
     rank: tuple[int, int] | None
 
     @classmethod
-    def capture(cls, modules: Iterable[str], *, private: bool) -> Surroundings:
-        """`modules` are those that the job's pickle names."""
+    def capture(cls, modules: Iterable[str], named: dict[str, Source], *, private: bool) -> Surroundings:
+        """`modules` are those that the job's pickle names, and `named` those that the user does."""
         libraries, own = split_modules(modules)
         tops = {name.partition(".")[0] for name in libraries}
         folder = None
@@ -50,7 +50,7 @@ class Surroundings:
             frameworks=tuple(name for name in frameworks.OPTIONAL if name in tops),
             # An extension in the user's package would import that package too, for later jobs as well.
             libraries=tuple(sorted(name for name in libraries if not is_own(name.partition(".")[0]))),
-            sources=sources_of(own),
+            sources=named | sources_of(own),
             imported_first=cycle_entries(own),
             rank=trainers_rank() if "torch" in tops else None,
         )

@@ -1,0 +1,75 @@
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from feedline import DataLoader
+from feedline.client import stats
+from feedline.protocol.messages import Report
+
+
+class Sleeping:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return index
+
+
+class Computing(Sleeping):
+    def __getitem__(self, index):
+        until = time.thread_time() + 0.02
+        while time.thread_time() < until:
+            pass
+        return index
+
+
+@pytest.mark.parametrize(("dataset", "stage"), [(Sleeping(), "storage"), (Computing(), "load")])
+def test_waiting_for_reads_is_told_from_computing(dataset, stage, anywhere):
+    loader = DataLoader(dataset, **anywhere)
+    list(loader)
+    figures = loader.stats()
+    assert (figures["epoch"], figures["batches"], figures["samples"]) == (0, 4, 4)
+    assert figures["stage_s"][stage] >= 0.04  # Of at least 0.08: a busy machine only adds to it.
+
+
+def test_stats_are_of_the_latest_epoch():
+    loader = DataLoader(range(6), batch_size=2)
+    assert (loader.stats()["batches"], loader.stats()["verdict"]) == (0, None)
+    list(loader)
+    next(iter(loader))
+    assert (loader.stats()["epoch"], loader.stats()["batches"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("wait_s", "report", "trip", "verdict", "advice"),
+    [
+        (0.01, Report(load_s=3), {}, "trainer", "gain nothing"),
+        (2, Report(load_s=0.1), {"finish_s": 2}, "trainer", "unpacking"),
+        (1, Report(load_s=3, storage_s=1), {}, "workers", "Add workers. Most of their time goes on decoding"),
+        (1, Report(load_s=1, collate_s=2), {}, "workers", "collate function"),
+        (1, Report(load_s=3), None, "workers", "set num_workers"),
+        (1, Report(load_s=1, storage_s=3), {}, "storage", "cache='encoded'"),
+        (1, Report(load_s=1), {"transfer_s": 3}, "network", "trainer's machine"),
+    ],
+)
+def test_the_verdict_names_the_limit(monkeypatch, wait_s, report, trip, verdict, advice):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(stats, "time", clock)
+    if trip is not None:
+        trip = SimpleNamespace(
+            **{"pool": "p", "transfer_s": 0, "finish_s": 0, "retried": 0, "hedged": 0} | trip
+        )
+    meter = stats.Meter(0)
+    for waited_s in (100, wait_s, wait_s):
+        asked_at = clock.now
+        clock.now += waited_s
+        meter.count(asked_at, report, trip)
+        clock.now += 1
+    figures = meter.stats()
+    assert (figures["first_batch_s"], figures["trainer_s"]) == pytest.approx((100, 2))
+    assert figures["waited_s"] == pytest.approx(100 + 2 * wait_s)
+    assert figures["verdict"] == verdict
+    assert advice in figures["advice"]
+    assert f"The limit: {verdict}." in str(figures)
