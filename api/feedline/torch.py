@@ -1,6 +1,36 @@
 """Feedline for PyTorch: `from feedline.torch import DataLoader`."""
 
-from .client.accelerate import prepare
-from .client.torch_loader import DataLoader
+from __future__ import annotations
 
-__all__ = ["DataLoader", "prepare"]
+from .client.accelerate import prepare
+from .client.adoption import options as _options
+from .client.adoption import torch_class as _torch_class
+from .client.torch_loader import DataLoader
+from .protocol.keys import KeyFile as _KeyFile
+
+__all__ = ["DataLoader", "install", "prepare"]
+
+
+def install(
+    *,
+    address: str | None = None,
+    key_file: _KeyFile = None,
+    fuse: bool = True,
+    match_torch: bool = False,
+    worker_device: str = "cpu",
+    explain: bool = False,
+) -> None:
+    """Do as `feedline run` does: run torch's loaders on Feedline, here and in processes started from here.
+
+    The arguments are that command's flags. A later call replaces them, for loaders not yet iterated.
+    """
+    options = _options.Options(
+        address=address,
+        key_file=key_file,
+        fuse=fuse,
+        match_torch=match_torch,
+        worker_device=worker_device,
+        explain=explain,
+    )
+    _options.hand_down(options, "torch")
+    _torch_class.adopt(options)

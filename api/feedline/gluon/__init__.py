@@ -12,10 +12,34 @@ from ..job.frameworks import mxnet_compat as _mxnet_compat
 
 if TYPE_CHECKING:
     from ..client.gluon_loader import DataLoader
+    from ..protocol.keys import KeyFile
 
-__all__ = ["DataLoader"]
+__all__ = ["DataLoader", "install"]
 
 _mxnet_compat.make_importable()
+
+
+def install(
+    *,
+    address: str | None = None,
+    key_file: KeyFile = None,
+    fuse: bool = True,
+    worker_device: str = "cpu",
+    explain: bool = False,
+) -> None:
+    """Do as `feedline run` does: run Gluon's loaders on Feedline, here and in processes started from here.
+
+    The arguments are that command's flags. A later call replaces them, for loaders not yet iterated.
+    """
+    _mxnet_compat.import_mxnet()
+    from ..client.adoption.gluon_class import adopt
+    from ..client.adoption.options import Options, hand_down
+
+    options = Options(
+        address=address, key_file=key_file, fuse=fuse, worker_device=worker_device, explain=explain
+    )
+    hand_down(options, "mxnet")
+    adopt(options)
 
 
 # Imported on first use, so that a worker that needs only the transforms loads only those.

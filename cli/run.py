@@ -1,0 +1,85 @@
+"""`feedline run`: this process becomes the program, so its exit code and signals are the program's own."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from ..client.adoption.options import Options, hand_down
+from .options import KeyFileOption
+
+# Whatever follows the program's name is the program's, `--help` included.
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}
+
+
+def run(
+    program: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PROGRAM [ARGS]...",
+            help="A script, a module (with -m) or a launcher such as torchrun, and its arguments.",
+            show_default=False,
+        ),
+    ],
+    module: Annotated[bool, typer.Option("-m", "--module", help="PROGRAM is a module.")] = False,
+    address: Annotated[
+        str | None, typer.Option(help="A shared service, for loaders that have workers.", show_default=False)
+    ] = None,
+    key_file: KeyFileOption = None,
+    fuse: Annotated[bool, typer.Option(help="Fuse the transforms that are recognised.")] = True,
+    match_torch: Annotated[bool, typer.Option(help="Give torch's batches bit for bit, unfused.")] = False,
+    worker_device: Annotated[str, typer.Option(help="Where workers run: cpu, cuda, cuda:N or auto.")] = "cpu",
+    explain: Annotated[bool, typer.Option(help="Print what is fused in each loader, and why.")] = False,
+) -> None:
+    """Run an unedited program with torch's and Gluon's loaders replaced by Feedline's."""
+    options = Options(
+        address=address,
+        key_file=key_file,
+        fuse=fuse,
+        match_torch=match_torch,
+        worker_device=worker_device,
+        explain=explain,
+    )
+    command = _command(program, module)
+    hand_down(options, "torch", "mxnet")
+    _become(command)
+
+
+def _command(program: list[str], module: bool) -> list[str]:
+    name = program[0]
+    is_script = module or name == "-" or name.endswith(".py") or _is_python_source(name)
+    if not is_script:
+        beside_python = os.path.dirname(sys.executable)
+        if launcher := shutil.which(name, path=os.pathsep.join([beside_python, *os.get_exec_path()])):
+            return [launcher, *program[1:]]
+    return [sys.executable, *_interpreter_flags(), *(["-m"] if module else []), *program]
+
+
+def _is_python_source(path: str) -> bool:
+    """An executable file is run as it says, unless it says Python or nothing."""
+    if not os.path.isfile(path):
+        return os.path.isfile(os.path.join(path, "__main__.py"))
+    with open(path, "rb") as file:
+        first_line = file.readline(256)
+    return b"python" in first_line if first_line.startswith(b"#!") else b"\0" not in first_line
+
+
+def _interpreter_flags() -> list[str]:
+    """Those of `python -u -m feedline run`, which is how torchrun starts it."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    if before[-1:] != ["-m"]:
+        return []
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise ValueError("Python's -E, -I and -S keep Feedline out of the program: leave them out")
+    return before[:-1]
+
+
+def _become(command: list[str]) -> NoReturn:
+    if os.name != "posix":  # There, exec starts another process and does not wait for it.
+        sys.exit(subprocess.call(command))
+    os.execv(command[0], command)

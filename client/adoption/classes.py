@@ -1,0 +1,84 @@
+"""Putting a subclass in the place of a framework's loader class, and judging the user's subclasses."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import pkgutil
+import types
+from collections.abc import Collection, Iterator
+from typing import Any
+
+
+def substitute(stock: type, substitute: type, homes: Collection[types.ModuleType], *, in_use: bool) -> None:
+    """`in_use` says that the program may have names, subclasses and instances of `stock` already.
+
+    They all change over, so that `isinstance` and `type(loader) is DataLoader` answer as before.
+    """
+    for subclass in stock.__subclasses__():
+        if subclass is not substitute:
+            subclass.__bases__ = tuple(substitute if base is stock else base for base in subclass.__bases__)
+    for home in homes:
+        setattr(home, stock.__name__, substitute)
+    if not in_use:
+        return
+    for holder in gc.get_referrers(stock):
+        if type(holder) is stock:
+            holder.__class__ = substitute
+        elif type(holder) is dict and "__spec__" in holder and holder.get("__package__") != __package__:
+            holder.update({name: substitute for name, value in holder.items() if value is stock})
+
+    # For references that cannot be reached, such as local variables.
+    @functools.wraps(vars(stock)["__init__"], assigned=())
+    def new(kind: type, *arguments: Any, **keywords: Any) -> Any:
+        return object.__new__(substitute if kind is stock else kind)
+
+    stock.__new__ = staticmethod(new)  # type: ignore[assignment,method-assign]
+
+
+def reduced_as(public_name: str, reduced: Any) -> tuple[Any, ...]:
+    """`reduced`, naming the framework's class, so that the pickle loads without Feedline."""
+    return (_Named("builtins:object.__new__"), (_Named(public_name),), *reduced[2:])
+
+
+class _Named:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+    def __call__(self, kind: _Named | type) -> Any:
+        """`copy` calls this without pickling it."""
+        return object.__new__(pkgutil.resolve_name(kind._name) if isinstance(kind, _Named) else kind)
+
+
+def own_classes(kind: type, *known: type) -> list[type]:
+    """Those of a loader's classes that are not `known`, nor their bases."""
+    return [base for base in kind.__mro__ if not any(base in one.__mro__ for one in known)]
+
+
+def private_use(kind: type, known: type, *, hooks: Collection[str], parts: Collection[str]) -> str | None:
+    """How `kind` overrides one of the framework's private `hooks`, or uses one of its private `parts`."""
+    classes = own_classes(kind, known)
+    defined = {name for base in classes for name in vars(base)}
+    for base in classes:
+        for name, member in vars(base).items():
+            if name in hooks:
+                return f"{base.__name__} overrides the private {name}"
+            for used in _names_in(member):
+                if used in parts and used not in defined:
+                    return f"{base.__name__}.{name} uses the private {used}"
+    return None
+
+
+def _names_in(member: Any) -> Iterator[str]:
+    if isinstance(member, property):
+        yield from _names_in(member.fget)
+    elif isinstance(member, (types.FunctionType, staticmethod, classmethod)):
+        yield from _names_in(getattr(inspect.unwrap(member), "__code__", None))  # type: ignore[arg-type]
+    elif isinstance(member, types.CodeType):
+        yield from member.co_names
+        for constant in member.co_consts:
+            yield from [constant] if isinstance(constant, str) else _names_in(constant)

@@ -1,0 +1,90 @@
+"""The iterator of an adopted Gluon loader. Feedline's loader does the work, on the other's attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from ..gluon_loader import DataLoader
+from .fall_back import Adoption, Batches, Recorded, show_plan
+from .options import Options
+
+_ATTRIBUTES = (
+    *("_dataset", "_batch_sampler", "_batchify_fn", "_num_workers", "_prefetch", "_thread_pool"),
+    *("_timeout", "_pin_memory", "_pin_device_id"),
+)
+
+Construct = Callable[..., None]  # Gluon's `__init__`.
+
+
+class Twin(DataLoader):
+    @property
+    def _wants_threads(self) -> bool:
+        """Even with a service: on the trainer's threads, a dataset may share state with it."""
+        return self._thread_pool and self.num_workers > 0
+
+    @property
+    def _in_process(self) -> bool:
+        return self.num_workers == 0
+
+
+def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
+    if adoption.twin is None:
+        has_processes = loader._num_workers and not loader._thread_pool
+        adoption.twin = Twin(
+            (), 1, **options.for_loaders() | ({} if has_processes else {"worker_device": "cpu"})
+        )
+    twin: Twin = adoption.twin
+    vars(twin).update({name: getattr(loader, name) for name in _ATTRIBUTES}, num_workers=loader._num_workers)
+    return twin
+
+
+def batches_of(
+    loader: Any, adoption: Adoption, options: Options | None, construct: Construct
+) -> Iterator[Any]:
+    if options is None or adoption.refusal:
+        return _gluons(loader, adoption, construct, loader._batch_sampler)
+    return GluonBatches(loader, adoption, options, construct)
+
+
+def _gluons(loader: Any, adoption: Adoption, construct: Construct, entries: Iterable[Any]) -> Iterator[Any]:
+    """From a second loader, as the program's has no workers and its subclass must not run twice."""
+    if adoption.spare is None:
+        from .gluon_class import DataLoader as Adopted
+
+        adoption.spare = object.__new__(Adopted)
+        construct(
+            adoption.spare,
+            loader._dataset,
+            batch_sampler=entries,
+            num_workers=loader._num_workers,
+            thread_pool=loader._thread_pool,
+        )
+    vars(adoption.spare).update({name: getattr(loader, name) for name in _ATTRIBUTES}, _batch_sampler=entries)
+    return adoption.spare._prefetch_iter()  # type: ignore[no-any-return]
+
+
+class GluonBatches(Batches):
+    def __init__(self, loader: Any, adoption: Adoption, options: Options, construct: Construct) -> None:
+        super().__init__(adoption)
+        # Not the loader itself, which holds an epoch that is started ahead: a cycle would keep the workers.
+        self._view = SimpleNamespace(**{name: getattr(loader, name) for name in _ATTRIBUTES})
+        self._options = options
+        self._construct = construct
+        self._begin(
+            Recorded(loader._batch_sampler, batched=True),
+            on_workers=loader._num_workers > 0 and not loader._thread_pool,
+            in_step=True,
+        )
+
+    def _start_ours(self) -> Iterator[Any]:
+        twin = twin_of(self._view, self._adoption, self._options)
+        twin._batch_sampler = self._recorded
+        batches = map(twin._deliver, twin._start())
+        if self._options.explain:
+            show_plan(twin)
+        return batches
+
+    def _start_theirs(self) -> Iterator[Any]:
+        return _gluons(self._view, self._adoption, self._construct, self._recorded.rest())

@@ -1,0 +1,88 @@
+"""What `mxnet.gluon.data.DataLoader` names under `feedline run`: Gluon's loader in all but its workers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import multiprocessing
+import sys
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+from mxnet.gluon.data.dataloader import DataLoader as Stock
+from mxnet.gluon.data.dataloader import default_mp_batchify_fn
+
+from ...job.worker_info import get_worker_info
+from .classes import private_use, reduced_as, substitute
+from .fall_back import Adoption
+from .options import Options
+
+if TYPE_CHECKING:
+    from .gluon_batches import Twin
+
+_HOOKS = ("_prefetch_iter",)
+_PARTS = ("_worker_pool", "_MultiWorkerIter", "_worker_fn", "_thread_worker_fn", "_data_buffer")
+_SIGNATURE = inspect.signature(Stock.__init__)
+
+_options: Options | None = None  # None where a pickle has brought the class, as in a worker.
+
+
+class DataLoader(Stock):  # type: ignore[misc]
+    __is_adopted = False
+
+    @functools.wraps(Stock.__init__, assigned=())
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        # Gluon forks its workers here, so this is where a subclass must be left alone.
+        is_in_a_worker = get_worker_info() is not None or multiprocessing.current_process().daemon
+        may_adopt = _options is not None and not is_in_a_worker
+        if may_adopt and (reason := private_use(type(self), DataLoader, hooks=_HOOKS, parts=_PARTS)):
+            Adoption.of(self, "Gluon").refuse(reason)
+            may_adopt = False
+        if not may_adopt:
+            super().__init__(*arguments, **keywords)
+            return
+        self._worker_pool = None  # Gluon's `__del__` reads it, even if the arguments are wrong.
+        bound = _SIGNATURE.bind(self, *arguments, **keywords)
+        bound.apply_defaults()
+        given = dict(list(bound.arguments.items())[1:])
+        workers = max(given["num_workers"], 0)
+        without_workers = {"num_workers": 0, "auto_reload": False}
+        if given["prefetch"] is None:
+            without_workers["prefetch"] = 2 * workers
+        if given["batchify_fn"] is None and workers:
+            without_workers["batchify_fn"] = default_mp_batchify_fn
+        super().__init__(**given | without_workers)
+        self._num_workers, self.auto_reload, self.__is_adopted = workers, given["auto_reload"], True
+        if self.auto_reload:
+            self.refresh()
+
+    def _prefetch_iter(self) -> Any:
+        if not self.__is_adopted:
+            return super()._prefetch_iter()
+        from .gluon_batches import batches_of
+
+        return batches_of(self, Adoption.of(self, "Gluon"), _options, Stock.__init__)
+
+    def explain(self) -> str:
+        """Say where the work runs and what is fused, or why this loader stays Gluon's own."""
+        return Adoption.of(self, "Gluon").explain(self.__twin)
+
+    def stats(self) -> Any:
+        """As that of Feedline's loader."""
+        return self.__twin().stats()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        return reduced_as("mxnet.gluon.data:DataLoader", reduced) if type(self) is DataLoader else reduced
+
+    def __twin(self) -> Twin:
+        from .gluon_batches import twin_of
+
+        return twin_of(self, Adoption.of(self, "Gluon"), _options or Options())
+
+
+def adopt(options: Options, *, imported_just_now: bool = False) -> None:
+    global _options
+    if _options is None:
+        homes = [sys.modules[name] for name in ("mxnet.gluon.data", "mxnet.gluon.data.dataloader")]
+        substitute(Stock, DataLoader, homes, in_use=not imported_just_now)
+    _options = options

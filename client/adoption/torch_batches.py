@@ -1,0 +1,131 @@
+"""The iterator of an adopted torch loader. Feedline's loader does the work, on the other's attributes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.data import dataloader as torch_module
+
+from ..torch_loader import DataLoader
+from .fall_back import Adoption, Batches, Recorded, show_plan
+from .options import Options
+
+# Read at every epoch: programs set some of them late, and subclasses get round torch's ban on the rest.
+_ATTRIBUTES = (
+    *("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "collate_fn", "generator"),
+    *("num_workers", "prefetch_factor", "persistent_workers", "worker_init_fn", "timeout", "in_order"),
+    *("pin_memory", "pin_memory_device", "_dataset_kind", "_IterableDataset_len_called"),
+)
+_READ_BY_TORCH = ("_index_sampler", "_auto_collation", "multiprocessing_context")
+
+
+class Twin(DataLoader[Any]):
+    generator_before: torch.Generator | None = None  # As it was when this epoch's base seed was drawn.
+
+    @property
+    def _in_process(self) -> bool:
+        """Even with a service: without workers, a dataset may share state with the trainer."""
+        return self.num_workers == 0
+
+    def _draw_base_seed(self) -> int:
+        if self.generator_before is None:
+            self.generator_before = (self.generator or torch.default_generator).clone_state()
+        return super()._draw_base_seed()
+
+
+def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
+    if adoption.twin is None:
+        keywords = options.for_loaders() | ({} if loader.num_workers else {"worker_device": "cpu"})
+        adoption.twin = Twin((), match_torch=options.match_torch, **keywords)  # type: ignore[arg-type]
+    twin: Twin = adoption.twin
+    vars(twin).update({name: getattr(loader, name) for name in _ATTRIBUTES})
+    return twin
+
+
+class TorchBatches(Batches):
+    def __init__(self, loader: Any, adoption: Adoption, options: Options) -> None:
+        super().__init__(adoption)
+        self._options = options
+        self._open(loader)
+
+    def _open(self, loader: Any, ours: Iterator[Any] | None = None) -> None:
+        self._persistent = ours
+        self._generator: torch.Generator | None = None
+        is_stream = isinstance(loader.dataset, torch.utils.data.IterableDataset)
+        # Not the loader itself, which holds a persistent iterator: a cycle would keep the workers alive.
+        self._view = {name: getattr(loader, name) for name in (*_ATTRIBUTES, *_READ_BY_TORCH)}
+        self._begin(
+            Recorded(loader._index_sampler, batched=loader._auto_collation),
+            on_workers=loader.num_workers > 0,
+            in_step=not is_stream and (loader.in_order or not loader.num_workers),
+        )
+
+    def _start_ours(self) -> Iterator[Any]:
+        twin = twin_of(SimpleNamespace(**self._view), self._adoption, self._options)
+        name = "sampler" if twin.batch_sampler is None else "batch_sampler"
+        vars(twin).update({name: self._recorded}, _iterator=self._persistent, generator_before=None)
+        try:
+            batches = iter(twin)
+        finally:
+            self._generator = twin.generator_before
+            twin._iterator = None  # The program ends persistent workers by dropping this iterator.
+        if self._options.explain:
+            show_plan(twin)
+        return batches
+
+    def _start_theirs(self) -> Iterator[Any]:
+        """It draws the base seed that it would have drawn, and leaves the program's generator alone."""
+        self._persistent = None
+        view: Any = SimpleNamespace(**self._view)
+        view._index_sampler = self._recorded.rest()
+        view.generator = self._generator or view.generator
+        if view.num_workers:
+            batches: Any = torch_module._MultiProcessingDataLoaderIter(view)
+        else:
+            batches = torch_module._SingleProcessDataLoaderIter(view)
+        batches._index_sampler = self._view["_index_sampler"]
+        batches._num_yielded = self._num_yielded
+        return batches  # type: ignore[no-any-return]
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        """torch's loader calls this for each epoch of persistent workers."""
+        if self._is_ours:
+            self._open(loader, self._batches)
+        else:
+            self._num_yielded = 0
+            self._batches._reset(loader, first_iter)  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        return len(self._view["_index_sampler"])
+
+    def _shutdown_workers(self) -> None:
+        if shut_down := getattr(self._batches, "_shutdown_workers", None):
+            shut_down()
+        self._batches = iter(())
+
+    def __getattr__(self, name: str) -> Any:
+        """A program that reaches into torch's iterator gets one."""
+        if name not in _private_names() or "_batches" not in vars(self):
+            raise AttributeError(f"a loader's iterator has no attribute {name!r}")
+        if name[1:] in self._view or name in self._view:
+            return self._view.get(name, self._view.get(name[1:]))
+        if self._can_hand_over:
+            self._adoption.refuse(reason := f"the program uses its iterator's private {name}")
+            self._hand_over(reason)
+        return getattr(self._batches, name)
+
+
+@functools.cache
+def _private_names() -> frozenset[str]:
+    kinds = torch_module._BaseDataLoaderIter, *torch_module._BaseDataLoaderIter.__subclasses__()
+    names = {
+        name
+        for kind in kinds
+        if kind.__module__ == torch_module.__name__
+        for name in (*vars(kind), *vars(kind)["__init__"].__code__.co_names, *kind._reset.__code__.co_names)
+    }
+    return frozenset(name for name in names if name.startswith("_") and not name.startswith("__"))

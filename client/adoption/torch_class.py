@@ -1,0 +1,85 @@
+"""What `torch.utils.data.DataLoader` names under `feedline run`.
+
+It is torch's loader in all but its iterator. It is no subclass of Feedline's, whose `state_dict` and
+`set_epoch` would make Lightning and Accelerate treat it differently. This runs while torch is being
+imported, so the rest of Feedline is imported when a loader is first iterated.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
+
+from torch.utils.data.dataloader import DataLoader as Stock
+
+from ...job.worker_info import get_worker_info
+from .classes import private_use, reduced_as, substitute
+from .fall_back import Adoption
+from .options import Options
+
+if TYPE_CHECKING:
+    from .torch_batches import Twin
+
+_Sample_co = TypeVar("_Sample_co", covariant=True)
+
+_HOOKS = ("_get_iterator", "_index_sampler", "_auto_collation")
+_PARTS = (
+    *("_BaseDataLoaderIter", "_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"),
+    *("_workers", "_index_queues", "_data_queue", "_worker_result_queue", "_pin_memory_thread"),
+    *("_dataset_fetcher", "_sampler_iter", "_next_data", "_next_index", "_process_data", "_try_put_index"),
+)
+
+_options: Options | None = None  # None where a pickle has brought the class, as in a worker.
+
+
+class DataLoader(Stock[_Sample_co]):
+    __doc__ = Stock.__doc__
+    __init__ = Stock.__init__  # Lightning records a loader's arguments by wrapping this very attribute.
+
+    def _get_iterator(self) -> Any:
+        if _options is None or get_worker_info() is not None or self.__adoption().refusal:
+            return super()._get_iterator()
+        from .torch_batches import TorchBatches
+
+        return TorchBatches(self, self.__adoption(), _options)
+
+    def __iter__(self) -> Any:
+        self.__adoption()  # For the warning: a subclass may have its own `_get_iterator`.
+        return super().__iter__()
+
+    def explain(self) -> str:
+        """Say where the work runs and what is fused, or why this loader stays torch's own."""
+        return self.__adoption().explain(self.__twin)
+
+    def stats(self) -> Any:
+        """As that of Feedline's loader."""
+        return self.__twin().stats()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        return reduced_as("torch.utils.data:DataLoader", reduced) if type(self) is DataLoader else reduced
+
+    def __adoption(self) -> Adoption:
+        adoption = Adoption.of(self, "torch")
+        if _options is not None and get_worker_info() is None and (reason := _objection(type(self))):
+            adoption.refuse(reason)
+        return adoption
+
+    def __twin(self) -> Twin:
+        from .torch_batches import twin_of
+
+        return twin_of(self, self.__adoption(), _options or Options())
+
+
+@functools.lru_cache(maxsize=256)
+def _objection(kind: type) -> str | None:
+    return private_use(kind, DataLoader, hooks=_HOOKS, parts=_PARTS)
+
+
+def adopt(options: Options, *, imported_just_now: bool = False) -> None:
+    global _options
+    if _options is None:
+        homes = [sys.modules[name] for name in ("torch.utils.data", "torch.utils.data.dataloader")]
+        substitute(Stock, DataLoader, homes, in_use=not imported_just_now)
+    _options = options
