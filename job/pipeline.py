@@ -12,6 +12,7 @@ from PIL import Image
 
 from ..transforms.compose import Transform
 from ..transforms.pictures import tensor_of
+from ..transforms.pillow_source import CHANNELS, pillow_image_of
 from ..transforms.plan import Plan
 from ..transforms.program import Array
 from . import frameworks
@@ -19,15 +20,13 @@ from . import frameworks
 # Turns a plan's result into the type that the steps it replaces would have returned.
 Wrap = Callable[[Array], Any]
 
-_CHANNELS = {"L": 1, "RGB": 3}
-
 
 def as_array(result: Array) -> Array:
     return result
 
 
 def as_pillow_image(result: Array) -> Image.Image:
-    return Image.fromarray(result[..., 0] if result.shape[2] == 1 else result)
+    return pillow_image_of(result)
 
 
 def as_tensor(result: Array) -> Any:
@@ -52,7 +51,7 @@ class Stretch:
     channels: tuple[int | None, ...]  # The counts on which `plan` matches them.
 
     def __call__(self, image: Any) -> Any:
-        if isinstance(image, Image.Image) and _CHANNELS.get(image.mode, 0) in self.channels:
+        if isinstance(image, Image.Image) and CHANNELS.get(image.mode, 0) in self.channels:
             result = self.plan(image)
             return self.wrap(result) if isinstance(result, np.ndarray) else result
         for step in self.as_written:

@@ -14,16 +14,19 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
+from PIL import Image
 
-from .backend import open_images
+from .backend import Images, open_images
 from .dtypes import UINT8, bits, convert
 from .inputs import Files, Inputs
 from .pictures import Picture
+from .pillow_source import OneImage, pillow_image_of
 from .program import Array, Layout, Program, Size
 from .randomness import Draws, current_draws
 from .reference import apply_ops
 from .reference.erasing import erase_in_place
 from .step import Step, ValueStep, check_order, lower_steps
+from .undecoded import jpeg_of
 
 Allocate = Callable[[int], Array]
 Outs = Sequence[Array]  # An array for each image, with its axes in memory's order. It may be a whole batch.
@@ -76,6 +79,8 @@ class Plan:
         draws = current_draws()
         if isinstance(image, bytes | bytearray | memoryview):
             return self.run(Inputs([bytes(image)]), draws)[0]
+        if isinstance(image, Image.Image) and image.mode == "RGB" and jpeg_of(image):
+            return self._on_undecoded(image)
         picture = Picture.of(image, self.needs)
         self._require(picture.layout)
         pixels, layout = picture.pixels, self.output_layout(picture.layout)
@@ -90,6 +95,20 @@ class Plan:
             result = np.array(self._stored(apply_ops(program.ops, pixels, 0), layout), order="C")
         return picture.restore(self._shown(result), layout, still_pixels=not self.value_steps)
 
+    def _on_undecoded(self, image: Image.Image) -> Any:
+        self._require(Layout.HWC)
+        result = self.run_one(OneImage(image))
+        if self.value_steps or self.output_layout() is Layout.CHW:
+            return result
+        made = pillow_image_of(result)
+        made.info = image.info.copy()
+        return made
+
+    def run_one(self, image: OneImage) -> Array:
+        """A new array, drawing for the current sample."""
+        program = Program(image.sizes[:, 0], image.sizes[:, 1], current_draws(), channels=image.channels)
+        return self._shown(self._render(image, program, None)[0])
+
     def run(self, inputs: Inputs, draws: Draws) -> list[Array]:
         """One new array for each image."""
         return list(map(self._shown, self._run_in_parts(inputs, draws, None)))
@@ -101,7 +120,7 @@ class Plan:
             varies = "size" if size is None else "their number of channels"
             raise ValueError(f"the results of {self!r} differ in {varies}, so they cannot be stacked")
         self._require(Layout.HWC)
-        dtype = self._output_dtype(inputs.channels)
+        dtype = self.output_dtype(inputs.channels)
         shape = (len(inputs), *_shape(size, channels, self._is_planar(self.output_layout())))
         nbytes = len(inputs) * size[0] * size[1] * channels * dtype.itemsize
         batch = allocate(nbytes)[:nbytes].view(dtype).reshape(shape)
@@ -131,8 +150,11 @@ class Plan:
         program = Program(images.sizes[:, 0], images.sizes[:, 1], draws, layout, channels=inputs.channels)
         if report := inputs.on_error:
             program.on_error = lambda error, row: report(error, inputs.first_row + row)
+        return self._render(images, program, outs)
+
+    def _render(self, images: Images, program: Program, outs: Outs | None) -> list[Array]:
+        layout = self.output_layout(program.layout)
         lower_steps(self.pixel_steps, program)
-        layout = self.output_layout(layout)
         planar = self._is_planar(layout)
         table = self._table(program.channels, planar)
 
@@ -178,7 +200,7 @@ class Plan:
             self._tables[channels, planar] = table if steps or planar else None
         return self._tables[channels, planar]
 
-    def _output_dtype(self, channels: int) -> np.dtype[Any]:
+    def output_dtype(self, channels: int) -> np.dtype[Any]:
         dtype = UINT8
         for step in self.steps:
             if isinstance(step, ValueStep):

@@ -15,10 +15,13 @@ from . import folders, in_memory
 from .compiler import Compiler, Maps
 from .holdings import Holdings
 from .provenance import Unfusable, class_path
+from .registered_datasets import files_of
+from .registration import equivalent_of, is_registered, misregistered
 from .views import VIEWS, Concatenation, Mapping, Selection
 
 # Keyed by a class's module and name, so that no framework is imported and no subclass matches.
 _DATASETS: dict[str, Callable[[Any], Holdings]] = {**folders.DATASETS, **in_memory.DATASETS}
+_TIMM_DATASET = "timm.data.dataset.ImageDataset"
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class _Walk:
         # A dataset that is reached twice is read, and later shipped, once.
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._holdings: dict[int, Holdings] = {}
+        self._equivalents: dict[int, Any] = {}  # Of registered datasets. They are known by identity too.
 
     def visit(self, dataset: Any, maps: Maps) -> Route:
         """Raises Unfusable, and adds no member, if nothing in `dataset` can be fused."""
@@ -77,6 +81,8 @@ class _Walk:
             self._routes.popitem()
 
     def _route_to(self, dataset: Any, maps: Maps) -> Route:
+        if is_registered(dataset):
+            return self._route_to_registered(dataset, maps)
         path = class_path(type(dataset))
         try:
             view = VIEWS[path](dataset) if path in VIEWS else None
@@ -96,6 +102,23 @@ class _Walk:
             raise Unfusable(_why_unknown(type(dataset)))
         holdings = self._holdings[id(dataset)]
         return self._add(dataset, len(holdings.first), *self._compiler.compile(holdings, maps))
+
+    def _route_to_registered(self, dataset: Any, maps: Maps) -> Route:
+        if id(dataset) not in self._equivalents:
+            self._equivalents[id(dataset)] = equivalent_of(dataset)
+        equivalent = self._equivalents[id(dataset)]
+        if isinstance(equivalent, dict):
+            holdings = files_of(dataset, equivalent)
+            route = self._add(dataset, len(holdings.first), *self._compiler.compile(holdings, maps))
+        elif hasattr(equivalent, "__getitem__") and not isinstance(equivalent, str | list | tuple):
+            route = self._look_inside(equivalent, maps)
+        else:
+            raise misregistered(dataset, "a dataset, a dict of files and labels, or None", equivalent)
+        if len(route) != len(dataset):
+            raise ValueError(
+                f"{type(dataset).__name__} has {len(dataset)} samples, but __feedline__ gives {len(route)}"
+            )
+        return route
 
     def _look_inside(self, base: Any, maps: Maps) -> Route:
         try:
@@ -137,6 +160,8 @@ def _inside(dataset: object, reason: Unfusable) -> Unfusable:
 
 
 def _why_unknown(cls: type) -> str:
+    if class_path(cls) == _TIMM_DATASET:
+        return "it is timm's, whose own code is kept to skip the files that cannot be read"
     for base in cls.__mro__[1:]:
         if class_path(base) in _DATASETS or class_path(base) in VIEWS:
             return f"it is a subclass of {base.__name__}, and may load its samples differently"

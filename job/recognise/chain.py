@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...transforms.compose import Compose, Lambda, Transform, is_fusable, stages_of
 from ...transforms.gluon.face import Face
@@ -15,14 +15,23 @@ from ...transforms.step import Step, TransformOrderError, ValueStep
 from ...transforms.steps.containers import RandomApply, RandomChoice
 from ..ndarray_stretch import NDArrayStretch
 from ..pipeline import Pipeline, Stretch, as_array, as_ndarray, as_pillow_image, as_tensor, as_tv_image
-from . import gluon_blocks, torchvision_augment, torchvision_shared, torchvision_v1, torchvision_v2
+from . import (
+    gluon_blocks,
+    timm_steps,
+    torchvision_augment,
+    torchvision_shared,
+    torchvision_v1,
+    torchvision_v2,
+)
 from .dialect import TENSORS, Container, Kind, Translation, keeping
 from .provenance import Unfusable, class_path, require_own_methods, require_plain_call
-from .v2_checks import V2
+from .registration import is_registered, registered_members
+from .v2_checks import is_v2
 
 _DIALECTS = (
     torchvision_augment.DIALECT,
     gluon_blocks.DIALECT,
+    timm_steps.DIALECT,
     torchvision_v1.DIALECT,
     torchvision_v2.DIALECT,
 )
@@ -33,7 +42,7 @@ _CHAINS[class_path(Compose)] = lambda compose: compose.transforms
 _CONTAINERS = {path: opened for dialect in _DIALECTS for path, opened in dialect.containers.items()}
 _CONTAINERS[class_path(RandomApply)] = torchvision_shared.random_apply
 _CONTAINERS[class_path(RandomChoice)] = torchvision_shared.random_choice
-_WRAPS = {
+WRAPS = {
     Kind.ARRAY: as_array,
     Kind.PILLOW: as_pillow_image,
     Kind.NDARRAY: as_ndarray,
@@ -46,7 +55,7 @@ _AFTER_VALUE_STEPS = {Kind.BYTE_TENSOR: Kind.TENSOR, Kind.BYTE_IMAGE: Kind.IMAGE
 
 
 @dataclass
-class _Run:
+class Run:
     """Consecutive transforms that fuse, and the type that the last returns."""
 
     kind: Kind
@@ -59,14 +68,21 @@ class _Run:
         if class_path(type(original)) in _CONTAINERS:
             translation = self._translate_container(original)
         else:
-            translation = _translate(original)
+            translation = self.translate(original)
         if self.kind in translation.passes:
             self.kind = translation.passes[self.kind]
-        elif self.kind is Kind.ARRAY and self.kind not in translation.kinds and _is_v2(original):
+        elif self.kind is Kind.ARRAY and self.kind not in translation.kinds and is_v2(original):
             raise Unfusable("it is given an array, which v2 hands on untouched: put v2.ToImage() before it")
         else:
             self._extend(translation)
         self.originals.append(original)
+
+    def translate(self, original: Transform) -> Translation:
+        return _translate(original)
+
+    def contained(self, original: Transform, step: Step, branches: list[list[Step]]) -> Step:
+        """The step for a container, given Feedline's own and the steps that its branches became."""
+        return step
 
     def _extend(self, translation: Translation) -> None:
         if self.kind not in translation.kinds:
@@ -92,40 +108,41 @@ class _Run:
     def _translate_container(self, original: Transform) -> Translation:
         require_plain_call(original)
         require_own_methods(original, ["lower"])
-        with _options_checked():
+        with options_checked():
             container = _CONTAINERS[class_path(type(original))](original)
-            step = container.build(self._branch_steps(container))
+            branches = self._branch_steps(container)
+            step = container.build(branches)
         if not step.lowers:
             raise Unfusable("it changes the type or layout of only some images")
-        return Translation((step,), keeping(self.kind))
+        return Translation((self.contained(original, step, branches),), keeping(self.kind))
 
     def _branch_steps(self, container: Container) -> list[list[Step]]:
         branches = []
         for members in container.branches:
-            branch = _Run(self.kind, self.size, self.channels, self.steps)
+            branch = replace(self, originals=[])
             for leaf in (leaf for member in members for leaf in _leaves(member)):
                 try:
                     branch.add(leaf)
                 except Unfusable as reason:
-                    raise Unfusable(f"it holds {_name(leaf)}, and {reason}") from None
+                    raise Unfusable(f"it holds {name_of(leaf)}, and {reason}") from None
             if branch.kind is not self.kind:
                 raise Unfusable("it changes the type or layout of only some images")
             branches.append(branch.steps[len(self.steps) :])
         return branches
 
-    def successor(self) -> _Run:
+    def successor(self) -> Run:
         """The run after a transform that is not fused. What comes in is a guess, checked on each image."""
         if self.kind is not Kind.NDARRAY:
-            return _Run(Kind.PILLOW, channels=3)
+            return Run(Kind.PILLOW, channels=3)
         plan = Plan(self.steps)
-        return _Run(self.kind, plan.output_size(self.size), plan.output_channels(self.channels))
+        return Run(self.kind, plan.output_size(self.size), plan.output_channels(self.channels))
 
     def plan(self) -> Plan:
         return Plan(postpone_casts(self.steps, self.size))
 
     def stretch(self) -> tuple[Stretch, str]:
         """And what it must be given."""
-        parts = (self.plan(), _WRAPS[self.kind], _joined(self.originals))
+        parts = (self.plan(), WRAPS[self.kind], _joined(self.originals))
         if self.kind is Kind.NDARRAY:
             stretch = NDArrayStretch(*parts, (self.channels,), self.size)
             return stretch, "a uint8 NDArray whose shape is unchanged"
@@ -140,7 +157,7 @@ class _Run:
         return bool(plan.value_steps) or plan.output_layout() is Layout.CHW
 
     def names(self) -> str:
-        return ", ".join(map(_name, self.originals))
+        return ", ".join(map(name_of, self.originals))
 
 
 def compile_chain(
@@ -154,7 +171,7 @@ def compile_chain(
 
     `start` says how the images are got. `size` is theirs, if they share one.
     """
-    runs = [_Run(kind, size, channels)]
+    runs = [Run(kind, size, channels)]
     unfused: list[tuple[Transform, str]] = []  # Each comes between two runs, which may be empty.
     for leaf in () if transform is None else _leaves(transform):
         try:
@@ -169,7 +186,7 @@ def compile_chain(
     past_pixels = first.leaves_pixels
     for (leaf, why), run, (following, _) in zip(unfused, runs[1:], [*unfused[1:], (None, "")], strict=False):
         rest.append(leaf)
-        notes.append(f"as written: {_name(leaf)}, because {why}")
+        notes.append(f"as written: {name_of(leaf)}, because {why}")
         if run.originals and past_pixels:
             rest += run.originals
             notes.append(f"as written: {run.names()}, because the image is a tensor by then")
@@ -181,7 +198,7 @@ def compile_chain(
             rest.append(stretch)
             notes.append(f"fused, one image at a time, if given {wanted}: {run.names()}")
             past_pixels = run.leaves_pixels
-    return Pipeline(first.plan(), _WRAPS[first.kind], _joined(rest)), notes
+    return Pipeline(first.plan(), WRAPS[first.kind], _joined(rest)), notes
 
 
 def _joined(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
@@ -192,12 +209,14 @@ def _joined(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
         return tuple(transforms)
 
 
-def _is_v2(transform: Transform) -> bool:
-    return class_path(type(transform)).startswith(f"{V2}.")
+def is_known(transform: Transform) -> bool:
+    """Whether its class is one of those that may be fused."""
+    path = class_path(type(transform))
+    return path in _CONTAINERS or _STEPS.get(path) not in (None, torchvision_shared.own_function)
 
 
 def _fuse_on_grey(transforms: Sequence[Transform]) -> bool:
-    run = _Run(Kind.PILLOW, channels=1)
+    run = Run(Kind.PILLOW, channels=1)
     try:
         for transform in transforms:
             run.add(transform)
@@ -217,6 +236,8 @@ def _leaves(transform: Transform) -> Iterator[Transform]:
 
 
 def _members(chain: Transform) -> list[Transform]:
+    if is_registered(chain):
+        return registered_members(chain)
     members = _CHAINS.get(class_path(type(chain)))
     if members is None:
         raise Unfusable(_why_unknown(chain))
@@ -241,12 +262,12 @@ def _translate(original: Transform) -> Translation:
     if path not in _STEPS:
         _members(original)  # A chain is here only if it was refused, and this raises the reason.
     require_plain_call(original)
-    with _options_checked():
+    with options_checked():
         return _STEPS[path](original)
 
 
 @contextmanager
-def _options_checked() -> Iterator[None]:
+def options_checked() -> Iterator[None]:
     try:
         yield
     except (AttributeError, TypeError, ValueError) as error:
@@ -260,5 +281,5 @@ def _why_unknown(transform: Transform) -> str:
     return "Feedline has no fused form of it"
 
 
-def _name(transform: Transform) -> str:
+def name_of(transform: Transform) -> str:
     return str(getattr(transform, "__name__", type(transform).__name__))

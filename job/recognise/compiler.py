@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -9,13 +10,17 @@ import numpy as np
 
 from ...transforms.compose import Compose, Transform
 from ...transforms.program import Layout
+from ...transforms.undecoded import is_native
 from ..columns import Column
 from ..members import ImageArray, ImageFiles, ImageMember, Member, SampleMap, TableMember
 from ..pipeline import Pipeline, Stretch, as_pillow_image
 from .chain import compile_chain
 from .dialect import Kind
 from .holdings import Holdings
-from .provenance import Unfusable
+from .nested import timm_draws
+from .nested.chains import Remainder
+from .nested.telling import describe
+from .provenance import Unfusable, class_path
 
 Maps = tuple[SampleMap, ...]  # In the order in which they run.
 
@@ -70,8 +75,17 @@ class Compiler:
             except (TypeError, ValueError) as error:
                 raise Unfusable(f"its transforms do not fit together: {error}") from None
             start = "reading, decoding" if isinstance(images, ImageFiles) else "gathering"
-            self._chains[key] = compile_chain(transform, kind, start, images.size, images.channels)
+            self._chains[key] = _with_timm_compiled(
+                *compile_chain(transform, kind, start, images.size, images.channels)
+            )
         return self._chains[key]
+
+
+def _with_timm_compiled(pipeline: Pipeline, notes: list[str]) -> tuple[Pipeline, list[str]]:
+    """timm's random steps draw for themselves, so they are compiled one image at a time."""
+    if not is_native() or not any(class_path(type(stage)) in timm_draws.STEPS for stage in pipeline.rest):
+        return pipeline, notes
+    return replace(pipeline, rest=(Remainder(pipeline.rest),)), [notes[0], *describe(pipeline.rest)]
 
 
 def _image_array(column: Column, kind: Kind) -> ImageArray:

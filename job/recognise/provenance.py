@@ -6,6 +6,9 @@ import sys
 from collections.abc import Iterable
 from types import FunctionType
 
+# The attribute of a hook of Feedline's that holds the hook and the function that it behaves as.
+STANDS_FOR = "_feedline_stands_for"
+
 _MODULE_CALL = ("__call__", "_call_impl", "forward")
 
 
@@ -23,13 +26,15 @@ def require_own_methods(instance: object, names: Iterable[str]) -> None:
         if name in vars(instance):
             raise Unfusable(f"its {name} is overridden on the instance")
         owner = next((cls for cls in type(instance).__mro__ if name in vars(cls)), None)
-        if owner is None:
-            continue
-        method = vars(owner)[name]
-        if not _was_written_in(
-            getattr(method, "__func__", method), owner.__module__, f"{owner.__qualname__}."
-        ):
+        if owner is not None and not is_own_method(owner, name):
             raise Unfusable(f"{owner.__name__}.{name} has been replaced")
+
+
+def is_own_method(owner: type, name: str) -> bool:
+    method = vars(owner).get(name)
+    hook, original = getattr(method, STANDS_FOR, (None, None))
+    method = original if hook is method else getattr(method, "__func__", method)
+    return _was_written_in(method, owner.__module__, f"{owner.__qualname__}.")
 
 
 def require_own_functions(module: str, names: Iterable[str]) -> None:

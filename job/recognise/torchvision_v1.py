@@ -22,7 +22,7 @@ _TENSOR_FUNCTIONS = "torchvision.transforms._functional_tensor"
 _SMOOTH = ("bilinear",)
 
 
-def _require_functions(*names: str) -> None:
+def require_functions(*names: str) -> None:
     for layer in (_FUNCTIONS, _PILLOW_FUNCTIONS, _TENSOR_FUNCTIONS):
         require_own_functions(layer, names)
 
@@ -34,12 +34,12 @@ def _require_tensor_function(name: str) -> None:
 
 def _moving(step: Step, *functions: str) -> Translation:
     """For steps that only move values, and so are exact on any type."""
-    _require_functions(*functions)
+    require_functions(*functions)
     return Translation((step,), keeping(Kind.PILLOW, *TENSORS))
 
 
 def _resize(original: Any) -> Translation:
-    _require_functions("resize")
+    require_functions("resize")
     step = transforms.Resize(original.size, original.interpolation, original.max_size)
     return shared.resizing(step, original.antialias, _SMOOTH)
 
@@ -52,7 +52,7 @@ def _center_crop(original: Any) -> Translation:
 def _random_resized_crop(original: Any) -> Translation:
     require_own_methods(original, ["get_params"])
     require_own_functions(_FUNCTIONS, ["resized_crop"])
-    _require_functions("crop", "resize")
+    require_functions("crop", "resize")
     return shared.resizing(shared.random_resized_crop(original), original.antialias, _SMOOTH)
 
 
@@ -65,14 +65,14 @@ def _random_vertical_flip(original: Any) -> Translation:
 
 
 def _pad(original: Any) -> Translation:
-    _require_functions("pad")
+    require_functions("pad")
     step = transforms.Pad(original.padding, original.fill, original.padding_mode)
     return shared.padding(step, tensors_take_fill=isinstance(original.fill, int | float | None))
 
 
 def _random_crop(original: Any) -> Translation:
     require_own_methods(original, ["get_params"])
-    _require_functions("crop", "pad")
+    require_functions("crop", "pad")
     step = transforms.RandomCrop(
         original.size, original.padding, original.pad_if_needed, original.fill, original.padding_mode
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from .provenance import Unfusable, require_own_methods
+from .provenance import Unfusable, class_path, require_own_methods
 
 V2 = "torchvision.transforms.v2"
 
@@ -16,6 +16,10 @@ _METHODS = (
     *("check_inputs", "make_params", "transform", "_check_inputs", "_get_params", "_transform"),
     *("_call_kernel", "_needs_transform_list"),
 )
+
+
+def is_v2(transform: object) -> bool:
+    return class_path(type(transform)).startswith(f"{V2}.")
 
 
 def require_v2(original: object, *functionals: str) -> None:

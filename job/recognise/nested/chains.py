@@ -1,0 +1,127 @@
+"""Runs a Compose with its stretches compiled, and everything between them as written."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from ....transforms.compose import Transform
+from ....transforms.undecoded import Postponer
+from ..provenance import Unfusable, class_path, require_plain_call
+from ..v2_checks import V2
+from .options import Options
+from .stretches import RGB, Compiled, Form, compile_stretch, form_of, may_compile
+
+# The method of each that runs its members.
+COMPOSES = {"torchvision.transforms.transforms.Compose": "__call__", f"{V2}._container.Compose": "forward"}
+
+_MOST_STRETCHES = 256
+
+current: ContextVar[Chains | None] = ContextVar("feedline_chains", default=None)
+
+
+@dataclass(frozen=True, eq=False)
+class Remainder:
+    """What is left of a recognised dataset's transform after its plan, where more of that can be compiled."""
+
+    transforms: tuple[Transform, ...]
+
+    def __call__(self, image: Any) -> Any:
+        if chains := current.get():
+            return chains.run(self, image)
+        for transform in self.transforms:
+            image = transform(image)
+        return image
+
+
+class Chain:
+    """A Compose's members as they were when it was last looked at, with those of the Composes in it."""
+
+    def __init__(self, compose: Any) -> None:
+        self.options = Options()
+        self.leaves = list(self._leaves_of(compose))
+        self.values = [self.options.value_of(leaf) if may_compile(leaf) else None for leaf in self.leaves]
+        self.stretches: dict[tuple[int, Form], Compiled | None] = {}
+
+    def _leaves_of(self, compose: Any) -> Iterator[Transform]:
+        self.options.watch(vars(compose))
+        if isinstance(compose.transforms, list):
+            self.options.watch(compose.transforms)
+        for member in compose.transforms:
+            if _is_plain_compose(member):
+                for name in ("_forward_hooks", "_forward_pre_hooks"):
+                    self.options.watch(vars(member).get(name, {}))
+                yield from self._leaves_of(member)
+            else:
+                yield member
+
+
+class Chains:
+    """All that one reader of a dataset has compiled. Nothing is stored on the user's objects."""
+
+    def __init__(self) -> None:
+        self.postponer = Postponer()
+        self._chains: dict[int, tuple[weakref.ref[Any], Chain]] = {}
+        # By value, for datasets that build a Compose for each sample.
+        self._stretches: dict[Hashable, Compiled | None] = {}
+
+    def run(self, compose: Any, image: Any) -> Any:
+        chain, place = self._chain_of(compose), 0
+        leaves = chain.leaves
+        while place < len(leaves):
+            form = None if chain.values[place] is None else form_of(image)
+            stretch = form and self._stretch_at(chain, place, form)
+            if stretch:
+                is_undecoded = form == RGB and self.postponer.postpone(image) is not None
+                if is_undecoded or not stretch.only_moves:
+                    image, place = stretch(image), place + stretch.length
+                    continue
+            image = leaves[place](image)
+            place += 1
+            # A step of the user's may have changed those that follow it.
+            if chain.options.changed():
+                return _as_written(leaves[place:], image)
+        return image
+
+    def _chain_of(self, compose: Any) -> Chain:
+        key, chains = id(compose), self._chains
+        known = chains.get(key)
+        if known is None or known[0]() is not compose or known[1].options.changed():
+            known = chains[key] = weakref.ref(compose, lambda _: chains.pop(key, None)), Chain(compose)
+        return known[1]
+
+    def _stretch_at(self, chain: Chain, place: int, form: Form) -> Compiled | None:
+        if (place, form) not in chain.stretches:
+            values = tuple(takewhile(bool, chain.values[place:]))
+            stretches = self._stretches
+            if (values, form) not in stretches:
+                if len(stretches) >= _MOST_STRETCHES:
+                    stretches = self._stretches = {}
+                stretches[values, form] = compile_stretch(chain.leaves[place : place + len(values)], form)[0]
+            chain.stretches[place, form] = stretches[values, form]
+        return chain.stretches[place, form]
+
+
+def has_plain_members(compose: Any) -> bool:
+    members = vars(compose).get("transforms")
+    return type(members) in (list, tuple) and bool(members)
+
+
+def _is_plain_compose(member: Any) -> bool:
+    if class_path(type(member)) not in COMPOSES or not has_plain_members(member):
+        return False
+    try:
+        require_plain_call(member)
+    except Unfusable:
+        return False
+    return True
+
+
+def _as_written(leaves: Sequence[Transform], image: Any) -> Any:
+    for leaf in leaves:
+        image = leaf(image)
+    return image

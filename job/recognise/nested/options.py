@@ -1,0 +1,85 @@
+"""Notes the options of some transforms, to tell cheaply whether users' code has changed any since."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ....transforms.pictures import is_tensor
+from ...pipeline import Stretch
+from ..provenance import class_path
+from .stretches import may_compile
+from .timm_draws import OPERATION
+
+_ATOMS = frozenset({int, float, bool, str, type(None)})
+_HOLDERS = (OPERATION, "torch.nn.modules.container.ModuleList")
+_LARGEST_ARRAY = 256
+# Of torch.nn.Module's own containers, only these bear on a call.
+_OF_A_MODULE = ("_forward_hooks", "_forward_pre_hooks", "_modules")
+
+
+class Options:
+    def __init__(self) -> None:
+        self._live: list[Any] = []
+        self._copies: list[Any] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._open: set[int] = set()
+
+    def changed(self) -> bool:
+        try:
+            # Items that are the same objects are not compared further, so this takes a microsecond or two.
+            return self._live != self._copies or any(array.tolist() != was for array, was in self._arrays)
+        except (RuntimeError, TypeError, ValueError):  # An item has become an array.
+            return True
+
+    def watch(self, container: dict[Any, Any] | list[Any]) -> None:
+        self._live.append(container)
+        self._copies.append(container.copy())
+
+    def value_of(self, option: Any) -> Hashable:
+        """Equal for options that are, in whichever transform. Whatever may change in it is watched."""
+        kind = type(option)
+        if kind in _ATOMS:
+            return kind, option
+        if id(option) in self._open:
+            return object()
+        self._open.add(id(option))
+        value = self._contents_of(option)
+        self._open.remove(id(option))
+        return kind, value
+
+    def _contents_of(self, option: Any) -> Hashable:
+        if isinstance(option, list | dict):
+            self.watch(option)
+        if isinstance(option, list | tuple):
+            return tuple(map(self.value_of, option))
+        if isinstance(option, dict):
+            return tuple((key, self.value_of(item)) for key, item in option.items())
+        if isinstance(option, np.ndarray) or is_tensor(option):
+            if np.prod(option.shape) > _LARGEST_ARRAY:
+                return object()
+            self._arrays.append((option, option.tolist()))
+            return option.dtype, repr(option.tolist())
+        if type(option) is not Stretch and (may_compile(option) or class_path(type(option)) in _HOLDERS):
+            self.watch(vars(option))
+            return tuple(
+                (name, self.value_of(item))
+                for name, item in vars(option).items()
+                if name in _OF_A_MODULE or name[0] != "_" or not isinstance(item, dict | set) or item
+            )
+        return _Same(option)
+
+
+class _Same:
+    """Stands for an object that is equal only to itself, and keeps its identity from being reused."""
+
+    def __init__(self, held: object) -> None:
+        self._held = held
+
+    def __hash__(self) -> int:
+        return id(self._held)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._held is self._held

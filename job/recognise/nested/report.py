@@ -1,0 +1,70 @@
+"""Says what will be compiled inside code that runs as written, and notices when nothing will."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from ....transforms.undecoded import is_native
+from ...fused import FusedDataset
+from ...members import ImageMember
+from ...spec import Job
+from .chains import Chain
+from .search import Findings, search
+from .telling import describe
+
+log = logging.getLogger("feedline")
+
+_looked_at: set[tuple[type, int]] = set()
+_told: set[type] = set()
+
+
+def nested_notes(job: Job) -> list[str]:
+    """For a job that has been compiled."""
+    if not job.nests or job.stacks_natively:
+        return []
+    return list(_notes(search(job.dataset, job.collate_fn)))
+
+
+def _notes(findings: Findings) -> Iterator[str]:
+    if not is_native():
+        if findings.composes or findings.builds_composes:
+            yield "as written: any Compose in that code, because the native back end is not in use"
+        return
+    told = dict.fromkeys(
+        (place, tuple(describe(Chain(compose).leaves))) for place, compose in findings.composes
+    )
+    for place, lines in told:
+        yield f"compiled where it is called: the Compose in {place}"
+        yield from (f"  {line}" for line in lines)
+    for place in findings.builds_composes:
+        yield f"compiled where it is called: any Compose that {place} builds"
+    if (told or findings.builds_composes) and findings.opens_files:
+        yield "postponed: decoding each JPEG that Pillow opens, until a crop or your code needs its pixels"
+
+
+def notice_if_unfused(job: Job) -> None:
+    """For a job as the user wrote it. It is said once for each class of dataset."""
+    kind = type(job.dataset)
+    if not job.fuse or job.match_torch or kind in _told or (kind, id(job.dataset)) in _looked_at:
+        return
+    _looked_at.add((kind, id(job.dataset)))
+    if not is_native() or not search(job.dataset).transforms_images:  # The first has a warning of its own.
+        return
+    if not _fuses_a_step(job.compiled()[0]):
+        _told.add(kind)
+        log.warning(
+            "Feedline fuses no step of the image pipeline in %s, so it is no faster than as written. "
+            "loader.explain(), or `feedline run --explain`, says why. fuse=False silences this.",
+            kind.__name__,
+        )
+
+
+def _fuses_a_step(job: Job) -> bool:
+    for member in job.dataset.members if isinstance(job.dataset, FusedDataset) else ():
+        if isinstance(member, ImageMember) and (member.pipeline.plan.steps or not member.pipeline.rest):
+            return True
+    findings = search(job.dataset, job.collate_fn)
+    chains = [compose for _, compose in findings.composes] + findings.remainders
+    lines = (line for chain in chains for line in describe(Chain(chain).leaves))
+    return findings.has_plans or bool(findings.builds_composes) or any(line[:5] == "fused" for line in lines)

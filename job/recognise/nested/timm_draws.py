@@ -1,0 +1,228 @@
+"""timm's crops and augmentation policies. Its own code chooses every operation and its strength."""
+
+from __future__ import annotations
+
+import copy
+import random
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import ImageFilter
+
+from .... import transforms
+from ....transforms.pillow_source import emit_in_pillow
+from ....transforms.program import Program, Size
+from ....transforms.reference import warp
+from ....transforms.reference.adjustment import Adjustment
+from ....transforms.steps.arguments import height_and_width, interpolation_name
+from ....transforms.steps.colour import emit_adjustment
+from ....transforms.steps.geometry import emit_crop, emit_resize
+from ....transforms.steps.warp import emit_rotation, sampling_parameters
+from ..dialect import Kind, Translation, keeping
+from ..provenance import (
+    Unfusable,
+    class_path,
+    require_own_functions,
+    require_own_methods,
+    require_plain_call,
+)
+from ..timm_steps import TRANSFORMS
+from ..torchvision_shared import FUNCTIONS
+from ..torchvision_v1 import require_functions
+from .drawn import Drawn, StandIn
+
+_AUGMENT = "timm.data.auto_augment"
+OPERATION = f"{_AUGMENT}.AugmentOp"
+_WARPS = (
+    *("shear_x", "shear_y", "rotate"),
+    *("translate_x_rel", "translate_y_rel", "translate_x_abs", "translate_y_abs"),
+)
+# Each function's adjustment, and its amount given the function's argument.
+_ADJUSTMENTS: dict[str, tuple[Adjustment, Callable[..., float]]] = {
+    "auto_contrast": (Adjustment.AUTOCONTRAST, float),
+    "brightness": (Adjustment.BRIGHTNESS, float),
+    "color": (Adjustment.SATURATION, float),
+    "contrast": (Adjustment.CONTRAST, float),
+    "desaturate": (Adjustment.SATURATION, lambda factor: min(1.0, max(0.0, 1.0 - factor))),
+    "equalize": (Adjustment.EQUALIZE, float),
+    "invert": (Adjustment.SOLARIZE, float),
+    "posterize": (Adjustment.POSTERIZE, lambda bits: min(8, max(0, bits))),
+    "sharpness": (Adjustment.SHARPNESS, float),
+    "solarize": (Adjustment.SOLARIZE, float),
+}
+
+
+def _on_pillow_images(draw: Callable[[Program], object]) -> Translation:
+    return Translation((Drawn(draw),), keeping(Kind.PILLOW))
+
+
+def _interpolation(original: Any) -> Callable[[], str]:
+    if isinstance(original.interpolation, tuple | list):
+        return partial(random.choice, list(map(interpolation_name, original.interpolation)))
+    name = interpolation_name(original.interpolation)
+    return lambda: name
+
+
+def _resized_crop(original: Any) -> Translation:
+    require_own_methods(original, ["get_params"])
+    require_own_functions(FUNCTIONS, ["resized_crop"])
+    require_functions("crop", "resize")
+    if len(original.size) != 2:
+        raise Unfusable("its size is not (height, width)")
+    twin, size, interpolation = (
+        copy.deepcopy(original),
+        height_and_width(original.size),
+        _interpolation(original),
+    )
+
+    def draw(program: Program) -> None:
+        top, left, height, width = twin.get_params(StandIn(program), twin.scale, twin.ratio)
+        if height < 1 or width < 1:  # timm lets a speck of an image shrink to nothing. Pillow gives black.
+            top, left, height, width = -1, -1, 1, 1
+        emit_crop(program, top, left, height, width)
+        emit_resize(program, *size, interpolation())
+
+    return _on_pillow_images(draw)
+
+
+def _resize_keeping_ratio(original: Any) -> Translation:
+    require_own_methods(original, ["get_params"])
+    require_functions("resize")
+    twin, interpolation = copy.deepcopy(original), _interpolation(original)
+    names = ("scale_prob", "scale_range", "scale_area", "aspect_prob", "aspect_range")
+    options = [twin.size, twin.longest, *(getattr(twin, f"random_{name}") for name in names)]
+
+    def draw(program: Program) -> None:
+        height, width = twin.get_params(StandIn(program), *options)
+        emit_resize(program, height, width, interpolation())
+
+    return _on_pillow_images(draw)
+
+
+def _crop_or_pad(original: Any, *, centred: bool) -> Translation:
+    require_own_methods(original, ["get_params"])
+    require_own_functions(TRANSFORMS, ["center_crop_or_pad", "crop_or_pad"])
+    require_functions("crop", "pad")
+    twin, (height, width) = copy.deepcopy(original), height_and_width(original.size)
+    border = transforms.Pad(0, twin.fill, twin.padding_mode)
+    crop = transforms.CenterCrop((height, width))
+
+    def pad(program: Program, *margins: int) -> None:
+        if any(margins):
+            transforms.Pad(margins, border.fill, border.padding_mode).lower(program)
+
+    def draw(program: Program) -> None:
+        columns, rows = StandIn(program).size
+        if centred:
+            across, down = max(width - columns, 0), max(height - rows, 0)
+            pad(program, across // 2, down // 2, (across + 1) // 2, (down + 1) // 2)
+            crop.lower(program)
+            return
+        top, left = twin.get_params(StandIn(program), twin.size)
+        right, bottom = max(left + width - columns, 0), max(top + height - rows, 0)
+        pad(program, max(-left, 0), max(-top, 0), right, bottom)
+        emit_crop(program, max(top, 0), max(left, 0), height, width)
+
+    return _on_pillow_images(draw)
+
+
+def _to_numpy(original: Any) -> Translation:
+    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.ARRAY})
+
+
+class _Warped(StandIn):
+    """timm's warps run on this as written, and call these two."""
+
+    def transform(self, size: Any, method: Any, matrix: Any, *, resample: Any, fillcolor: Any) -> _Warped:  # type: ignore[override]
+        sampling = sampling_parameters(self.program, interpolation_name(resample), fillcolor)
+        self.program.emit(warp.warp, size[1], size[0], *matrix, *sampling)
+        return self
+
+    def rotate(self, degrees: float, *, resample: Any, fillcolor: Any) -> _Warped:  # type: ignore[override]
+        sampling = sampling_parameters(self.program, interpolation_name(resample), fillcolor)
+        emit_rotation(self.program, sampling, np.array([degrees], np.float64), where=np.ones(1, np.bool_))
+        return self
+
+
+def _adjust(name: str, image: _Warped, *arguments: float, **sampling: object) -> _Warped:
+    adjustment, amount = _ADJUSTMENTS[name]
+    emit_adjustment(image.program, adjustment, amount(*arguments), True)
+    return image
+
+
+def _in_pillow(function: Any, image: _Warped, *arguments: float, **sampling: object) -> _Warped:
+    emit_in_pillow(image.program, lambda real: function(real, *arguments))
+    return image
+
+
+def _blur_at_random(image: _Warped, factor: float, **sampling: object) -> _Warped:
+    blur = ImageFilter.GaussianBlur(random.uniform(0.1, 2.0 * factor))  # Drawn now, in its turn.
+    emit_in_pillow(image.program, lambda real: real.filter(blur))
+    return image
+
+
+def _emitting(operation: Any) -> Any:
+    """A copy of an AugmentOp that emits ops where it would have made pixels."""
+    if class_path(type(operation)) != OPERATION:
+        raise Unfusable(f"it holds a {type(operation).__name__}, which is not timm's AugmentOp")
+    require_plain_call(operation)
+    function = operation.aug_fn
+    name = getattr(function, "__name__", "")
+    if function is not getattr(sys.modules[_AUGMENT], name, None):
+        raise Unfusable(f"its operation {operation.name} is not timm's own")
+    require_own_functions(_AUGMENT, [name])
+    twin = copy.copy(operation)
+    twin.kwargs, twin.hparams = copy.deepcopy((operation.kwargs, operation.hparams))
+    if name in _WARPS:
+        _require_plain_sampling(**twin.kwargs)
+    elif name in _ADJUSTMENTS:
+        twin.aug_fn = partial(_adjust, name)
+    elif name in ("solarize_add", "gaussian_blur"):
+        twin.aug_fn = partial(_in_pillow, function)
+    elif name == "gaussian_blur_rand":
+        twin.aug_fn = _blur_at_random
+    else:
+        raise Unfusable(f"Feedline has no fused form of its operation {operation.name}")
+    return twin
+
+
+def _require_plain_sampling(resample: Any, fillcolor: Any) -> None:
+    for method in resample if isinstance(resample, list | tuple) else [resample]:
+        interpolation_name(int(method))
+    is_colour = type(fillcolor) is tuple and len(fillcolor) == 3
+    if not is_colour or not all(type(level) is int and 0 <= level <= 255 for level in fillcolor):
+        raise Unfusable(f"its fill {fillcolor!r} is not an RGB colour")
+
+
+def _require_rgb(size: Size | None, channels: int | None) -> None:
+    if channels != 3:
+        raise Unfusable("it is compiled only for RGB images")
+
+
+def _policy(original: Any, **operations: Any) -> Translation:
+    twin = copy.copy(original)
+    vars(twin).update(operations)
+    return Translation((Drawn(lambda program: twin(_Warped(program))),), keeping(Kind.PILLOW), _require_rgb)
+
+
+def _rand_augment(original: Any) -> Translation:
+    weights = copy.deepcopy(original.choice_weights)
+    return _policy(original, ops=list(map(_emitting, original.ops)), choice_weights=weights)
+
+
+def _auto_augment(original: Any) -> Translation:
+    return _policy(original, policy=[list(map(_emitting, sub_policy)) for sub_policy in original.policy])
+
+
+STEPS: dict[str, Callable[[Any], Translation]] = {
+    f"{TRANSFORMS}.CenterCropOrPad": partial(_crop_or_pad, centred=True),
+    f"{TRANSFORMS}.RandomCropOrPad": partial(_crop_or_pad, centred=False),
+    f"{TRANSFORMS}.RandomResizedCropAndInterpolation": _resized_crop,
+    f"{TRANSFORMS}.ResizeKeepRatio": _resize_keeping_ratio,
+    f"{TRANSFORMS}.ToNumpy": _to_numpy,
+    f"{_AUGMENT}.AutoAugment": _auto_augment,
+    f"{_AUGMENT}.RandAugment": _rand_augment,
+}

@@ -1,0 +1,30 @@
+"""The steps that end timm's transforms. Those that draw are compiled in `nested/timm_draws.py`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ... import transforms
+from . import torchvision_shared as shared
+from .dialect import TENSORS, Dialect, Kind, Translation, keeping
+from .provenance import require_own_functions
+
+TRANSFORMS = "timm.data.transforms"
+
+
+def _maybe_to_tensor(original: Any) -> Translation:
+    return replace(shared.to_tensor(), passes=keeping(*TENSORS))
+
+
+def _maybe_pil_to_tensor(original: Any) -> Translation:
+    require_own_functions(shared.FUNCTIONS, ["pil_to_tensor"])
+    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.BYTE_TENSOR}, passes=keeping(*TENSORS))
+
+
+DIALECT = Dialect(
+    steps={
+        f"{TRANSFORMS}.MaybeToTensor": _maybe_to_tensor,
+        f"{TRANSFORMS}.MaybePILToTensor": _maybe_pil_to_tensor,
+    }
+)
