@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..protocol.codec import SMALL_BYTES, memory_order
+from ..sources.records import Records
 from ..transforms.plan import Allocate
 from ..transforms.program import Array
 from .pipeline import as_ndarray, as_tensor
@@ -69,6 +70,35 @@ class Column:
             return np.take(values, rows, axis=0, out=out, mode="clip")  # Checking would take another copy.
         out[...] = values[rows]
         return out
+
+
+@dataclass(frozen=True, eq=False)
+class RecordLabels:
+    """Labels that are in no array, because each lies in its image's record."""
+
+    records: Records
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def stacks(self) -> bool:
+        return self.records.form.shape is not None
+
+    def items(self, rows: Rows) -> list[Any]:
+        return self.records.labels(rows)
+
+    def stack(self, rows: Rows, allocate: Allocate) -> Array:
+        labels, form = self.items(rows), self.records.form
+        if not labels:
+            return np.empty((0, *(form.shape or ())), form.dtype)
+        shapes = [getattr(label, "shape", ()) for label in labels]
+        if odd := next((pick for pick, shape in enumerate(shapes) if shape != shapes[0]), None):
+            raise ValueError(
+                f"labels of shapes {shapes[0]} and {shapes[odd]} cannot share a batch, as in "
+                f"{self.records.name(rows[0])} and {self.records.name(rows[odd])}: pass a collate function"
+            )
+        return np.array(labels, np.float32 if shapes[0] else form.number)
 
 
 def _transposed_column(values: Array, axes: list[int], split: Callable[[Array], list[Any]]) -> Column:

@@ -15,7 +15,7 @@ from ..transforms.deferred import Deferred
 from ..transforms.plan import Allocate
 from ..transforms.program import Array
 from ..transforms.randomness import Draws
-from .members import ImageMember, Member, Picks, TableMember, WrittenMember
+from .members import ImageFiles, ImageMember, Member, Picks, TableMember, WrittenMember
 from .on_device import rendered_batch, rendered_by
 from .routes import Route, sampled_rows
 
@@ -92,13 +92,20 @@ class FusedDataset:
             raise ValueError(f"got {len(indices)} indices but {len(positions)} positions")
         holders, rows = self.route.locate(sampled_rows(indices, len(self)))
         if len(self.members) == 1 or not len(rows):
-            return [(self.members[0], Picks(rows, key, positions, indices, range(len(rows))))]
+            return [_started(self.members[0], Picks(rows, key, positions, indices, range(len(rows))))]
         shares, places = [], np.array(positions, np.uint64)
         for holder in np.unique(holders).tolist():
             slots = np.flatnonzero(holders == holder)
             picks = Picks(rows[slots], key, places[slots].tolist(), indices, slots.tolist())
-            shares.append((self.members[holder], picks))
+            shares.append(_started(self.members[holder], picks))
         return shares
+
+
+def _started(member: Member, picks: Picks) -> tuple[Member, Picks]:
+    """Every member's reads are in flight before any is waited for."""
+    if isinstance(member, ImageMember) and isinstance(member.images, ImageFiles):
+        return member, member.images.started(picks)
+    return member, picks
 
 
 def _are_blocks(indices: Sequence[Any]) -> bool:

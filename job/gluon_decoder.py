@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import io
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-from PIL import Image
 
 from ..transforms.inputs import Decoder
-from ..transforms.pillow_decode import decode_with_pillow
+from ..transforms.pillow_decode import decode_with_pillow, open_image
 from ..transforms.program import Array
 from .frameworks.mxnet_compat import import_mxnet
 
@@ -37,7 +35,7 @@ class GluonDecoder(Decoder):
         return self._with_mxnet(data) if pixels is None else pixels
 
     def _without_mxnet(self, data: bytes) -> Array | None:
-        image = Image.open(io.BytesIO(data), formats=["JPEG", "PNG"])
+        image = open_image(data, ["JPEG", "PNG"])
         if image.mode == "CMYK":
             inverted = 255 - np.asarray(image).astype(np.int32)
             white = inverted[..., 3:]

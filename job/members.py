@@ -5,23 +5,24 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from PIL import Image
 
 from ..protocol.memory import aligned_empty
 from ..sources.dataset import map_sample
-from ..sources.paths import PathTable
+from ..sources.encoded import EncodedImages, Read, WholeFiles
+from ..sources.storage import LocalStorage
 from ..transforms.compose import Transform
 from ..transforms.deferred import stack_deferred
-from ..transforms.inputs import Decoder, Files, Gathered, Inputs, TorchvisionDecoder
+from ..transforms.inputs import Decoder, Encoded, Files, Gathered, Inputs, TorchvisionDecoder
 from ..transforms.pillow_decode import open_as_torchvision
 from ..transforms.plan import Allocate
 from ..transforms.program import Size
 from ..transforms.randomness import Draws, current_draws, sample_scope
 from .blame import blame
-from .columns import Column, Rows
+from .columns import Column, RecordLabels, Rows
 from .pipeline import Pipeline, as_pillow_image
 
 
@@ -34,6 +35,7 @@ class Picks:
     positions: Sequence[int]
     indices: Sequence[Any]  # Of the whole batch, as the sampler gave them.
     slots: Sequence[int]  # Where each sample goes in the batch.
+    reads: Sequence[Read] | None = None  # Of the images' bytes, once they have been started.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,7 +49,8 @@ class Picks:
     def one_by_one(self) -> Iterator[Picks]:
         for pick in range(len(self)):
             one = slice(pick, pick + 1)
-            yield replace(self, rows=self.rows[one], positions=self.positions[one], slots=self.slots[one])
+            reads = self.reads and self.reads[one]
+            yield Picks(self.rows[one], self.key, self.positions[one], self.indices, self.slots[one], reads)
 
 
 @dataclass(frozen=True)
@@ -62,26 +65,53 @@ class SampleMap:
 
 
 @dataclass(frozen=True, eq=False)
+class Arriving(Sequence[Encoded]):
+    """Encoded images that are waited for one at a time, so the first are decoded while the rest travel."""
+
+    reads: Sequence[Read]
+
+    def __len__(self) -> int:
+        return len(self.reads)
+
+    @overload
+    def __getitem__(self, part: int) -> Encoded: ...
+    @overload
+    def __getitem__(self, part: slice) -> Arriving: ...
+    def __getitem__(self, part: int | slice) -> Encoded | Arriving:
+        return Arriving(self.reads[part]) if isinstance(part, slice) else self.reads[part]()
+
+
+@dataclass(frozen=True, eq=False)
 class ImageFiles:
-    paths: PathTable
+    source: EncodedImages
     decoder: Decoder
     channels: int = 3
     size = None
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.source)
+
+    def started(self, picks: Picks) -> Picks:
+        """With every read under way, unless native code is to read the files itself."""
+        source = self.source
+        if picks.reads is not None or (
+            isinstance(source, WholeFiles) and type(source.storage) is LocalStorage
+        ):
+            return picks
+        return replace(picks, reads=source.read(picks.rows) if len(picks) else ())
 
     def inputs(self, picks: Picks) -> Inputs:
-        rows, offsets = picks.rows, self.paths.offsets
-        return Inputs(
-            Files(self.paths.blob, offsets[rows], offsets[rows + 1]),
-            self.channels,
-            self.decoder,
-            on_error=lambda error, pick: self.blame(error, picks, pick),
-        )
+        items: Files | Arriving
+        if (reads := self.started(picks).reads) is not None:
+            items = Arriving(reads)
+        else:
+            assert isinstance(self.source, WholeFiles)
+            paths = self.source.paths
+            items = Files(paths.blob, paths.offsets[picks.rows], paths.offsets[picks.rows + 1])
+        return Inputs(items, self.channels, self.decoder, lambda error, pick: self.blame(error, picks, pick))
 
     def blame(self, error: Exception, picks: Picks, pick: int) -> None:
-        blame(error, picks.index(pick), self.paths[picks.rows[pick]])
+        blame(error, picks.index(pick), self.source.name(int(picks.rows[pick])))
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +148,7 @@ class ImageMember:
     """Its samples are `(image, *columns)`, or bare images if it has no columns."""
 
     images: ImageFiles | ImageArray
-    columns: tuple[Column, ...]
+    columns: tuple[Column | RecordLabels, ...]
     pipeline: Pipeline
     target_transform: Transform | None = None
     maps: tuple[SampleMap, ...] = ()
@@ -191,11 +221,12 @@ class ImageMember:
     def _load_with_info(self, one: Picks, draws: Draws) -> Any:
         """User code may read the image's `info`, for its EXIF data say, so that must be as it always was."""
         plan, inputs = self.pipeline.plan, self.images.inputs(one)
-        assert isinstance(inputs.items, Files)
         try:
             with sample_scope(one.key, one.positions[0]):
-                data = inputs.items.read(0)
-                if data.startswith(b"\xff\xd8"):
+                data = bytes(inputs.read(0))
+                if not plan.steps:
+                    image = open_as_torchvision(data)
+                elif data.startswith(b"\xff\xd8"):
                     image = as_pillow_image(plan.run(replace(inputs, items=[data]), current_draws())[0])
                     image.info = Image.open(io.BytesIO(data)).info
                 else:

@@ -24,16 +24,17 @@ def absolute_root(root: str | os.PathLike[str]) -> Path:
 
 
 class ImageDataset(Dataset):
-    """Yields `(image, int label)`, the image HWC uint8 before `image_transform`."""
+    """Yields `(image, label)`, the image HWC uint8 before `image_transform`."""
+
+    image_transform: ImageTransform | None
 
     def __init__(
-        self, root: Path, labels: NDArray[np.int64], classes: Sequence[str], transform: ImageTransform | None
+        self, root: Path | str, labels: NDArray[Any], classes: Sequence[str], transform: ImageTransform | None
     ) -> None:
         self.root = root
         self.labels = labels
         self.classes = list(classes)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-        self.image_transform: ImageTransform | None
         self._assign_transform(transform)
 
     def _assign_transform(self, transform: ImageTransform | None) -> None:
@@ -50,19 +51,25 @@ class ImageDataset(Dataset):
         return self.image_transform is None
 
     @property
-    def targets(self) -> NDArray[np.int64]:
+    def targets(self) -> NDArray[Any]:
         """torchvision's name for `labels`."""
         return self.labels
 
     @targets.setter
     def targets(self, labels: ArrayLike) -> None:
-        replacement = np.asarray(labels).astype(np.int64, casting="same_kind")
-        if replacement.shape != (len(self),):
+        replacement = np.asarray(labels)
+        if self._has_class_labels():
+            replacement = replacement.astype(np.int64, casting="same_kind")
+        if replacement.shape[: None if self._has_class_labels() else 1] != (len(self),):
             raise ValueError(
                 f"expected {len(self)} labels, one for each image, but got shape {replacement.shape}: "
                 "to select images, use dataset.sample(indices)"
             )
         self.labels = replacement
+
+    def _has_class_labels(self) -> bool:
+        """Whether each label is one integer."""
+        return True
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} images in {len(self.classes)} classes at {self.root}>"

@@ -1,107 +1,163 @@
-"""Image files in one folder for each class."""
+"""Image files, in one folder for each class or named by a list."""
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from ..transforms.compose import Compose, is_fusable
-from ..transforms.decode import decode_image
-from .folder_scan import LAYOUT_HINT, find_classes, find_images
-from .image_dataset import ImageDataset, ImageTransform, absolute_root
+from .encoded import WholeFiles
+from .encoded_dataset import EncodedDataset
+from .folder_scan import IMAGE_EXTENSIONS, LAYOUT_HINT, Scanned, scan_local, scan_remote
+from .image_dataset import ImageTransform
+from .labels import checked_classes
+from .lists import LIST_SUFFIXES, Listed, read_list
+from .locations import Location, StorageOptions, as_root, locate, scheme_of
 from .paths import PathTable
+from .storage import LocalStorage, Storage
 
-IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+if TYPE_CHECKING:
+    from .remote import RemoteStorage
+
+_MAX_ODD_PATHS_TRIED = 20
 
 
-class ImageFolder(ImageDataset):
+class ImageFolder(EncodedDataset):
     """Images under `root/<class>/`, as `(image, int label)`, with torchvision's order and labels.
 
     The image is HWC uint8 RGB before the transform. Hidden files and folders are skipped.
 
     Args:
+        root: A folder or its URL. Or a list of images, which are then read in its order: MXNet's `.lst`,
+            Caffe's `.txt`, or a `.csv` or `.tsv` with columns for the path and the label.
         transform: Applied to each image. It is kept as `image_transform`, because `transform` is Gluon's
             dataset method; assigning to `dataset.transform` sets `image_transform`.
-        classes: The class folders to read, in label order. By default all of them, sorted.
+        classes: The classes to read, in label order. By default all of them, sorted.
         allow_empty: Let a class have no images, or a listed class no folder, and still keep its label.
-        extensions: The file name endings that count as images, in any case.
+        extensions: The file name endings that count as images in a folder, in any case.
+        image_root: What a list's paths are relative to. By default the list's own folder.
+        path_column, label_column: The names of a table's columns, if they are not usual ones.
+        exif_rotation: Turn each image as its EXIF data says.
+        storage_options: For fsspec, such as credentials or an endpoint.
 
     Attributes:
-        files: The absolute path of each image, as a `PathTable`.
-        labels: The label of each image, as an int64 array. Also called `targets`.
+        files: The absolute path or URL of each image, as a `PathTable`.
+        labels: The label of each image, as an array. Also called `targets`.
     """
+
+    _storage: Storage = LocalStorage()
 
     def __init__(
         self,
-        root: str | os.PathLike[str],
+        root: Location,
         transform: ImageTransform | None = None,
         *,
         classes: Iterable[str] | None = None,
         allow_empty: bool = False,
         extensions: str | Iterable[str] = IMAGE_EXTENSIONS,
+        image_root: Location | None = None,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        exif_rotation: bool = False,
+        storage_options: StorageOptions = None,
     ) -> None:
-        folder = absolute_root(root)
-        if not folder.exists():
-            raise FileNotFoundError(f"{folder} does not exist: check the path. {LAYOUT_HINT}")
-        if not folder.is_dir():
-            raise NotADirectoryError(f"{folder} is a file: if it is an archive, unpack it. {LAYOUT_HINT}")
-        names = find_classes(folder) if classes is None else _checked_classes(classes)
+        storage, name = locate(root, storage_options)
+        names = None if classes is None else checked_classes(classes)
         endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions))
-        images = [find_images(folder / name, endings) if (folder / name).is_dir() else [] for name in names]
-
-        empty = [name for name, paths in zip(names, images, strict=True) if not paths]
-        if len(empty) == len(names):
-            raise FileNotFoundError(
-                f"no file ending in {', '.join(endings)} in any class folder of {folder}: "
-                f"check the path, or pass extensions=[...]. {LAYOUT_HINT}"
+        suffix = storage.split_suffix(name)[1].lower()
+        if suffix in LIST_SUFFIXES and not os.path.isdir(name):
+            listed = read_list(
+                name, suffix, storage.read_files([name])[0](), names, (path_column, label_column)
             )
-        if empty and not allow_empty:
-            raise FileNotFoundError(
-                f"no images for the classes {empty} in {folder}: pass allow_empty=True to keep "
-                "their labels, or classes=[...] to leave them out, which renumbers the classes after them"
+            labels, names = listed.labels, listed.classes
+            storage, folder = _folder_of(name, listed, image_root, storage, storage_options)
+            paths = [_resolve(storage, folder, path) for path in listed.paths]
+            _require_files(storage, name, listed, paths, endings)
+        elif (image_root, path_column, label_column) != (None, None, None):
+            raise ValueError(
+                f"image_root, path_column and label_column are for a list, but {name} does not end in "
+                f"{', '.join(LIST_SUFFIXES)}"
             )
+        else:
+            names, images = _scan(storage, folder := name, names, endings, allow_empty)
+            paths = [path for each in images for path in each]
+            labels = np.repeat(np.arange(len(names), dtype=np.int64), list(map(len, images)))
 
-        self.files = PathTable([path for paths in images for path in paths])
-        labels = np.repeat(np.arange(len(names), dtype=np.int64), [len(paths) for paths in images])
-        super().__init__(folder, labels, names, transform)
+        self.files, self._storage = PathTable(paths), storage
+        self._integer_labels, self.exif_rotation = labels.dtype == np.int64, exif_rotation
+        super().__init__(as_root(storage, folder), labels, names, transform)
 
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: SupportsIndex) -> tuple[Any, int]:
-        path = self.files[index]
-        with open(path, "rb") as file:
-            data = file.read()
-        return _load(path, data, self.image_transform), int(self.labels[operator.index(index)])
-
-
-def _load(path: str, data: bytes, transform: ImageTransform | None) -> Any:
-    if transform is None:
-        return _decode(path, data)
-    if not (is_fusable(transform) or type(transform).__call__ is Compose.__call__):
-        return transform(_decode(path, data))
-    try:
-        return transform(data)  # Feedline's own transforms decode only the window that they crop.
-    except Exception:
-        _decode(path, data)  # Raises instead if the file is at fault, rather than a step.
-        raise
+    @property
+    def _encoded(self) -> WholeFiles:
+        return WholeFiles(self.files, self._storage)
 
 
-def _decode(path: str, data: bytes) -> Any:
-    try:
-        return decode_image(data)
-    except Exception as error:  # Pillow's decoders raise many types.
-        raise OSError(f"cannot decode {path}: {error}") from error
+def _scan(
+    storage: Storage, folder: str, classes: list[str] | None, endings: tuple[str, ...], allow_empty: bool
+) -> Scanned:
+    if isinstance(storage, LocalStorage):
+        names, images = scan_local(Path(folder), classes, endings)
+    else:
+        names, images = scan_remote(cast("RemoteStorage", storage), folder, classes, endings)
+    empty = [name for name, paths in zip(names, images, strict=True) if not paths]
+    if len(empty) == len(names):
+        raise FileNotFoundError(
+            f"no file ending in {', '.join(endings)} in any class folder of {folder}: "
+            f"check the path, or pass extensions=[...]. {LAYOUT_HINT}"
+        )
+    if empty and not allow_empty:
+        raise FileNotFoundError(
+            f"no images for the classes {empty} in {folder}: pass allow_empty=True to keep "
+            "their labels, or classes=[...] to leave them out, which renumbers the classes after them"
+        )
+    return names, images
 
 
-def _checked_classes(classes: Iterable[str]) -> list[str]:
-    names = list(classes)
-    if isinstance(classes, str) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"classes must be a list of folder names, but got {classes!r}")
-    if not names or len(set(names)) != len(names):
-        raise ValueError(f"classes must name at least one folder, and each only once, but got {names}")
-    return names
+def _folder_of(
+    name: str, listed: Listed, image_root: Location | None, storage: Storage, options: StorageOptions
+) -> tuple[Storage, str]:
+    """Where a list's images are: the storage, and the folder in which relative paths start."""
+    stem = storage.split_suffix(name)[0]
+    storage, folder = (
+        (storage, stem.rpartition("/")[0] or "/") if image_root is None else locate(image_root, options)
+    )
+    schemes = [scheme_of(path) if "://" in path else None for path in listed.paths]
+    if not any(schemes):
+        return storage, folder
+    kinds = [(scheme or scheme_of(folder) or "").replace("https", "http") for scheme in schemes]
+    if (odd := next((row for row, kind in enumerate(kinds) if kind != kinds[0]), None)) is not None:
+        raise ValueError(
+            f"{name}, line {listed.lines[odd]}: {listed.paths[odd]} is in another kind of storage than "
+            f"{listed.paths[0]}. Make a dataset of each kind, and concatenate them"
+        )
+    return (locate(listed.paths[0], options)[0] if schemes[0] else storage), folder
+
+
+def _resolve(storage: Storage, folder: str, path: str) -> str:
+    if "://" in path and scheme_of(path):
+        return path
+    path = path.removeprefix("file://")
+    if isinstance(storage, LocalStorage) and path.startswith(("/", "~/")):
+        return os.path.expanduser(path)
+    return storage.join(folder, path.removeprefix("./").lstrip("/"))
+
+
+def _require_files(
+    storage: Storage, name: str, listed: Listed, paths: list[str], endings: tuple[str, ...]
+) -> None:
+    """Find a wrong `image_root` now, and a row of totals. Any other missing file fails in its turn."""
+    spread = [0, len(paths) // 2, len(paths) - 1]
+    odd = [row for row, path in enumerate(listed.paths) if not path.lower().endswith(endings)]
+    odd = odd if len(odd) <= _MAX_ODD_PATHS_TRIED else []
+    infos = storage.look_up([paths[row] for row in spread + odd])
+    missing = [row for row, info in zip(odd, infos[len(spread) :], strict=True) if info is None]
+    if not any(infos[: len(spread)]):
+        row, fix = 0, "if the paths start from another folder, pass image_root="
+    elif missing:
+        row, fix = missing[0], "correct or remove that line"
+    else:
+        return
+    raise FileNotFoundError(f"{name}, line {listed.lines[row]}: there is no file {paths[row]}: {fix}")

@@ -32,6 +32,20 @@ class PathTable:
         else:
             self.offsets[1:] = _encoded_ends(names)
 
+    @classmethod
+    def of(cls, blob: NDArray[np.uint8], sizes: NDArray[np.integer[Any]]) -> PathTable:
+        """From paths that are encoded and joined already."""
+        table = cls([])
+        table.blob, table.offsets = blob, np.zeros(len(sizes) + 1, np.int64)
+        np.cumsum(sizes, dtype=np.int64, out=table.offsets[1:])
+        return table
+
+    def select(self, rows: NDArray[np.int64]) -> PathTable:
+        """`rows` must be in rising order."""
+        sizes, is_kept = np.diff(self.offsets), np.zeros(len(self), np.bool_)
+        is_kept[rows] = True
+        return PathTable.of(self.blob[is_kept.repeat(sizes)], sizes[rows])
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -7,6 +7,7 @@ the word is left out. An image record is a header, its extra labels and the enco
 
 from __future__ import annotations
 
+import json
 import struct
 from collections.abc import Callable, Sequence
 from typing import BinaryIO, NamedTuple
@@ -21,8 +22,12 @@ IMAGE_HEAD = struct.Struct("<IfQQ")  # The number of extra labels, the label, an
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _LENGTH_BITS = 29
 
+CLASSES_SUFFIX = ".classes.json"  # Feedline's addition: `train.classes.json` lies beside `train.rec`.
+_CLASSES_VERSION = 1
+
 Label = float | NDArray[np.float32]
-ReadAt = Callable[[int, int], bytes]  # Takes an offset and a size, and gives less only at the file's end.
+_Bytes = bytes | memoryview
+ReadAt = Callable[[int, int], _Bytes]  # Takes an offset and a size, and gives less only at the file's end.
 
 
 class MalformedRecord(ValueError):
@@ -45,7 +50,7 @@ class Extent(NamedTuple):
     def size(self) -> int:
         return sum(size for _, size in self.parts) + len(MAGIC) * (len(self.parts) - 1)
 
-    def read(self, read_at: ReadAt, start: int = 0, stop: int | None = None) -> bytes:
+    def read(self, read_at: ReadAt, start: int = 0, stop: int | None = None) -> _Bytes:
         """The record's bytes from `start` to `stop`, or to its end."""
         if len(self.parts) > 1:
             return MAGIC.join(_exactly(read_at, *part) for part in self.parts)[start:stop]
@@ -82,7 +87,7 @@ def find_record(read_at: ReadAt, offset: int) -> Extent:
             return Extent(parts, offset)
 
 
-def _exactly(read_at: ReadAt, offset: int, size: int) -> bytes:
+def _exactly(read_at: ReadAt, offset: int, size: int) -> _Bytes:
     data = read_at(offset, size)
     if len(data) != size:
         raise MalformedRecord(f"the file is truncated: it ends before byte {offset + size}")
@@ -108,6 +113,19 @@ def framed(record: bytes) -> bytes:
     for kind, start, end in zip(kinds, [0, *(cut + 4 for cut in cuts)], [*cuts, len(record)], strict=True):
         pieces += [PART_HEAD.pack(MAGIC, kind << _LENGTH_BITS | end - start), record[start:end]]
     return b"".join([*pieces, bytes(-len(record) % 4)])
+
+
+def encode_classes(classes: Sequence[str]) -> bytes:
+    return json.dumps({"version": _CLASSES_VERSION, "classes": list(classes)}, indent=1).encode()
+
+
+def decode_classes(data: bytes) -> list[str]:
+    match json.loads(data):
+        case {"version": version} if version != _CLASSES_VERSION:
+            raise ValueError(f"its version is {version}, and this release reads {_CLASSES_VERSION}")
+        case {"version": _, "classes": list(names)} if all(isinstance(name, str) for name in names):
+            return names
+    raise ValueError("it does not hold a version and a list of classes")
 
 
 class RecordWriter:

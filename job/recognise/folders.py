@@ -1,23 +1,33 @@
-"""Folders of image files: Feedline's, torchvision's and Gluon's."""
+"""Datasets of encoded images, in folders or packed in files: Feedline's, torchvision's and Gluon's."""
 
 from __future__ import annotations
 
+import copy
 import operator
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...sources import ImageFolder
+import numpy as np
+
+from ...sources import ImageFolder, RecordIO, TarShards
+from ...sources.encoded import EncodedImages, WholeFiles, packed_bounds
+from ...sources.encoded_dataset import EncodedDataset
 from ...sources.paths import PathTable
+from ...sources.record_index import sizes_between
+from ...sources.records import Records
+from ...sources.storage import LocalStorage
 from ...transforms.inputs import Decoder, TorchvisionDecoder
-from ..columns import Column
+from ...transforms.program import Array
+from ..columns import Column, RecordLabels, python_numbers
 from ..gluon_decoder import GluonDecoder
 from ..members import ImageFiles
 from .dialect import Kind
 from .holdings import Holdings, column_of, require_own_access
 from .in_memory import GLUON_DATASETS, integer_labels, require_no_gluon_transform
-from .provenance import Unfusable, class_path, require_own_functions
+from .provenance import Unfusable, class_path, require_own_functions, require_own_methods
 
 _FOLDER = "torchvision.datasets.folder"
 
@@ -33,12 +43,26 @@ class _Index:
 _indexes: WeakKeyDictionary[Any, _Index] = WeakKeyDictionary()
 
 
-def _feedline_folder(dataset: ImageFolder) -> Holdings:
+def _feedline_files(dataset: EncodedDataset) -> Holdings:
     require_own_access(dataset)
-    if type(dataset.files) is not PathTable:
+    source = dataset._encoded
+    if isinstance(source, WholeFiles) and type(source.paths) is not PathTable:
         raise Unfusable("its files have been replaced by another type")
-    labels = integer_labels(dataset.labels)
-    return Holdings(ImageFiles(dataset.files, Decoder()), (labels,), Kind.ARRAY, dataset.image_transform)
+    files = ImageFiles(source, Decoder(exif_rotation=bool(dataset.exif_rotation)))
+    return Holdings(files, (_labels_of(dataset),), Kind.ARRAY, dataset.image_transform)
+
+
+def _labels_of(dataset: EncodedDataset) -> Column | RecordLabels:
+    if isinstance(dataset, RecordIO) and not dataset._holds_labels():
+        return RecordLabels(dataset._encoded)
+    if dataset._has_class_labels():
+        return integer_labels(dataset.labels)
+    values = column_of(dataset.labels, "labels").values
+    return Column(values, python_numbers if values.ndim == 1 and values.dtype != object else _copies)
+
+
+def _copies(values: Array) -> list[Any]:
+    return list(map(copy.copy, values))
 
 
 def _torchvision_folder(dataset: Any) -> Holdings:
@@ -50,25 +74,57 @@ def _torchvision_folder(dataset: Any) -> Holdings:
     require_own_functions("PIL.Image", ["open"])
     if dataset.loader is folder.default_loader and sys.modules["torchvision"].get_image_backend() != "PIL":
         raise Unfusable("torchvision's image back end is not Pillow")
-    index = _index_of(dataset, dataset.samples)
-    files = ImageFiles(index.paths, TorchvisionDecoder())
+    index = index_of(dataset, dataset.samples)
+    files = ImageFiles(WholeFiles(index.paths), TorchvisionDecoder())
     return Holdings(files, (index.labels,), Kind.PILLOW, dataset.transform, dataset.target_transform)
 
 
 def _gluon_folder(dataset: Any) -> Holdings:
+    _require_gluons_decoding(dataset, "imread")
+    index = index_of(dataset, dataset.items)
+    return Holdings(_gluon_files(dataset, WholeFiles(index.paths)), (index.labels,), Kind.NDARRAY)
+
+
+def _gluon_records(dataset: Any) -> Holdings:
+    _require_gluons_decoding(dataset, "imdecode")
+    parent: Any = type(dataset).__base__
+    require_own_methods(object.__new__(parent), ["__getitem__"])
+    require_own_functions("mxnet.recordio", ["unpack"])
+    reader = dataset._record
+    if class_path(type(reader)) != "mxnet.recordio.MXIndexedRecordIO":
+        raise Unfusable("its reader has been replaced")
+    require_own_methods(reader, ["read_idx", "seek", "read"])
+    if not reader.keys:
+        raise Unfusable("it is empty")
+    try:
+        name = os.path.abspath(os.fsdecode(reader.uri.value))
+        offsets = np.fromiter(map(reader.idx.__getitem__, reader.keys), np.int64, len(reader.keys))
+        sizes = sizes_between(offsets, os.path.getsize(name))
+        records = Records(LocalStorage(), (name,), packed_bounds([len(offsets)]), offsets, sizes)
+        records = records.fitted(float, first_only=False)
+    except (OSError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise Unfusable(f"Feedline cannot read its file: {error}") from None
+    return Holdings(_gluon_files(dataset, records), (RecordLabels(records),), Kind.NDARRAY)
+
+
+def _require_gluons_decoding(dataset: Any, function: str) -> None:
     require_own_access(dataset)
     require_no_gluon_transform(dataset)
-    require_own_functions("mxnet.image.image", ["imread"])
-    if sys.modules[GLUON_DATASETS].image.imread is not sys.modules["mxnet.image.image"].imread:
-        raise Unfusable("mxnet.image.imread has been replaced")
+    require_own_functions("mxnet.image.image", [function])
+    if getattr(sys.modules[GLUON_DATASETS].image, function) is not getattr(
+        sys.modules["mxnet.image.image"], function
+    ):
+        raise Unfusable(f"mxnet.image.{function} has been replaced")
     if type(dataset._flag) is not int or dataset._flag not in (0, 1):
         raise Unfusable(f"its flag is {dataset._flag!r}, not 0 or 1")
-    index, grey = _index_of(dataset, dataset.items), dataset._flag == 0
-    files = ImageFiles(index.paths, GluonDecoder(grey), channels=1 if grey else 3)
-    return Holdings(files, (index.labels,), Kind.NDARRAY)
 
 
-def _index_of(dataset: Any, samples: Any) -> _Index:
+def _gluon_files(dataset: Any, source: EncodedImages) -> ImageFiles:
+    grey = dataset._flag == 0
+    return ImageFiles(source, GluonDecoder(grey), channels=1 if grey else 3)
+
+
+def index_of(dataset: Any, samples: Any) -> _Index:
     if type(samples) not in (list, tuple):
         raise Unfusable("its samples are not a list")
     known = _indexes.get(dataset)
@@ -89,8 +145,9 @@ def _index_of(dataset: Any, samples: Any) -> _Index:
 
 
 DATASETS = {
-    class_path(ImageFolder): _feedline_folder,
+    **{class_path(cls): _feedline_files for cls in (ImageFolder, RecordIO, TarShards)},
     f"{_FOLDER}.DatasetFolder": _torchvision_folder,
     f"{_FOLDER}.ImageFolder": _torchvision_folder,
     f"{GLUON_DATASETS}.ImageFolderDataset": _gluon_folder,
+    f"{GLUON_DATASETS}.ImageRecordDataset": _gluon_records,
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...transforms.compose import Transform
 from ...transforms.program import Array
-from ..columns import Column, ndarrays, python_numbers, tensors
+from ..columns import Column, RecordLabels, ndarrays, python_numbers, tensors
 from ..members import ImageFiles
 from .dialect import Kind
 from .provenance import Unfusable, class_path, require_own_methods
@@ -22,7 +22,7 @@ _MXNET_NUMPY_ARRAY = "mxnet.numpy.ndarray"
 @dataclass(frozen=True, eq=False)
 class Holdings:
     first: ImageFiles | Column
-    others: tuple[Column, ...]
+    others: tuple[Column | RecordLabels, ...]
     kind: Kind | None  # The type in which the first field reaches a transform. None: no plan takes it.
     transform: Transform | None = None
     target_transform: Transform | None = None

@@ -1,0 +1,62 @@
+"""What the datasets of encoded images share: reading, decoding and transforming one sample."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from abc import abstractmethod
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from ..transforms.compose import Compose, is_fusable
+from ..transforms.decode import decode_image
+from .encoded import EncodedImages
+from .image_dataset import ImageDataset
+
+
+class EncodedDataset(ImageDataset):
+    exif_rotation = False
+    _integer_labels = True
+
+    @property
+    @abstractmethod
+    def _encoded(self) -> EncodedImages: ...
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
+        row, count = operator.index(index), len(self)
+        if not -count <= row < count:
+            raise IndexError(f"index {row} is out of range for {count} images")
+        row %= count
+        data = bytes(self._encoded.read(np.array([row]))[0]())
+        return self._load(row, data), self._label(row)
+
+    def _label(self, row: int) -> Any:
+        label = self.labels[row]
+        if self._has_class_labels():
+            return int(label)
+        return label.item() if isinstance(label, np.generic) else copy.copy(label)
+
+    def _has_class_labels(self) -> bool:
+        return self._integer_labels
+
+    def _load(self, row: int, data: bytes) -> Any:
+        transform = self.image_transform
+        if transform is None:
+            return self._decode(row, data)
+        if self.exif_rotation or not (is_fusable(transform) or type(transform).__call__ is Compose.__call__):
+            return transform(self._decode(row, data))
+        try:
+            return transform(data)  # Feedline's own transforms decode only the window that they crop.
+        except Exception:
+            self._decode(row, data)  # Raises instead if the file is at fault, rather than a step.
+            raise
+
+    def _decode(self, row: int, data: bytes) -> Any:
+        try:
+            return decode_image(data, exif_rotation=self.exif_rotation)
+        except Exception as error:  # Pillow's decoders raise many types.
+            raise OSError(f"cannot decode {self._encoded.name(row)}: {error}") from error

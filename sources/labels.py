@@ -1,0 +1,91 @@
+"""Makes labels of text, as lists and shards have it: numbers stay numbers, and names become classes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER_WITH_COMMAS = re.compile(r"[+-]?[0-9.]+(,[0-9.]+)+")
+_MAX_NUMBERED_CLASSES = 1 << 20  # Above this, labels are ids rather than classes.
+
+
+class Labelled(NamedTuple):
+    labels: NDArray[Any]  # Of the rows that are kept.
+    classes: list[str]
+    kept: NDArray[np.int64] | None  # None for all.
+
+
+def checked_classes(classes: Iterable[str]) -> list[str]:
+    names = list(classes)
+    if isinstance(classes, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"classes must be a list of folder names or class names, but got {classes!r}")
+    if not names or len(set(names)) != len(names):
+        raise ValueError(f"classes must name at least one class, and each only once, but got {names}")
+    return names
+
+
+def numbered_classes(labels: NDArray[Any]) -> list[str]:
+    count = int(labels.max()) + 1
+    return list(map(str, range(count))) if count <= _MAX_NUMBERED_CLASSES else []
+
+
+def vectors_as_array(labels: Sequence[Any]) -> NDArray[Any]:
+    """One float32 row for each label if all are vectors of one length, and otherwise one object."""
+    shapes = {getattr(label, "shape", ()) for label in labels}
+    return np.stack(labels) if len(shapes) == 1 and shapes != {()} else np.fromiter(labels, object)
+
+
+def labels_from_text(
+    texts: Sequence[str], codes: NDArray[Any], classes: list[str] | None, where: Callable[[int], str]
+) -> Labelled:
+    """Row `i` has the label `texts[codes[i]]`, and `where(i)` tells a person where it is written."""
+
+    def refusal(text: str, fault: str) -> ValueError:
+        return ValueError(f"{where(int(np.argmax(codes == texts.index(text))))}: {fault}")
+
+    if "" in texts:
+        raise refusal("", "the label is empty")
+    numbers = [text for text in texts if _NUMBER.fullmatch(text)]
+    are_numbers = len(numbers) == len(texts)
+    if classes is not None and not (are_numbers and _only_name_numbers(classes, texts)):
+        return _by_name(texts, codes, classes)
+    if not are_numbers:
+        if odd := next(filter(_NUMBER_WITH_COMMAS.fullmatch, texts), None):
+            raise refusal(odd, f"the label {odd!r} has a comma: write a decimal point, or pass classes=[...]")
+        if numbers:
+            name = next(text for text in texts if not _NUMBER.fullmatch(text))
+            fault = f"the label {name!r} is not a number, though {numbers[0]!r} is"
+            raise refusal(name, f"{fault}: correct it, or pass classes=[...] if all are names")
+        return _by_name(texts, codes, sorted(texts))
+
+    values = [int(text) if _INTEGER.fullmatch(text) else float(text) for text in texts]
+    are_whole = all(abs(value) < 2**63 and value % 1 == 0 for value in values)
+    labels = np.array(list(map(int, values)), np.int64) if are_whole else np.array(values, np.float64)
+    if classes is None:
+        return Labelled(labels[codes], numbered_classes(labels) if are_whole else [], None)
+    for text, value in zip(texts, values, strict=True):
+        if value % 1 or not 0 <= value < len(classes):
+            raise refusal(text, f"the label {text} is not the number of one of the {len(classes)} classes")
+    return Labelled(labels[codes], classes, None)
+
+
+def _only_name_numbers(classes: list[str], texts: Sequence[str]) -> bool:
+    """Whether `classes` says what numeric labels are called, rather than which labels there are."""
+    return classes == list(map(str, range(len(classes)))) or set(texts).isdisjoint(classes)
+
+
+def _by_name(texts: Sequence[str], codes: NDArray[Any], classes: list[str]) -> Labelled:
+    numbers = {name: label for label, name in enumerate(classes)}
+    labels = np.array([numbers.get(text, -1) for text in texts], np.int64)[codes]
+    kept = np.flatnonzero(labels >= 0)
+    if not len(kept):
+        raise ValueError(f"no label is among the classes {classes[:5]}: the labels begin {list(texts[:5])}")
+    return (
+        Labelled(labels, classes, None) if len(kept) == len(labels) else Labelled(labels[kept], classes, kept)
+    )

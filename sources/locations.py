@@ -1,0 +1,126 @@
+"""From what a user names (a path, a URL, a pattern or several) to a storage and the files in it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .image_dataset import absolute_root
+from .storage import FileInfo, LocalStorage, Storage
+
+Location = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+_SCHEME = re.compile(r"((?:\w+::)*[A-Za-z][\w+.-]*)://")
+_BRACES = re.compile(r"\{((\d+)\.\.(\d+)|[^{}]*,[^{}]*)\}")
+_MAX_FILES = 1_000_000
+
+
+class Found(NamedTuple):
+    storage: Storage
+    files: tuple[str, ...]
+    infos: list[FileInfo]
+
+
+def scheme_of(location: str) -> str | None:
+    found = _SCHEME.match(location)
+    return found[1].lower() if found and found[1] != "file" else None
+
+
+def locate(location: Location, options: StorageOptions) -> tuple[Storage, str]:
+    """The storage that holds `location`, and its name there, which survives a change of working folder."""
+    name = os.fsdecode(location)
+    scheme = scheme_of(name)
+    if scheme is None:
+        return LocalStorage(), os.fspath(absolute_root(name.removeprefix("file://")))
+    try:
+        import fsspec
+
+        from .remote import IN_FLIGHT, RemoteStorage
+        from .web import WebStorage
+    except ImportError as error:
+        raise ImportError(f"reading {name} needs fsspec: install Feedline with its `s3` extra") from error
+
+    settings = {"use_listings_cache": False, **(options or {})}
+    if scheme in ("s3", "s3a"):
+        # By default s3fs has 10 connections, and asks for an object's size before it reads all of it.
+        configured = {**fsspec.config.conf.get("s3", {}), **settings}.get("config_kwargs") or {}
+        settings = {"max_concurrency": 1, **settings}
+        settings["config_kwargs"] = {"max_pool_connections": IN_FLIGHT, **configured}
+    try:
+        filesystem, path = fsspec.url_to_fs(name, **settings)
+    except ImportError as error:
+        raise ImportError(f"cannot read {name}: {error}") from error
+    if scheme in ("http", "https"):
+        return WebStorage(filesystem), name
+    return RemoteStorage(filesystem), path if "::" in name else name
+
+
+def as_root(storage: Storage, name: str) -> Path | str:
+    return Path(name) if isinstance(storage, LocalStorage) else name
+
+
+def find_files(patterns: Location | Iterable[Location], suffix: str, options: StorageOptions) -> Found:
+    """The files named, in the order of the patterns and their braces, and each glob's matches sorted.
+
+    A folder stands for the files in it that end in `suffix`.
+    """
+    given = [
+        os.fsdecode(each) for each in ([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
+    ]
+    if len(set(map(scheme_of, given))) != 1:
+        raise ValueError(
+            f"expected at least one path or URL, and all in one kind of storage, but got {given}"
+        )
+    files: list[str] = []
+    infos: list[FileInfo] = []
+    for pattern in given:
+        storage, pattern = locate(pattern, options)
+        names = list(islice(expand_braces(pattern), _MAX_FILES + 1))
+        if len(names) > _MAX_FILES:
+            raise ValueError(f"{pattern} stands for more than {_MAX_FILES:,} files")
+        for name, info in zip(names, storage.look_up(names), strict=True):
+            matches = {name: info} if info else _matches(storage, name, suffix)
+            files += matches.keys()
+            infos += matches.values()
+    if first := next((file for file, info in zip(files, infos, strict=True) if info.size), None):
+        storage.require_ranges(first)
+    return Found(storage, tuple(files), infos)
+
+
+def _matches(storage: Storage, name: str, suffix: str) -> dict[str, FileInfo]:
+    is_pattern = storage.is_pattern(name)
+    names = sorted(storage.glob(name if is_pattern else f"{name.rstrip('/')}/*{suffix}"))
+    names = [each for each in names if not each.rpartition("/")[2].startswith(".")]
+    matches = {each: info for each, info in zip(names, storage.look_up(names), strict=True) if info}
+    if not matches:
+        fault = "matches no file" if is_pattern else f"is neither a file nor a folder with {suffix} files"
+        raise FileNotFoundError(f"{name} {fault}: check the path")
+    return matches
+
+
+def expand_braces(pattern: str) -> Iterator[str]:
+    """`{008..010}` and `{train,val}`, as a shell has them."""
+    return _expand(pattern, set())
+
+
+def _expand(pattern: str, seen: set[str]) -> Iterator[str]:
+    found = _BRACES.search(pattern)
+    if found is None:
+        if pattern not in seen:  # Inner braces go first, which repeats the other choices of the outer ones.
+            seen.add(pattern)
+            yield pattern
+        return
+    choices: Iterable[str] = found[1].split(",")
+    if found[2]:
+        ends = found[2], found[3]
+        width = max(map(len, ends)) if any(len(end) > 1 and end[0] == "0" for end in ends) else 0
+        first, last = map(int, ends)
+        step = 1 if first <= last else -1
+        choices = (f"{number:0{width}}" for number in range(first, last + step, step))
+    for choice in choices:
+        yield from _expand(pattern[: found.start()] + choice + pattern[found.end() :], seen)

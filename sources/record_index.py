@@ -1,0 +1,117 @@
+"""Finds where the image records of a RecordIO file lie, from its `.idx` or by a scan."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from array import array
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .index_store import Arrays, remembered
+from .recordio_format import MalformedRecord, find_record
+from .records import open_heads
+from .storage import FileInfo, Storage
+
+_Numbers = NDArray[np.int64]
+
+_MAX_FIRST_READ_BYTES = 16 << 20
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class RecordIndex(NamedTuple):
+    offsets: _Numbers
+    sizes: NDArray[np.uint32]
+    is_face_set: bool
+
+
+def index_records(storage: Storage, name: str, info: FileInfo, index_name: str | None) -> RecordIndex:
+    if index_name is None:
+        found = remembered(("records",), name, info, lambda: _scan(storage, name, info.size))
+        keys, offsets = found["keys"], found["offsets"]
+    else:
+        keys, offsets = _parse_index(index_name, storage.read_files([index_name])[0]())
+        if len(outside := offsets[(offsets < 0) | (offsets >= info.size)]):
+            raise ValueError(
+                f"{index_name} has a record at byte {outside[0]}, but {name} has {info.size} bytes: "
+                "it is truncated, or the index is another file's"
+            )
+    sizes = sizes_between(offsets, info.size)
+    images = _face_images(storage, name, keys, offsets)
+    if images is None:
+        return RecordIndex(offsets, sizes, False)
+    return RecordIndex(offsets[images], sizes[images], True)
+
+
+def sizes_between(offsets: _Numbers, file_size: int) -> NDArray[np.uint32]:
+    """How far it is from each offset to the next in the file, up to a limit."""
+    if (offsets[1:] > offsets[:-1]).all():
+        gaps = np.diff(offsets, append=file_size)
+    else:
+        starts, places = np.unique(offsets, return_inverse=True)
+        gaps = np.diff(starts, append=file_size)[places]
+    return np.clip(gaps, 0, _MAX_FIRST_READ_BYTES, out=gaps).astype(np.uint32)
+
+
+def _parse_index(name: str, data: bytes) -> tuple[_Numbers, _Numbers]:
+    def column(number: int) -> _Numbers:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # Of an empty file.
+            warnings.simplefilter("error", DeprecationWarning)  # Older NumPy would round 1.5.
+            text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace")
+            return np.loadtxt(text, np.int64, comments=None, usecols=number, ndmin=1)
+
+    try:
+        offsets = column(1)
+    except (ValueError, DeprecationWarning) as error:
+        raise ValueError(
+            f"{name} is not a RecordIO index, with a key, a tab and an offset on each line ({error}): "
+            "remove it, and the .rec file is scanned instead"
+        ) from None
+    with suppress(ValueError, DeprecationWarning):
+        return column(0), offsets
+    return np.full_like(offsets, -1), offsets  # MXNet also allows words as keys.
+
+
+def _scan(storage: Storage, name: str, size: int) -> Arrays:
+    keys, offsets, offset = array("Q"), array("q"), 0
+    with storage.scan(name, size) as read_at:
+        try:
+            while offset < size:
+                extent = find_record(read_at, offset)
+                if sum(extent.parts[-1]) > size:
+                    raise MalformedRecord("the file is truncated")
+                keys.append(extent.header(read_at).id)
+                offsets.append(offset)
+                offset = extent.end
+        except MalformedRecord as error:
+            raise ValueError(f"cannot index {name}, at the record at byte {offset}: {error}") from None
+    return {"keys": np.array(keys, np.uint64).view(np.int64), "offsets": np.array(offsets, np.int64)}
+
+
+def _face_images(storage: Storage, name: str, keys: _Numbers, offsets: _Numbers) -> _Numbers | None:
+    """The rows that hold images, in the order of their keys, if the file is laid out as InsightFace's are.
+
+    Record 0 then has no image, and its first label is the key after the last image's. Records from that
+    key on have no image either: each gives the range of one person's images.
+    """
+    zero = np.flatnonzero(keys == 0)
+    if len(zero) != 1:
+        return None
+    try:
+        first = open_heads(storage, [(name, int(offsets[zero[0]]))])[0]()
+    except MalformedRecord:
+        return None
+    if first.has_image or not isinstance(first.header.label, np.ndarray):
+        return None
+    end = float(first.header.label[0])
+    is_image = (keys > 0) & (keys < end)
+    if _EXACT_IN_FLOAT32 <= end < np.inf:  # The label has been rounded.
+        near = np.flatnonzero(abs(keys - end) <= end / _EXACT_IN_FLOAT32)
+        heads = open_heads(storage, [(name, offset) for offset in offsets[near].tolist()])
+        is_image[near] = [head().has_image for head in heads]
+    rows = np.flatnonzero(is_image)
+    return rows[np.argsort(keys[rows], kind="stable")]

@@ -1,0 +1,150 @@
+"""MXNet's RecordIO files of images."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .encoded import digest, packed_bounds
+from .encoded_dataset import EncodedDataset
+from .image_dataset import ImageTransform
+from .index_store import Arrays, index_each, remembered
+from .labels import checked_classes, numbered_classes, vectors_as_array
+from .locations import Found, Location, StorageOptions, as_root, find_files, locate, scheme_of
+from .record_index import index_records
+from .recordio_format import CLASSES_SUFFIX, decode_classes
+from .records import Records
+from .storage import FileInfo
+
+_HEADS_AT_ONCE = 4096
+
+
+class RecordIO(EncodedDataset):
+    """The images in MXNet `.rec` files, as `(image, label)`. The image is HWC uint8 RGB before the transform.
+
+    Samples are in the order of the `.idx` beside each file. Without one, the file is scanned, once.
+    A face-recognition set, whose record 0 is a header, gives only its images.
+
+    Args:
+        path: A file or URL. A glob or brace pattern, a folder or a list stands for several.
+        transform: Applied to each image. It is kept as `image_transform`.
+        index: The `.idx` file, if it is not beside the `.rec` under the same name.
+        label_type: `int` or `float` gives each record's first label as that type. By default a record with
+            a vector of labels gives a float32 array, and the others give an int, or a float if any of 64
+            records spread over the dataset has a fraction.
+        classes: The names of the labels. By default those that `feedline pack` noted, or their numbers.
+        exif_rotation: Turn each image as its EXIF data says.
+        storage_options: For fsspec, such as credentials or an endpoint.
+
+    Attributes:
+        labels: Every label, also called `targets`. Its first use reads the header of every record.
+    """
+
+    def __init__(
+        self,
+        path: Location | Iterable[Location],
+        transform: ImageTransform | None = None,
+        *,
+        index: Location | None = None,
+        label_type: type[int] | type[float] | None = None,
+        classes: Iterable[str] | None = None,
+        exif_rotation: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if label_type not in (None, int, float):
+            raise TypeError(f"label_type must be int, float or None, but got {label_type!r}")
+        self._assign_transform(transform)
+        self.exif_rotation = exif_rotation
+        storage, self.files, self._infos = found = find_files(path, ".rec", storage_options)
+        self.root = as_root(storage, self.files[0])
+        index_names = (
+            _siblings(found, ".idx") if index is None else _named_index(found, index, storage_options)
+        )
+        indexes = index_each(found, lambda name, info: index_records(storage, name, info, index_names[name]))
+
+        bounds = packed_bounds([len(each.offsets) for each in indexes])
+        if not bounds[-1]:
+            raise ValueError(f"there are no images in {', '.join(self.files[:3])}, or in its index")
+        if label_type is None and any(each.is_face_set for each in indexes):
+            label_type = int
+        offsets = np.concatenate([each.offsets for each in indexes])
+        sizes = np.concatenate([each.sizes for each in indexes])
+        records = Records(storage, self.files, bounds, offsets, sizes)
+        self._records = records.fitted(label_type, first_only=label_type is not None)
+        self._integer_labels = self._records.form.number is int and self._records.form.shape == ()
+        self._named_classes = _noted_classes(found) if classes is None else checked_classes(classes)
+
+    @property
+    def _encoded(self) -> Records:
+        return self._records
+
+    @cached_property
+    def labels(self) -> NDArray[Any]:  # type: ignore[override]
+        if self._records.form.shape is None:
+            return self._read_labels()["labels"]
+        versions = [info.version for info in self._infos]
+        info = FileInfo(len(self), repr(self._infos) if all(versions) else "")
+        purpose = "labels", self.files, self._records.form, digest(self._records.offsets.tobytes())
+        return remembered(purpose, self.files[0], info, self._read_labels)["labels"]
+
+    @cached_property
+    def classes(self) -> list[str]:  # type: ignore[override]
+        return self._named_classes or (numbered_classes(self.labels) if self._integer_labels else [])
+
+    @cached_property
+    def class_to_idx(self) -> dict[str, int]:  # type: ignore[override]
+        return {name: label for label, name in enumerate(self.classes)}
+
+    def _holds_labels(self) -> bool:
+        """Whether `labels` has been read or assigned, and so may differ from what the records say."""
+        return "labels" in vars(self)
+
+    def _label(self, row: int) -> Any:
+        return super()._label(row) if self._holds_labels() else self._records.labels(np.array([row]))[0]
+
+    def _read_labels(self) -> Arrays:
+        form, pieces = self._records.form, []
+        for start in range(0, len(self), _HEADS_AT_ONCE):
+            labels = self._records.labels(np.arange(start, min(start + _HEADS_AT_ONCE, len(self))))
+            is_regular = all(getattr(label, "shape", ()) == form.shape for label in labels)
+            pieces.append(np.array(labels, form.dtype) if is_regular else np.fromiter(labels, object))
+        if any(piece.dtype == object for piece in pieces):
+            self._integer_labels = False
+            labels = [each for piece in pieces for each in (piece if piece.ndim > 1 else piece.tolist())]
+            return {"labels": vectors_as_array(labels)}
+        return {"labels": np.concatenate(pieces)}
+
+    def __repr__(self) -> str:
+        return f"<RecordIO of {len(self)} images in {self.root}{' and others' * (len(self.files) > 1)}>"
+
+
+def _siblings(found: Found, suffix: str) -> dict[str, str | None]:
+    """For each file, the one beside it that has this suffix."""
+    names = [f"{stem}{suffix}{query}" for stem, _, query in map(found.storage.split_suffix, found.files)]
+    if clash := set(names) & set(found.files):
+        raise ValueError(f"{min(clash)} holds no images: name only the .rec files")
+    infos = found.storage.look_up_optional(names)
+    return {file: name if info else None for file, name, info in zip(found.files, names, infos, strict=True)}
+
+
+def _named_index(found: Found, index: Location, options: StorageOptions) -> dict[str, str | None]:
+    if len(found.files) > 1:
+        raise ValueError(
+            f"index= is for one .rec file, but there are {len(found.files)}: put an .idx beside each"
+        )
+    if scheme_of(os.fsdecode(index)) != scheme_of(found.files[0]):
+        raise ValueError(f"index= must be in the same kind of storage as {found.files[0]}")
+    return {found.files[0]: locate(index, options)[1]}
+
+
+def _noted_classes(found: Found) -> list[str] | None:
+    [name] = _siblings(found._replace(files=found.files[:1]), CLASSES_SUFFIX).values()
+    try:
+        return decode_classes(found.storage.read_files([name])[0]()) if name else None
+    except ValueError as error:
+        raise ValueError(f"cannot read the class names in {name}: {error}. Pass classes=[...]") from None

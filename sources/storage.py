@@ -1,0 +1,140 @@
+"""Where files are kept: what sources ask of it, and the answer for this machine's own files."""
+
+from __future__ import annotations
+
+import glob
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
+
+ReadAt = Callable[[int, int], bytes]  # Takes an offset and a size, and gives less only at the file's end.
+Range = tuple[str, int, int]  # A file's name, an offset and a size.
+
+_MAX_OPEN_FILES = 64
+_SCAN_BUFFER_BYTES = 8192  # Enough for the headers and small members between two images in a tar.
+
+
+class FileInfo(NamedTuple):
+    size: int
+    version: str  # Changes when the file does. Empty if the storage does not say.
+
+
+class Storage(ABC):
+    """It holds nothing open between batches, so it can be pickled, and used on both sides of a fork."""
+
+    @abstractmethod
+    def read_files(self, names: Sequence[str]) -> list[Callable[[], bytes]]:
+        """Start reading. Each result waits for its own bytes, and raises its own error."""
+
+    @abstractmethod
+    def read_ranges(self, ranges: Sequence[Range]) -> list[Callable[[], bytes]]:
+        """The same for parts of files. A part that passes the end of its file comes back short."""
+
+    @abstractmethod
+    def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
+        """None for a name that is not a file's."""
+
+    @abstractmethod
+    def glob(self, pattern: str) -> list[str]: ...
+
+    @abstractmethod
+    def scan(self, name: str, size: int) -> AbstractContextManager[ReadAt]:
+        """Open a file for many small reads, from its start to its end."""
+
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        return self.read_ranges([(name, offset, size)])[0]()
+
+    def look_up_optional(self, names: Sequence[str]) -> list[FileInfo | None]:
+        """For files that a dataset can do without."""
+        return self.look_up(names)
+
+    def require_ranges(self, name: str) -> None:  # noqa: B027  Most storage always can.
+        """Raise if a part of this file cannot be read without the rest."""
+
+    def join(self, folder: str, relative: str) -> str:
+        return f"{folder.rstrip('/')}/{relative}"
+
+    def split_suffix(self, name: str) -> tuple[str, str, str]:
+        """What comes before the suffix, the suffix, and what follows it in a URL."""
+        return *os.path.splitext(name), ""
+
+    def is_pattern(self, name: str) -> bool:
+        return any(mark in name for mark in "*?[")
+
+
+class LocalStorage(Storage):
+    def read_files(self, names: Sequence[str]) -> list[Callable[[], bytes]]:
+        return [partial(_read_file, name) for name in names]
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[Callable[[], bytes]]:
+        files = _OpenFiles()
+        for each in ranges:
+            files.expect(*each)
+        return [partial(files.read, *each) for each in ranges]
+
+    def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
+        return list(map(_look_up, names))
+
+    def glob(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, recursive=True)
+
+    @contextmanager
+    def scan(self, name: str, size: int) -> Iterator[ReadAt]:
+        with open(name, "rb", buffering=_SCAN_BUFFER_BYTES) as file:
+
+            def read_at(offset: int, count: int) -> bytes:
+                file.seek(offset)
+                return file.read(count)
+
+            yield read_at
+
+
+class _OpenFiles:
+    """The files of one batch. They are closed when the last of its reads is dropped."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int] = {}
+
+    def expect(self, name: str, offset: int, size: int) -> None:
+        """Let the kernel fetch what it does not hold, for the whole batch at once."""
+        with suppress(OSError):  # The read will say, for the right sample.
+            if name not in self._descriptors and len(self._descriptors) < _MAX_OPEN_FILES:
+                self._descriptors[name] = os.open(name, os.O_RDONLY)
+            if name in self._descriptors and size and hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(self._descriptors[name], offset, size, os.POSIX_FADV_WILLNEED)
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        if name in self._descriptors:
+            return _read_range(self._descriptors[name], offset, size)
+        with open(name, "rb", buffering=0) as file:
+            return _read_range(file.fileno(), offset, size)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        for descriptor in self._descriptors.values():
+            close(descriptor)
+
+
+def _read_range(descriptor: int, offset: int, size: int) -> bytes:
+    data = os.pread(descriptor, size, offset)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+def _read_file(name: str) -> bytes:
+    with open(name, "rb") as file:
+        return file.read()
+
+
+def _look_up(name: str) -> FileInfo | None:
+    try:
+        status = os.stat(name)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return FileInfo(status.st_size, f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}")
