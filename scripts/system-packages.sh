@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what the native back end and the virtual environments need, where this user may.
 # Elsewhere it says what to install. Feedline installs without a compiler too, but is then slow.
-# Usage: system-packages.sh [PYTHON [mxnet]]
+# Usage: system-packages.sh [PYTHON [mxnet|tests]]
 python=${1:-python3}
 
 has_build_tools() {
@@ -13,6 +13,13 @@ has_build_tools() {
 has_mxnet_libraries() {
     "$python" -c 'import ctypes, sys; [ctypes.CDLL(name) for name in sys.argv[1:]]' \
         libgomp.so.1 libquadmath.so.0 libGL.so.1 libglib-2.0.so.0
+}
+
+# The tests of partitions and of Ray make network namespaces.
+has_network_tools() {
+    for tool in ip tc ss unshare nsenter mount hostname; do
+        PATH=$PATH:/usr/sbin:/sbin command -v $tool >/dev/null || return
+    done
 }
 
 # Arguments: Debian's packages, Fedora's packages.
@@ -38,4 +45,10 @@ debian="libgomp1 libquadmath0 libgl1 libglib2.0-0"
 if [ "${2:-}" = mxnet ] && [ "$(uname)" = Linux ] && ! has_mxnet_libraries 2>/dev/null &&
     ! install "$debian" "libgomp libquadmath mesa-libGL glib2"; then
     echo "MXNet and GluonCV need system libraries. Debian, Ubuntu: sudo apt install $debian" >&2
+fi
+
+debian="iproute2 util-linux mount hostname"
+if [ "${2:-}" = tests ] && [ "$(uname)" = Linux ] && ! (has_network_tools) &&
+    ! install "$debian" "iproute iproute-tc util-linux hostname"; then
+    echo "The tests that need network namespaces will be skipped. Debian, Ubuntu: sudo apt install $debian" >&2
 fi

@@ -1,4 +1,4 @@
-"""Real `feedline` processes on loopback, and ways to wait for what they do."""
+"""Real `feedline` processes, on loopback or in `namespaces`, and ways to wait for what they do."""
 
 import contextlib
 import re
@@ -60,9 +60,11 @@ class Cluster:
     def arguments(self):
         return {"address": self.address, "key_file": self.key_file}
 
-    def start(self, command, **options):
+    def start(self, command, *, on=None, **options):
         """A process that ends with the test. Its output is in `process.log`."""
         log = self.folder / f"{len(self.processes)}.log"
+        if on is not None:
+            command = on.command(command, self.folder)
         with log.open("w") as output:
             process = psutil.Popen(command, stdout=output, stderr=output, cwd=self.folder, **options)
         process.log = log
@@ -78,15 +80,15 @@ class Cluster:
 
         return eventually(found)
 
-    def serve(self, *flags, workers):
+    def serve(self, *flags, workers, on=None):
         """Started again, it takes the same address."""
-        bind = self.address or "tcp://127.0.0.1:0"
-        process = self._feedline("serve", "--bind", bind, "--workers", workers, *flags)
+        bind = self.address or (f"tcp://{on.host}:7410" if on else "tcp://127.0.0.1:0")
+        process = self._feedline("serve", "--bind", bind, "--workers", workers, *flags, on=on)
         self.address = self.await_line(process, r"serving at (\S+)")[1]
         return process
 
-    def add_pool(self, *flags, workers=1):
-        process = self._feedline("worker", self.address, "--workers", workers, *flags)
+    def add_pool(self, *flags, workers=1, on=None):
+        process = self._feedline("worker", self.address, "--workers", workers, *flags, on=on)
         self.await_line(process, "joined")
         return process
 
@@ -95,8 +97,8 @@ class Cluster:
         with zmq.Context() as context, closing(Connection(context, self.address, key)) as connection:
             return connection.ask(messages.StatusRequest())
 
-    def _feedline(self, *arguments):
-        return self.start([*FEEDLINE, *map(str, arguments), "--key-file", str(self.key_file)])
+    def _feedline(self, *arguments, on=None):
+        return self.start([*FEEDLINE, *map(str, arguments), "--key-file", str(self.key_file)], on=on)
 
     def __enter__(self):
         return self
