@@ -1,0 +1,172 @@
+"""What runs on a Ray node: an actor that keeps one `feedline` command running.
+
+The command has a process of its own, so that it has its own signals and no thread of Ray's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import zmq
+
+from ..protocol import messages as m
+from ..protocol.addresses import Address
+from ..protocol.connection import Connection
+from ..protocol.errors import ServiceError
+from ..protocol.keys import Key
+from ..protocol.launch import module_command
+
+# Above Ray's own ports, and below those that the kernel gives to outgoing connections: one of
+# those could take the dispatcher's port while it restarts.
+_PORTS = range(20_000, 30_000)
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
+_POLL_S = 0.1
+_LAST_WORDS_S = 1.0
+
+
+@dataclass(frozen=True)
+class State:
+    serving: bool = False
+    failure: str | None = None  # Why the command could not start, if it never has.
+
+
+def node_host() -> str:
+    import ray
+
+    host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    return f"[{host}]" if ":" in host else host
+
+
+def free_address(port: int | None) -> Address:
+    host = node_host()
+    while port is None:
+        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+        with socket.socket(family) as probe:
+            probe.bind((host.strip("[]"), 0))  # Raises if no port would do.
+        with socket.socket(family) as probe, contextlib.suppress(OSError):
+            probe.bind((host.strip("[]"), secrets.choice(_PORTS)))
+            port = probe.getsockname()[1]
+    return Address(host, port)
+
+
+class _Keeper:
+    def __init__(self, arguments: Sequence[str], dispatcher: Address, key: Key) -> None:
+        self._arguments = arguments
+        self._dispatcher = dispatcher
+        self._key = key
+        self._state = State()
+        self._last_line = ""
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stopping = threading.Event()
+        self._starting = threading.Lock()
+        threading.Thread(target=self._keep_running, name="feedline-keeper", daemon=True).start()
+
+    def state(self) -> State:
+        return self._state
+
+    def stop(self, *, drain: bool) -> None:
+        with self._starting:
+            self._stopping.set()
+        if self._process is not None:
+            self._process.send_signal(signal.SIGTERM if drain else signal.SIGINT)
+            self._process.wait()
+
+    def _keep_running(self) -> None:
+        pause_s, has_served = 0.0, False
+        while not self._stopping.wait(pause_s):
+            try:
+                served = self._run_once()
+            except OSError as error:
+                served, self._last_line = False, str(error)
+            has_served |= served
+            failure = f"on {socket.gethostname()}: {self._last_line}"
+            self._state = State(failure=None if has_served else failure)
+            pause_s = _FIRST_PAUSE_S if served else min(max(2 * pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+
+    def _run_once(self) -> bool:
+        """Return, once the command has ended, whether it came to serve."""
+        with self._starting:
+            if self._stopping.is_set():
+                return False
+            process = self._process = self._start()
+        assert process.stdin is not None
+        self._last_line = ""
+        echo = threading.Thread(target=self._echo, args=[process], daemon=True)
+        echo.start()
+        with process.stdin:
+            served = self._await_serving(process)
+            if served:
+                self._state = State(serving=True)
+            code = process.wait()
+        echo.join(_LAST_WORDS_S)
+        self._last_line = self._last_line or f"it exited with status {code}"
+        if not self._stopping.is_set():
+            print(f"feedline {self._arguments[0]} exited with status {code}; restarting", file=sys.stderr)
+        return served
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        # By a pipe, the key is in no command line, environment or file.
+        reader, writer = os.pipe()
+        with open(reader, "rb"):
+            with open(writer, "w") as pipe:
+                pipe.write(self._key.text())
+            return subprocess.Popen(
+                [*module_command("feedline.cli.tethered"), *self._arguments, f"--key-file=/dev/fd/{reader}"],
+                stdin=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[reader],
+                start_new_session=True,  # Ray kills a dead actor's group, which would then not tidy up.
+            )
+
+    def _echo(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stderr is not None
+        with process.stderr:
+            for raw in process.stderr:
+                line = raw.decode(errors="replace").rstrip()
+                print(line, file=sys.stderr, flush=True)
+                self._last_line = line or self._last_line
+
+    def _await_serving(self, process: subprocess.Popen[bytes]) -> bool:
+        with zmq.Context() as context:
+            while process.poll() is None:
+                with (
+                    contextlib.suppress(ServiceError),
+                    closing(Connection(context, str(self._dispatcher), self._key)) as connection,
+                ):
+                    connection.send(m.StatusRequest())
+                    while (answer := connection.receive()) is None and process.poll() is None:
+                        connection.check()
+                        connection.socket.poll(int(_POLL_S * 1000))
+                    if answer and isinstance(answer[0], m.Status) and self._serves(answer[0], process.pid):
+                        return True
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_POLL_S)
+        return False
+
+    def _serves(self, status: m.Status, pid: int) -> bool:
+        return True
+
+
+class FeedlineDispatcher(_Keeper):
+    def __init__(self, address: Address, key: Key) -> None:
+        super().__init__(["serve", f"--bind={address}", "--workers=0", "--device=cpu"], address, key)
+
+
+class FeedlinePool(_Keeper):
+    def __init__(self, dispatcher: Address, key: Key, flags: Sequence[str]) -> None:
+        host = node_host()
+        arguments = ["worker", str(dispatcher), f"--bind=tcp://{host}:0", f"--advertise={host}", *flags]
+        super().__init__(arguments, dispatcher, key)
+
+    def _serves(self, status: m.Status, pid: int) -> bool:
+        return any(pool.name == f"{socket.gethostname()}/{pid}" for pool in status.pools)
