@@ -12,9 +12,11 @@ from .steps.geometry import CenterCrop, RandomHorizontalFlip, RandomResizedCrop,
 from .steps.padding import Pad, RandomCrop
 from .steps.values import Cast, ChannelsLast, Normalize, PILToTensor, ToTensor
 from .steps.warp import RandomAffine, RandomRotation
+from .targets import BoundingBoxes, Mask
 
 __all__ = [
     "AutoAugment",
+    "BoundingBoxes",
     "Cast",
     "CenterCrop",
     "ChannelsLast",
@@ -24,6 +26,7 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "Lambda",
+    "Mask",
     "MixUp",
     "Normalize",
     "PILToTensor",

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, TypeGuard, cast
 
 from .decode import decode_image
-from .step import Step, check_order
+from .step import Step, check_order, run_stage
 
 Transform = Callable[[Any], Any]
 
@@ -43,15 +43,21 @@ class Compose:
         self.transforms = list(transforms)
         self._compile(list(leaves_of(self.transforms)))
 
-    def __call__(self, image: Any) -> Any:
+    def __call__(self, image: Any, *others: Any) -> Any:
+        """With several arguments, each callable is given them all and returns a tuple."""
         # Users edit `transforms` in place, as they do torchvision's.
         leaves = list(leaves_of(self.transforms))
         if len(leaves) != len(self._compiled) or not all(map(operator.is_, leaves, self._compiled)):
             self._compile(leaves)
         if isinstance(image, bytes | bytearray | memoryview) and not (leaves and is_fusable(leaves[0])):
             image = decode_image(bytes(image))
+        if others:
+            sample = (image, *others)
+            for stage in self._stages:
+                sample = _several(run_stage(stage, *sample), stage)
+            return sample
         for stage in self._stages:
-            image = stage(image)
+            image = run_stage(stage, image)
         return image
 
     def __repr__(self) -> str:
@@ -65,20 +71,28 @@ class Compose:
         self._stages, self._compiled = stages_of(leaves), leaves
 
 
+def _several(result: Any, stage: Transform) -> tuple[Any, ...]:
+    if not isinstance(result, tuple | list):
+        raise TypeError(
+            f"{stage!r} was given several arguments, so it must return a tuple, not a {type(result).__name__}"
+        )
+    return tuple(result)
+
+
 @dataclass(frozen=True)
 class Lambda:
     """Call `lambd` on the image. It runs as written, between fused stretches."""
 
-    lambd: Transform
+    lambd: Callable[..., Any]
 
     def __post_init__(self) -> None:
         if not callable(self.lambd):
             raise TypeError(f"Lambda needs a callable, not {self.lambd!r}")
 
-    def __call__(self, image: Any) -> Any:
+    def __call__(self, image: Any, *others: Any) -> Any:
         if isinstance(image, bytes | bytearray | memoryview):
             image = decode_image(bytes(image))
-        return self.lambd(image)
+        return self.lambd(image, *others)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({getattr(self.lambd, '__qualname__', None) or repr(self.lambd)})"

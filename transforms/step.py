@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from .program import Array, Layout, Program, Size
+from .targets import BoundingBoxes, Mask
+
+_SAMPLES = (tuple, list, Mapping, Mask, BoundingBoxes)
 
 
 class TransformOrderError(ValueError):
@@ -49,8 +53,15 @@ class Step(ABC):
         """False if it holds something that a plan cannot run."""
         return True
 
-    def __call__(self, image: Any) -> Any:
-        return self._alone(image)
+    @property
+    def mask_fill(self) -> float:
+        """The label of whatever it adds to a mask. As in torchvision, one level for the image is that too."""
+        fill = vars(self).get("_mask_fill", getattr(self, "fill", None))
+        levels = np.ravel(0 if fill is None else fill)
+        return float(levels[0]) if len(levels) == 1 else 0
+
+    def __call__(self, image: Any, *others: Any) -> Any:
+        return run_stage(self._alone, image, *others)
 
     @cached_property
     def _alone(self) -> Callable[[Any], Any]:
@@ -90,10 +101,30 @@ class ValueStep(Step):
         return self.map_values(np.zeros((1, 1, channels), dtype)).dtype
 
 
+def run_stage(stage: Callable[..., Any], image: Any, *others: Any) -> Any:
+    """Call a plan or any other callable on an image, or on a sample that holds masks and boxes too."""
+    if others or isinstance(image, _SAMPLES):
+        from .joint import run_jointly
+        from .plan import Plan
+
+        if type(stage) is Plan:
+            return run_jointly(stage, (image, *others) if others else image)
+    return stage(image, *others)
+
+
+@dataclass(slots=True)
+class Trace(Program):
+    """One image's program, which remembers the step behind each op."""
+
+    steps: list[Step] = field(default_factory=list)
+
+
 def lower_steps(steps: Iterable[Step], program: Program) -> None:
     for step in steps:
         channels = step.output_channels(program.channels)
         step.lower(program)
+        if type(program) is Trace:
+            program.steps += [step] * (len(program.ops) - len(program.steps))
         program.layout = step.makes or program.layout
         program.channels = channels or program.channels  # If it depends on a draw, `lower` has set it.
 

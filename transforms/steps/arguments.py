@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,14 @@ import numpy as np
 from ..program import Program, Size
 
 SizeLike = int | Sequence[int]
+Levels = float | Sequence[float] | None
+FillLike = Levels | Mapping[Any, Levels]
 InterpolationLike = str | int | enum.Enum
 
 _INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
 _PILLOW_CODES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+_IMAGE_TYPES = ("Image", "Video", "Tensor", "ndarray")
 
 
 def sides(size: Any, pair: str = "(height, width)") -> tuple[int, ...]:
@@ -78,3 +82,20 @@ def colour_parameters(colour: Sequence[float], program: Program) -> tuple[float,
         limits = np.iinfo(program.dtype)
         colour = [int(min(max(value, limits.min), limits.max)) for value in colour]
     return (*colour, *[colour[0]] * (max(program.channels, 3) - len(colour)))
+
+
+def split_fill(fill: FillLike) -> tuple[Levels, dict[str, float]]:
+    """The image's fill, and the step's field for that of masks, from `{Mask: 255, "others": 0}`."""
+    if not isinstance(fill, Mapping):
+        return fill, {}
+    by_name: dict[Any, Any] = {getattr(kind, "__name__", kind): level for kind, level in fill.items()}
+    if unknown := by_name.keys() - {"Mask", "others", *_IMAGE_TYPES}:
+        raise ValueError(f"the keys of fill are Mask, an image's type and 'others', not {unknown.pop()!r}")
+    others = by_name.get("others")
+    of_images = [by_name[name] for name in _IMAGE_TYPES if name in by_name] or [others]
+    if any(level != of_images[0] for level in of_images):
+        raise ValueError(f"all types of image must have one fill, but fill is {fill!r}")
+    label = per_channel("fill", by_name.get("Mask", others if np.size(others) == 1 else 0) or 0)
+    if len(label) != 1:
+        raise ValueError(f"a mask's fill is one number, not {by_name['Mask']!r}")
+    return of_images[0], {"_mask_fill": label[0]}

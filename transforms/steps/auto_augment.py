@@ -6,7 +6,7 @@ import copy
 import enum
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
@@ -16,11 +16,11 @@ from ..dtypes import UINT8
 from ..program import Array, Layout, Program
 from ..step import Step
 from . import arguments
-from .arguments import InterpolationLike
+from .arguments import FillLike, InterpolationLike
 from .colour import require_colours
 from .operations import STANDARD, WIDE, Operation, Space, emit_operations
 from .policies import BINS, POLICIES, Policy
-from .warp import Fill, FillLike, sampling_fields, sampling_parameters
+from .warp import Fill, sampling_fields, sampling_parameters
 
 _Augment = TypeVar("_Augment", bound="Augment")
 
@@ -63,6 +63,7 @@ class RandAugment(Augment):
     num_magnitude_bins: int
     interpolation: str
     fill: Fill
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(
         self,
@@ -97,6 +98,7 @@ class TrivialAugmentWide(Augment):
     num_magnitude_bins: int
     interpolation: str
     fill: Fill
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(
         self,
@@ -128,6 +130,7 @@ class AutoAugment(Augment):
     policy: str | Policy
     interpolation: str
     fill: Fill
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(
         self,

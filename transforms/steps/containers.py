@@ -81,8 +81,8 @@ class _Branching(Step):
     def _alone(self) -> Callable[[Any], Any]:
         return self.leading(()) if self.lowers else partial(self._run_one, list(map(Compose, self._branches)))
 
-    def _run_one(self, branches: Sequence[Compose], image: Any) -> Any:
-        return branches[int(self._choose(current_draws())[0])](image)
+    def _run_one(self, branches: Sequence[Compose], *inputs: Any) -> Any:
+        return branches[int(self._choose(current_draws())[0])](*inputs)
 
 
 def _can_be_masked(member: Transform) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,10 @@ from ..program import Program, Size
 from ..reference.padding import BORDERS, crop_padded
 from ..step import Step, ValueStep
 from . import arguments
-from .arguments import SizeLike
+from .arguments import FillLike, SizeLike
 from .geometry import emit_crop
 
 Margins = tuple[int, int, int, int]  # Left, top, right, bottom.
-FillLike = float | Sequence[float] | None
 
 
 def emit_padded_crop(
@@ -71,7 +70,9 @@ def _margins(padding: Any) -> Margins:
 def _border(fill: FillLike, padding_mode: str) -> dict[str, object]:
     if padding_mode not in BORDERS:
         raise ValueError(f"padding_mode must be one of {', '.join(BORDERS)}, not {padding_mode!r}")
-    return {"fill": arguments.per_channel("fill", 0 if fill is None else fill), "padding_mode": padding_mode}
+    level, for_masks = arguments.split_fill(fill)
+    levels = arguments.per_channel("fill", 0 if level is None else level)
+    return {"fill": levels, "padding_mode": padding_mode, **for_masks}
 
 
 @dataclass(frozen=True, init=False)
@@ -81,6 +82,7 @@ class Pad(Step):
     padding: Margins
     fill: tuple[float, ...]
     padding_mode: str
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(self, padding: SizeLike, fill: FillLike = 0, padding_mode: str = "constant") -> None:
         self._settle(padding=_margins(padding), **_border(fill, padding_mode))
@@ -110,6 +112,7 @@ class RandomCrop(Step):
     pad_if_needed: bool
     fill: tuple[float, ...]
     padding_mode: str
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(
         self,

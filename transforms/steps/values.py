@@ -136,7 +136,8 @@ class ChannelsLast(Step):
     def _alone(self) -> Callable[[Any], Any]:
         return self._rearrange
 
-    def _rearrange(self, value: Any) -> Any:
+    def _rearrange(self, value: Any, *others: Any) -> Any:
+        value = (value, *others) if others else value
         if isinstance(value, tuple | list | Mapping):
             return map_members(value, lambda member: self(member) if is_batch_of_images(member) else member)
         if is_tensor(value) and value.ndim >= 3:  # On any device.

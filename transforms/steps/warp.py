@@ -7,7 +7,7 @@ out in the libraries' order of operations, because the last bit can choose betwe
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,22 +18,23 @@ from ..program import Array, Filter, Layout, Program, Size
 from ..reference import warp
 from ..step import Step
 from . import arguments
-from .arguments import InterpolationLike
+from .arguments import FillLike, InterpolationLike
 from .ranges import Range, RangeLike, between, finite_numbers
 
 Fill = float | tuple[float, ...] | None
-FillLike = float | Sequence[float] | None
 Pair = tuple[Any, Any]  # Each is one number for all the images, or an array with one for each.
 
 
 def sampling_fields(interpolation: InterpolationLike, fill: FillLike) -> dict[str, object]:
     """The two arguments that every warping step takes, checked."""
+    fill, for_masks = arguments.split_fill(fill)
     levels = finite_numbers(fill)
     if fill is not None and not 1 <= len(levels) <= warp.FILL_CHANNELS:
         raise ValueError(f"fill must be None, a number, or one for each of up to 4 channels, not {fill!r}")
     return {
         "interpolation": arguments.interpolation_name(interpolation),
         "fill": levels[0] if len(levels) == 1 else levels or None,
+        **for_masks,
     }
 
 
@@ -161,6 +162,7 @@ class RandomRotation(Step):
     expand: bool
     center: tuple[float, float] | None
     fill: Fill
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(
         self,
@@ -204,6 +206,7 @@ class RandomAffine(Step):
     interpolation: str
     fill: Fill
     center: tuple[float, float] | None
+    _mask_fill: float | None = field(default=None, repr=False)
 
     def __init__(
         self,

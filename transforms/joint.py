@@ -1,0 +1,141 @@
+"""A plan on a whole sample: its images, masks and boxes get one draw, and the rest is left as it is."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .backend import open_images
+from .batches import is_array, map_members
+from .dtypes import UINT8
+from .inputs import Inputs
+from .moves import Move, move_boxes, move_mask, moves_in
+from .pictures import Picture, is_tensor, tensor_of
+from .plan import Plan
+from .program import Array, Layout, Size
+from .randomness import Draws, current_draws, sample_scope
+from .step import Trace, ValueStep, lower_steps
+from .targets import Mask, format_name, from_corners, is_boxes, is_mask, is_tv, to_corners
+
+_ENCODED = bytes | bytearray | memoryview
+
+
+def run_jointly(plan: Plan, sample: Any) -> Any:
+    members: list[Any] = []
+    map_members(sample, members.append)
+    images = _places_of_images(members)
+    draws = current_draws()
+    calls = dict(draws.calls)
+    traces = [_blank_trace(members[place], plan, draws) for place in images]
+    size = _common_size(members, traces)
+    if traces:
+        trace, steps = traces[0], plan.steps
+    else:  # Steps that map values would refuse the stand-in for an image, and draw nothing.
+        trace = Trace(np.array(size[:1]), np.array(size[1:]), draws, Layout.CHW)
+        steps = tuple(step for step in plan.steps if not isinstance(step, ValueStep))
+    lower_steps(steps, trace)
+    moves = list(moves_in(trace, size))
+
+    def transformed(place: int, member: Any) -> Any:
+        if place in images:
+            with sample_scope(draws.key or 0, draws.positions[0]):
+                current_draws().calls.update(calls)
+                return _marked_like(member, plan(member))
+        if is_mask(member):
+            return _marked_like(member, move_mask(_array_of(member), moves)) if moves else member
+        if is_boxes(member):
+            return _moved_boxes(member, moves) if moves else member
+        if moves and is_array(member) and size in (member.shape[:2], member.shape[-2:]):
+            warnings.warn(
+                "an array of the image's size was left as it is, while the image moved: "
+                "if it is a mask, wrap it in feedline.transforms.Mask",
+                stacklevel=2,
+            )
+        return member
+
+    results = iter([transformed(place, member) for place, member in enumerate(members)])
+    return map_members(sample, lambda member: next(results))
+
+
+def _places_of_images(members: list[Any]) -> list[int]:
+    """Those whose type says so. If there is none, the first plain array that could be one."""
+    if any(is_tv(member, "KeyPoints") for member in members):
+        raise TypeError("Feedline's steps move masks and boxes, but not KeyPoints: use torchvision's")
+    certain = [
+        place
+        for place, member in enumerate(members)
+        if isinstance(member, Image.Image) or is_tv(member, "Image") or is_tv(member, "Video")
+    ]
+    axes = {
+        place: 3 if isinstance(member, _ENCODED) else min(member.ndim, 3)
+        for place, member in enumerate(members)
+        if isinstance(member, _ENCODED) or (is_array(member) and not is_mask(member) and not is_boxes(member))
+    }
+    likeliest = [place for count in (3, 2) for place in axes if axes[place] == count][:1]
+    return certain or likeliest
+
+
+def _blank_trace(image: Any, plan: Plan, draws: Draws) -> Trace:
+    if isinstance(image, _ENCODED):
+        heights, widths = open_images(Inputs([bytes(image)])).sizes.T
+        return Trace(heights, widths, draws)
+    mode: str | None
+    if isinstance(image, Image.Image) and image.mode in ("L", "RGB"):  # This spares a copy of the pixels.
+        height, width, layout, mode = image.height, image.width, Layout.HWC, image.mode
+        channels, dtype = len(image.mode), UINT8
+    else:
+        picture = Picture.of(image, plan.needs)
+        height, width, *_, channels = picture.pixels.shape
+        layout, mode, dtype = picture.layout, picture.mode, picture.pixels.dtype
+    return Trace(np.array([height]), np.array([width]), draws, layout, mode, [], channels, dtype)
+
+
+def _common_size(members: list[Any], traces: list[Trace]) -> Size:
+    sizes = [("an image", (int(trace.heights[0]), int(trace.widths[0]))) for trace in traces]
+    for member in members:
+        if is_mask(member):
+            sizes.append(("a mask", tuple(member.shape[-2:])))
+        elif is_boxes(member) and member.canvas_size is not None:
+            sizes.append(("the canvas of boxes", tuple(member.canvas_size)))
+    if not sizes:
+        kinds = ", ".join(type(member).__name__ for member in members) or "nothing"
+        raise TypeError(
+            f"expected an image, a mask or boxes with a canvas_size, but the sample holds {kinds}"
+        )
+    (first, size), *others = sizes
+    for name, other in others:
+        if other != size:
+            advice = ", as a mask's last two axes must be its height and width" * (name == "a mask")
+            raise ValueError(f"the sample has {first} of size {size} and {name} of size {other}{advice}")
+    return size
+
+
+def _moved_boxes(boxes: Any, moves: list[Move]) -> Any:
+    array, format = _array_of(boxes), format_name(boxes.format)
+    corners = move_boxes(
+        to_corners(array.astype(np.float64), format),
+        moves,
+        clamp=getattr(boxes, "clamping_mode", "soft") is not None,
+        whole=array.dtype.kind != "f",
+    )
+    moved = _marked_like(boxes, from_corners(corners, format).astype(array.dtype))
+    moved.canvas_size = moves[-1].after
+    return moved
+
+
+def _array_of(target: Any) -> Array:
+    return np.asarray(target.detach().numpy() if is_tensor(target) else target)
+
+
+def _marked_like(original: Any, result: Any) -> Any:
+    if is_tv(original, "TVTensor"):
+        tensor = result if is_tensor(result) else tensor_of(result)
+        return sys.modules["torchvision.tv_tensors"].wrap(tensor, like=original)
+    if isinstance(original, Mask) or is_boxes(original):
+        result = result.view(type(original))
+        vars(result).update(vars(original))
+    return result
