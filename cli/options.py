@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,3 +57,10 @@ GpuMemoryOption = Annotated[
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def seconds(value: float) -> float:
+    """A flag's callback, for the one float that its range lets through."""
+    if math.isnan(value):
+        raise typer.BadParameter("nan is not a number of seconds.")
+    return value

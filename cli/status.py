@@ -1,3 +1,5 @@
+"""`feedline status`: a service's counters, once."""
+
 from __future__ import annotations
 
 import dataclasses
@@ -8,43 +10,73 @@ from typing import Annotated
 
 import typer
 import zmq
+from rich import box
 from rich.table import Table
 
 from ..protocol import messages as m
 from ..protocol.addresses import DEFAULT_ADDRESS, Address
 from ..protocol.connection import Connection
 from ..protocol.errors import ServiceError
-from ..protocol.keys import find_key_to_dial
-from .options import KeyFileOption
-from .terminal import console, plain
+from ..protocol.keys import Key, find_key_to_dial
+from ..server.text import plain_name
+from .options import AddressArgument, KeyFileOption
+from .terminal import console
+
+JSON_VERSION = 1  # Keys may be added within a version.
+NO_POOLS = "No pools: add one with `feedline worker ADDRESS`."
+NO_TRAINERS = "No trainers."
 
 
 def status(
-    address: Annotated[str, typer.Argument(envvar="FEEDLINE_ADDRESS")] = DEFAULT_ADDRESS,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+    address: AddressArgument = DEFAULT_ADDRESS,
+    as_json: Annotated[bool, typer.Option("--json/--no-json", help="Print JSON, for programs.")] = False,
     key_file: KeyFileOption = None,
 ) -> None:
     """Show a service's pools and trainers."""
-    endpoint, key = str(Address.parse(address)), find_key_to_dial(key_file)
+    endpoint = str(Address.parse(address))
+    answer = ask_status(endpoint, find_key_to_dial(key_file))
+    if as_json:
+        print(
+            json.dumps({"version": JSON_VERSION, "address": endpoint, **dataclasses.asdict(answer)}, indent=2)
+        )
+        return
+    pools: list[list[str | int]] = [
+        [each.name, each.device, each.workers, each.busy, each.leased, each.batches, pool_state(each)]
+        for each in answer.pools
+    ]
+    trainers: list[list[str | int]] = [
+        [each.name, each.queued, each.leased, each.batches, f"{each.waited_s:,.1f} s"]
+        for each in answer.trainers
+    ]
+    screen = console()
+    screen.print(f"Feedline at {endpoint}")
+    screen.print(table("pool device workers busy leased batches state", pools) or NO_POOLS)
+    screen.print(table("trainer queued leased batches waited", trainers) or NO_TRAINERS)
+
+
+def ask_status(endpoint: str, key: Key) -> m.Status:
     with zmq.Context() as context, closing(Connection(context, endpoint, key)) as connection:
         answer = connection.ask(m.StatusRequest())
     if not isinstance(answer, m.Status):
         raise ServiceError(f"{endpoint} is not a Feedline dispatcher")
-    if as_json:
-        print(json.dumps({"address": endpoint, **dataclasses.asdict(answer)}, indent=2))
-        return
-    screen = console()
-    screen.print(f"Feedline at {endpoint}")
-    screen.print(_table("pool", answer.pools) or "No pools: add one with `feedline worker ADDRESS`.")
-    screen.print(_table("trainer", answer.trainers) or "No trainers.")
+    return answer
 
 
-def _table(kind: str, rows: Sequence[m.PoolStatus | m.TrainerStatus]) -> Table | None:
+def pool_state(pool: m.PoolStatus) -> str:
+    return "draining" if pool.draining else "serving"
+
+
+def table(headings: str, rows: Sequence[Sequence[str | int]], room: int | None = None) -> Table | None:
+    """Of the first `room` rows. A name that is too long is folded, as its end tells it from the others."""
     if not rows:
         return None
-    table = Table(kind)
-    for field in dataclasses.fields(rows[0])[1:]:
-        table.add_column(field.name, justify="right")
-    for row in map(dataclasses.astuple, rows):
-        table.add_row(*(plain(cell) if isinstance(cell, str) else f"{cell:,}" for cell in row))
-    return table
+    shown = rows[:room]
+    caption = f"and {len(rows) - len(shown):,} more" if len(shown) < len(rows) else None
+    first, *others = headings.split()
+    made = Table(box=box.SIMPLE_HEAD, caption=caption, padding=(0, 1, 0, 0))
+    made.add_column(first, overflow="fold")
+    for heading in others:
+        made.add_column(heading, justify="right", no_wrap=True, max_width=16)
+    for row in shown:
+        made.add_row(*(plain_name(cell) if isinstance(cell, str) else f"{cell:,}" for cell in row))
+    return made

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from rich.console import Console
 
+from ..server.text import plain
 
-def plain(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+__all__ = ["console", "plain"]
 
 
 def console() -> Console:
