@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
-import stat
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from ..job.shipping.pack import Snapshot
 from ..protocol import messages as m
-from ..protocol import segments
-from ..protocol.addresses import Address
+from ..protocol import wire
 from ..protocol.channel import Channel
-from ..protocol.connection import ANSWER_TIMEOUT_S, Connection, Context, Frames, Socket
-from ..protocol.errors import UnreachableError, VersionError
-from ..protocol.launch import python_version
-from ..protocol.memory import Bytes, aligned_empty
+from ..protocol.connection import ANSWER_TIMEOUT_S, POOL_SILENCE_S, Connection, is_readable
+from ..protocol.errors import MalformedMessageError, ServiceError, UnreachableError
+from ..protocol.limits import MAX_BATCH_BYTES
+from ..protocol.memory import Allocate, Bytes, Mapping
+from ..protocol.parts import Frame, PartCounter, Sender, send_in_parts
 from .loans import Loan, Loans
-from .targets import Target
 
 Payload = Loan | Bytes | None
+
+_MESSAGES_PER_TURN = 64
+_CLOCK_DRIFT = 2e-4  # The most that two machines' clocks are taken to differ in rate.
 
 
 class Link(ABC):
     """Any method may raise OSError, after which the link is of no more use."""
 
     transport: str
-    attached = False
+    remote = True
 
-    @property
-    @abstractmethod
-    def pollable(self) -> Socket | int: ...
+    def __init__(self, pool: m.PoolInfo, clock: Callable[[], float] = time.monotonic) -> None:
+        self.pool = pool
+        self.attached = False
+        self._clock = clock
+        self._opened_at = clock()
 
     @abstractmethod
     def send(self, message: m.Message) -> None: ...
@@ -44,26 +51,28 @@ class Link(ABC):
     def receive(self) -> Iterator[tuple[m.Message, Payload]]: ...
 
     @abstractmethod
-    def check(self) -> None: ...
-
-    @abstractmethod
     def close(self) -> None: ...
+
+    def check(self) -> None:
+        if not self.attached and self._clock() - self._opened_at > ANSWER_TIMEOUT_S:
+            raise UnreachableError("it does not answer")
 
     def return_slots(self) -> None:
         return
 
+    def age_of(self, sent_at: float) -> float:
+        """How long ago the pool's clock read `sent_at`."""
+        return 0.0
+
 
 class LocalLink(Link):
     transport = "shared memory"
+    remote = False
 
-    def __init__(self, connected: socket.socket) -> None:
+    def __init__(self, pool: m.PoolInfo, connected: socket.socket) -> None:
+        super().__init__(pool)
         self._channel = Channel(connected)
         self._loans = Loans()
-        self._deadline = time.monotonic() + ANSWER_TIMEOUT_S
-
-    @property
-    def pollable(self) -> int:
-        return self._channel.fileno()
 
     def send(self, message: m.Message) -> None:
         self._channel.send(message)
@@ -89,85 +98,128 @@ class LocalLink(Link):
 
     def check(self) -> None:
         self._channel.flush()
-        if not self.attached and time.monotonic() > self._deadline:
-            raise UnreachableError("it does not answer")
+        super().check()
 
     def close(self) -> None:
         self._channel.close()
         self._loans.close()
 
 
-class RemoteLink(Link):
-    transport = "encrypted TCP"
+class _NetworkLink(Link):
+    def __init__(self, pool: m.PoolInfo, allocate: Allocate, clock: Callable[[], float]) -> None:
+        super().__init__(pool, clock)
+        self._allocate = allocate
+        self._parts = PartCounter()
+        self._memory: Bytes | None = None  # The batch on its way in.
+        # This clock less the pool's, as shown by whichever message came fastest.
+        self._offset_s, self._offset_at = math.inf, clock()
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    @abstractmethod
+    def _send(self, message: m.Message, frames: Sequence[Frame]) -> None: ...
 
-    @property
-    def pollable(self) -> Socket:
-        return self._connection.socket
+    @abstractmethod
+    def _incoming(self) -> Iterator[tuple[m.Message, Sequence[Frame]]]: ...
 
     def send(self, message: m.Message) -> None:
-        self._connection.send(message)
+        self._send(message, ())
 
     def send_job(self, snapshot: Snapshot) -> None:
-        frames = segments.read_frames(snapshot.descriptor, snapshot.size)
-        self._connection.send(m.JobBytes(snapshot.digest), frames)
+        # Not copied, or a large job would be held once for each pool. A snapshot never changes.
+        job = np.asarray(Mapping(snapshot.descriptor, copy_on_write=True)).data
+        send_in_parts(self._send, m.JobBytes(snapshot.digest), snapshot.size, lambda n, at: job[at : at + n])
 
     def receive(self) -> Iterator[tuple[m.Message, Payload]]:
-        if received := self._connection.receive():
-            message, frames = received
-            yield message, _join(frames) if frames else None
+        for message, frames in self._incoming():
+            if isinstance(message, m.Part):
+                self._store(message, frames)
+            elif isinstance(message, m.Pulse):
+                self.age_of(message.sent_at)
+            elif isinstance(message, m.Batch):
+                self._parts.finish()
+                yield message, self._take_memory(message.result.value.extent)
+            else:
+                yield message, None
+
+    def _store(self, part: m.Part, frames: Sequence[Frame]) -> None:
+        offset = self._parts.place(part, frames)
+        if self._memory is None:
+            if part.total_bytes > MAX_BATCH_BYTES:
+                raise MalformedMessageError("it announced a batch that is over the limit")
+            self._memory = self._allocate(part.total_bytes)
+        self._memory.data[offset : offset + len(frames[0])] = frames[0]
+
+    def _take_memory(self, size: int) -> Bytes | None:
+        memory, self._memory = self._memory, None
+        if (0 if memory is None else len(memory)) != size:
+            raise MalformedMessageError("a batch does not fit its parts")
+        return memory
+
+    def age_of(self, sent_at: float) -> float:
+        now = self._clock()
+        self._offset_s = min(self._offset_s + _CLOCK_DRIFT * (now - self._offset_at), now - sent_at)
+        self._offset_at = now
+        return now - sent_at - self._offset_s
+
+
+class DirectLink(_NetworkLink):
+    transport = "encrypted TCP"
+
+    def __init__(self, pool: m.PoolInfo, connection: Connection, allocate: Allocate) -> None:
+        super().__init__(pool, allocate, time.monotonic)
+        self._connection = connection
+
+    def _send(self, message: m.Message, frames: Sequence[Frame]) -> None:
+        self._connection.send(message, frames)
+
+    def _incoming(self) -> Iterator[tuple[m.Message, Sequence[Frame]]]:
+        for _ in range(_MESSAGES_PER_TURN):
+            if not is_readable(self._connection.socket) or not (received := self._connection.receive()):
+                return
+            yield received
 
     def check(self) -> None:
         try:
-            self._connection.check()
+            self._connection.check(POOL_SILENCE_S)
         except UnreachableError:
             raise UnreachableError(
-                f"nothing answers at {self._connection.endpoint}. Trainers connect to each pool directly: "
-                "open its port, and start it with --advertise HOST if that address is wrong"
+                f"nothing answers at {self._connection.endpoint}. For a direct link, open its port, "
+                "and start it with --advertise HOST if that address is wrong"
             ) from None
 
     def close(self) -> None:
         self._connection.close()
 
 
-def _join(frames: Frames) -> Bytes:
-    """Received frames are not aligned, so they are copied even when there is only one."""
-    memory = aligned_empty(sum(map(len, frames)))
-    offset = 0
-    for frame in frames:
-        memory[offset : offset + len(frame)] = frame
-        offset += len(frame)
-    return memory
+class RelayLink(_NetworkLink):
+    """It needs no watching: the dispatcher watches the pool, and the session the dispatcher."""
 
+    transport = "relay through the dispatcher"
 
-def open_link(pool: m.PoolInfo, target: Target, context: Context, *, tcp: bool) -> Link:
-    if pool.python != python_version():
-        raise VersionError(
-            f"it runs Python {pool.python} and the trainer {python_version()}, "
-            "and pickled code does not work across versions"
-        )
-    if not tcp and (connected := _connect_locally(pool.local_path)):
-        return LocalLink(connected)
-    if not pool.port:
-        raise UnreachableError("its socket is gone")
-    return RemoteLink(Connection(context, str(Address(pool.host or target.host, pool.port)), target.key))
+    def __init__(
+        self,
+        pool: m.PoolInfo,
+        session: str,
+        number: int,
+        to_dispatcher: Sender,
+        allocate: Allocate,
+        clock: Callable[[], float],
+    ) -> None:
+        super().__init__(pool, allocate, clock)
+        self.number = number
+        self.inbox: deque[tuple[bytes, Sequence[Frame]]] = deque()
+        self._session = session
+        self._to_dispatcher = to_dispatcher
 
+    def _send(self, message: m.Message, frames: Sequence[Frame]) -> None:
+        self._to_dispatcher(m.Relay(self._session, self.pool.id, self.number, wire.encode(message)), frames)
 
-def _connect_locally(path: bytes) -> socket.socket | None:
-    """Success here is what it means to be on the pool's machine."""
-    if os.name != "posix":
-        return None
-    candidate = socket.socket(socket.AF_UNIX)
-    try:
-        # This socket takes no key, so it is trusted only in a folder that is this user's alone.
-        folder = os.lstat(os.path.dirname(path))
-        if folder.st_uid == os.geteuid() and stat.S_IMODE(folder.st_mode) == 0o700:
-            candidate.setblocking(False)
-            candidate.connect(path)
-            return candidate
-    except OSError:
-        pass
-    candidate.close()
-    return None
+    def _incoming(self) -> Iterator[tuple[m.Message, Sequence[Frame]]]:
+        while self.inbox:
+            encoded, frames = self.inbox.popleft()
+            message = wire.decode(encoded)
+            if isinstance(message, m.Refused):
+                raise ServiceError(f"it refused: {message.reason}")
+            yield message, frames
+
+    def close(self) -> None:
+        self.send(m.Goodbye())

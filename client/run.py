@@ -11,8 +11,9 @@ from typing import Any
 from ..job.fetch import adopt_arrays
 from ..job.shipping.pack import Shipment
 from ..protocol import messages as m
-from .links import Payload
+from .links import Link, Payload
 from .loans import Loan
+from .recycling import Recycler
 
 Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as pinning.
 Send = Callable[[Any], Callable[[], Any]]  # Starts a batch towards a device. Its result gives it there.
@@ -100,11 +101,11 @@ class Run:
         self.awaited: int | None = None
         self.waited_s = 0.0
         self.failure: BaseException | None = None
-        self.pending: dict[int, m.Task] = {}  # The session's thread alone touches this.
         self.arrived: dict[int, Arrival] = {}  # The session's thread adds and the iterator removes.
         self._framework = framework
         self._finish = finish
         self._defers = defers
+        self._recycler = Recycler()
         # Only a doorbell, so that a KeyboardInterrupt in `wait` cannot lose a batch.
         self._changes: SimpleQueue[None] = SimpleQueue()
 
@@ -121,18 +122,14 @@ class Run:
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error
-        self.pending.clear()
         self.notify()
 
-    def abandon(self, number: int, reason: str) -> None:
-        if self.pending.pop(number, None) is not None:
-            self.arrived[number] = Arrival(lambda: reason, kind=ABANDONED)
-            self.notify()
+    def free_memory(self) -> None:
+        self.arrived.clear()
+        self._recycler = Recycler()
 
-    def receive(self, batch: m.Batch, payload: Payload) -> None:
-        if self.pending.pop(batch.number, None) is None:
-            return  # A duplicate, of a task that was sent again.
-        result, codec = batch.result, self.shipment.codec
+    def arrival_of(self, batch: m.Batch, link: Link, payload: Payload) -> Arrival:
+        result, codec, allocate = batch.result, self.shipment.codec, self._recycler.allocate
         framework, finish, defers = self._framework, self._finish, self._defers
 
         def unpack() -> Any:
@@ -142,9 +139,14 @@ class Run:
             return finish(value) if finish and result.kind in (m.ARRAYS, m.VALUE) else value
 
         arrival = Arrival(unpack, kind=result.kind, size=result.value.extent)
-        arrival.report = result.report
+        arrival.report, arrival.pool, arrival.remote = result.report, link.pool.name, link.remote
+        arrival.transfer_s = link.age_of(batch.ready_at)
+        arrival.retried, arrival.hedged = batch.retries, batch.hedged
+        return arrival
+
+    def deliver(self, number: int, arrival: Arrival) -> None:
         # Heavy last steps overlap with training here. Users' unpickling stays on their own thread.
-        if finish or (result.kind == m.ARRAYS and not isinstance(payload, Loan)):
+        if self._finish or (arrival.kind == m.ARRAYS and arrival.remote):
             arrival.prepare()
-        self.arrived[batch.number] = arrival
+        self.arrived[number] = arrival
         self.notify()

@@ -14,11 +14,12 @@ from ..protocol.addresses import Address, make_socket_folder
 from ..protocol.connection import DISPATCHER_SILENCE_S, Connection, Context
 from ..protocol.errors import ServiceError
 from ..protocol.keys import Key, KeyFile, find_key_to_dial
-from ..protocol.launch import module_command, start_method
+from ..protocol.launch import is_stopped, module_command, start_method
 from ..protocol.messages import GpuShare
 
 _START_TIMEOUT_S = 60.0
 _EXIT_TIMEOUT_S = 2.0
+_FROZEN_S = 5.0
 
 
 class Target(Protocol):
@@ -72,8 +73,12 @@ class PrivateService:
             return Connection(context, self._endpoint, self.key, timeout_s=_START_TIMEOUT_S)
 
     def check(self, connection: Connection) -> None:
-        connection.check()
+        connection.check(_START_TIMEOUT_S)
         process = self._process
+        if process is not None and connection.silent_s > _FROZEN_S and is_stopped(process.pid):
+            process.kill()
+            process.wait()
+            raise ServiceError("the private worker pool was stopped by a signal, and has been killed")
         if process is None or process.poll() is not None or connection.endpoint != self._endpoint:
             raise ServiceError("the private worker pool exited; its error, if any, is printed above")
 

@@ -21,6 +21,6 @@ def tenant_name(shared_by_ranks: str | None = None) -> str:
         return f"{socket.gethostname() if host in _ANY_LOOPBACK else host}:{port}"
     if (job := variables.get("SLURM_JOB_ID")) and (step := variables.get("SLURM_STEP_ID")):
         return f"slurm/{job}.{step}"
-    if job := variables.get("PMIX_NAMESPACE") or variables.get("OMPI_MCA_ess_base_jobid"):  # noqa: SIM112
+    if job := variables.get("PMIX_NAMESPACE") or variables.get("OMPI_MCA_ess_base_jobid"):
         return f"mpi/{job}"
     return shared_by_ranks or process_name()

@@ -33,11 +33,15 @@ class Address:
         return f"tcp://{self.host}:{self.port}"
 
 
-def forces_tcp() -> bool:
+def chosen_transport() -> str:
     transport = os.environ.get("FEEDLINE_TRANSPORT") or "auto"
-    if transport not in ("auto", "tcp"):
-        raise ValueError(f"FEEDLINE_TRANSPORT must be 'auto' or 'tcp', not {transport!r}")
-    return transport == "tcp"
+    if transport not in ("auto", "tcp", "relay"):
+        raise ValueError(f"FEEDLINE_TRANSPORT must be 'auto', 'tcp' or 'relay', not {transport!r}")
+    return transport
+
+
+def forces_tcp() -> bool:
+    return chosen_transport() != "auto"
 
 
 def make_socket_folder() -> str:

@@ -10,6 +10,8 @@ import struct
 from collections import deque
 
 from . import wire
+from .errors import MalformedMessageError
+from .limits import MAX_MESSAGE_BYTES
 from .messages import Message
 
 _HEADER = struct.Struct("<I?")  # The message's length, and whether a descriptor belongs to it.
@@ -80,6 +82,8 @@ class Channel:
         received: list[Received] = []
         while len(self._unread) >= _HEADER.size:
             length, has_descriptor = _HEADER.unpack_from(self._unread)
+            if length > MAX_MESSAGE_BYTES:
+                raise MalformedMessageError(f"a message is over the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
             end = _HEADER.size + length
             if len(self._unread) < end:
                 break

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import io
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import cloudpickle
 import numpy as np
 import numpy.typing as npt
 
+from .limits import LimitError, check_batch
 from .memory import Arena, Bytes, align, aligned_empty
 from .messages import Encoded
 
@@ -46,7 +48,15 @@ class Codec:
             return False
 
         stream = io.BytesIO()
-        _Pickler(stream, keep_inside, self._places, reducers).dump(value)
+        try:
+            _Pickler(stream, keep_inside, self._places, reducers).dump(value)
+        except (RecursionError, pickle.PicklingError) as error:
+            if not isinstance(error.__cause__ or error, RecursionError):
+                raise
+            raise LimitError(
+                "the value is nested too deeply to send. The limit is Python's recursion limit "
+                f"({sys.getrecursionlimit():,}), of which each level takes two to four"
+            ) from None
         pickled = stream.getvalue()
         if arena is None or (not buffers and len(pickled) < SMALL_BYTES):
             return Encoded(pickled, (), ())
@@ -118,6 +128,7 @@ def memory_order(strides: Sequence[int]) -> tuple[int, ...]:
 
 
 def _reduce_array(array: npt.NDArray[Any]) -> Any:
+    check_batch(array.nbytes)
     if not array.flags.c_contiguous:
         # A layout such as channels-last is kept. Gaps and repeats are not.
         dense = array.transpose(memory_order(array.strides))

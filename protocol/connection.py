@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -12,9 +12,12 @@ from . import wire
 from .errors import AuthenticationError, ServiceError, UnreachableError, VersionError
 from .keys import Key
 from .messages import Message, Refused
+from .parts import Frame
 
 ANSWER_TIMEOUT_S = 6.0
-DISPATCHER_SILENCE_S = 15.0  # It pings every second.
+PULSE_S = 1.0  # How often dispatchers and pools show that they are alive.
+POOL_SILENCE_S = 7.0
+DISPATCHER_SILENCE_S = 10.0
 _KEEPALIVE_S, _KEEPALIVE_PROBES = 5, 3
 OWN_PAUSE_S = 3.0  # After so long a gap between checks, a silence may be this process's own.
 _GOODBYE_MS = 200
@@ -23,6 +26,8 @@ _HANDSHAKE_FAILURES = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 )
+# Arithmetic on pyzmq's enums is slow.
+_EVENTS, _POLLIN, _MORE, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE), int(zmq.NOBLOCK)
 
 Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
@@ -42,17 +47,20 @@ def new_socket(context: Context, kind: int, endpoint: str) -> Socket:
     return socket
 
 
-def send_frames(socket: Socket, message: Message, frames: Iterable[bytes]) -> None:
-    # Built first: a failure between frames would glue them to the next message.
-    *leading, last = wire.encode(message), *frames
-    for frame in leading:
-        socket.send(frame, zmq.SNDMORE, copy=False)
-    socket.send(last, copy=False)
+def is_readable(socket: Socket) -> bool:
+    return bool(socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
+
+
+def send_frames(socket: Socket, encoded: bytes, frames: Sequence[Frame]) -> None:
+    """Takes finished frames, because a failure between two would glue them to the next message."""
+    socket.send(encoded, _MORE if frames else 0)
+    for left, frame in enumerate(frames, 1 - len(frames)):
+        socket.send(frame, _MORE if left else 0, copy=False)
 
 
 def receive_frames(socket: Socket) -> Frames | None:
     try:
-        frame = socket.recv(zmq.NOBLOCK, copy=False)
+        frame = socket.recv(_NOBLOCK, copy=False)
     except zmq.Again:
         return None
     frames = [frame.buffer]
@@ -66,12 +74,20 @@ class Connection:
     """One connection, never resumed: the far side forgets a peer that drops, so the owner starts anew."""
 
     def __init__(
-        self, context: Context, endpoint: str, key: Key, *, timeout_s: float = ANSWER_TIMEOUT_S
+        self,
+        context: Context,
+        endpoint: str,
+        key: Key,
+        *,
+        timeout_s: float = ANSWER_TIMEOUT_S,
+        dial_timeout_s: float | None = None,
     ) -> None:
+        """`timeout_s` is for the first answer. `dial_timeout_s` gives up sooner on a port that is shut."""
         self.endpoint = endpoint
         self.heard_at: float | None = None
         self._key = key
         self._timeout_s = timeout_s
+        self._dial_timeout_s = dial_timeout_s or timeout_s
         self._listening_since = self._checked_at = time.monotonic()
         self._accepted = False
         self._secured = False
@@ -93,8 +109,13 @@ class Connection:
             self.close()
             raise UnreachableError(f"cannot connect to {endpoint}: {error}") from error
 
-    def send(self, message: Message, frames: Iterable[bytes] = ()) -> None:
-        send_frames(self.socket, message, frames)
+    @property
+    def silent_s(self) -> float:
+        """As of the last `check`, and without any pause of this process's own."""
+        return self._checked_at - max(self.heard_at or 0, self._listening_since)
+
+    def send(self, message: Message, frames: Sequence[Frame] = ()) -> None:
+        send_frames(self.socket, wire.encode(message), frames)
 
     def receive(self) -> tuple[Message, Frames] | None:
         frames = receive_frames(self.socket)
@@ -111,7 +132,7 @@ class Connection:
 
     def check(self, silence_s: float | None = None) -> None:
         """Raise if the connection failed or dropped, or if the far side is silent for too long."""
-        while self.monitor.poll(0):
+        while is_readable(self.monitor):
             event = parse_monitor_message(self.monitor.recv_multipart())["event"]
             if event == zmq.EVENT_CONNECTED:
                 self._accepted = True
@@ -130,10 +151,14 @@ class Connection:
         if now - self._checked_at > OWN_PAUSE_S:
             self._listening_since = now
         self._checked_at = now
-        limit_s = self._timeout_s if self.heard_at is None else silence_s
-        waited_s = now - max(self.heard_at or 0, self._listening_since)
-        if limit_s is None or waited_s < limit_s or self.socket.poll(0):
+        first_limit_s = self._timeout_s if self._accepted else self._dial_timeout_s
+        limit_s = first_limit_s if self.heard_at is None else silence_s
+        if limit_s is None or self.silent_s < limit_s or is_readable(self.socket):
             return
+        if self.heard_at is not None:
+            raise UnreachableError(
+                f"{self.endpoint} has been silent for {limit_s:.0f} s: it is frozen, or the network is down"
+            )
         if self._accepted:
             raise UnreachableError(
                 f"{self.endpoint} took the connection but has not answered for {limit_s:.0f} s: "

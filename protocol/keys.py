@@ -63,7 +63,12 @@ def default_key_file() -> Path:
 
 
 def chosen_key_file(key_file: KeyFile = None) -> Path:
-    return Path(key_file or os.environ.get("FEEDLINE_KEY_FILE") or default_key_file()).expanduser()
+    path = Path(key_file or os.environ.get("FEEDLINE_KEY_FILE") or default_key_file()).expanduser()
+    if _FORMAT.search(str(path)):  # Errors and logs name the file.
+        raise AuthenticationError(
+            "the key itself was given where its file's name belongs: put it in FEEDLINE_KEY, or in a file"
+        )
+    return path
 
 
 def find_key(key_file: KeyFile = None) -> Key:

@@ -1,4 +1,4 @@
-"""Starting one of Feedline's own modules in a fresh interpreter."""
+"""Starting one of Feedline's own modules in a fresh interpreter, and looking at it afterwards."""
 
 from __future__ import annotations
 
@@ -30,3 +30,13 @@ def start_method() -> str:
 
 def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal, that is. A process that a debugger holds is not."""
+    import psutil  # Not at start-up, which it would slow.
+
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except (psutil.Error, OSError):
+        return False

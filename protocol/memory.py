@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import segments
+from .limits import check_batch
 
 ALIGNMENT = 64
 
@@ -84,6 +85,7 @@ class Arena:
     def reserve(self, size: int) -> tuple[int, Bytes]:
         """The offset and the memory of `size` more bytes."""
         start = align(self._used)
+        check_batch(start + size)
         end = self._used = start + size
         if not self._mappings or self._mappings[-1].size < end:
             held = segments.size_of(self._descriptor)
@@ -91,6 +93,10 @@ class Arena:
                 segments.grow(self._descriptor, max(end, held + held // 4))
             self._mappings.append(Mapping(self._descriptor))
         return start, np.asarray(self._mappings[-1])[start:end]
+
+    def rewind(self) -> None:
+        """Begin the batch again. Whatever was reserved so far will be overwritten."""
+        self._used = 0
 
     def offset_of(self, data: Bytes) -> int | None:
         address = address_of(data)

@@ -261,6 +261,8 @@ class Report(Message):
     encode_s: float = 0.0
     bad_samples: tuple[BadSample, ...] = ()
     missing: str = ""  # A module or path that was not found on this machine, and that another may have.
+    cache: str = ""  # The name of the machine's cache that it used.
+    cache_hits: int = 0
 
 
 class Result(Message):

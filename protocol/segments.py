@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
-
-# ZeroMQ moves frames of a few megabytes about three times as fast as frames of tens.
-_FRAME_BYTES = 1 << 20
+from collections.abc import Iterable
 
 
 def create(purpose: str) -> int:
@@ -44,9 +41,3 @@ def grow(descriptor: int, size: int) -> None:
             f"cannot reserve {size:,} bytes of shared memory ({error.strerror}): "
             "lower batch_size or prefetch_factor"
         ) from error
-
-
-def read_frames(descriptor: int, size: int) -> Iterator[bytes]:
-    """Copies, so the memory may be rewritten while ZeroMQ still sends them."""
-    for offset in range(0, size, _FRAME_BYTES):
-        yield os.pread(descriptor, min(_FRAME_BYTES, size - offset), offset)

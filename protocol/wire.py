@@ -13,29 +13,37 @@ from typing import Any
 import msgpack
 
 from .errors import MalformedMessageError, VersionError
+from .limits import MAX_MESSAGE_BYTES, LimitError, check_message
 from .messages import Message
 
+__all__ = ["MAX_MESSAGE_BYTES", "VERSION", "decode", "encode"]
+
 VERSION = 2
-MAX_MESSAGE_BYTES = 256 << 20
 
 _Reader = Callable[[Any], Any]
+_ANY_TEXT = "surrogatepass"  # Names of files need not be UTF-8.
 
 
 def encode(message: Message) -> bytes:
-    packed: bytes = msgpack.packb((VERSION, type(message).__name__, message), default=_fields)
+    packer = msgpack.Packer(default=_fields, unicode_errors=_ANY_TEXT)
+    packed: bytes = packer.pack((VERSION, type(message).__name__, _fields(message)))
     return packed
 
 
 def decode(data: bytes | bytearray | memoryview) -> Message:
+    """An error never quotes `data`, as it is logged, and a confused peer may have sent anything."""
     try:
-        version, *rest = msgpack.unpackb(data, use_list=False)
+        check_message(len(data))
+        version, *rest = msgpack.unpackb(data, use_list=False, unicode_errors=_ANY_TEXT)
         if _reader(int)(version) == VERSION:
             name, fields = rest
             kind: Any = Message.types[name]
             message: Message = _reader(kind)(fields)
             return message
+    except LimitError as error:
+        raise MalformedMessageError(str(error)) from None
     except Exception as error:  # msgpack raises many types.
-        raise MalformedMessageError(f"not a Feedline message ({error!r:.200})") from error
+        raise MalformedMessageError(f"not a Feedline message ({type(error).__name__})") from None
     raise VersionError(
         f"version mismatch: it speaks Feedline protocol {version} and this side speaks {VERSION}. "
         "Install the same Feedline release on both"
@@ -64,7 +72,7 @@ def _reader(kind: Any) -> _Reader:
         return lambda fields: kind(*[read(field) for read, field in zip(readers, fields, strict=True)])
 
     def read_plain(value: Any) -> Any:
-        if type(value) is not kind:
+        if type(value) is not kind and (kind, type(value)) != (float, int):
             raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
         return value
 

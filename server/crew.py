@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..protocol import messages as m
 from .outlets import Outlet
 from .processes import Process
+from .shares import Shares
 from .slots import Slot
 from .templates import Template
+
+# A worker that was overtaken may hold a lock of the user's, so it gets a fair chance to finish.
+_OVERTAKEN_GRACE_S = 10.0
+
+
+@dataclass
+class _Holding:
+    lease: m.Lease
+    slot: Slot
+    since: float
+    suspect: int | None = None
 
 
 @dataclass
 class _Worker:
     process: Process
-    holding: tuple[m.Lease, Slot] | None = None
+    holding: _Holding | None = None
 
 
 class Crew:
@@ -27,33 +41,65 @@ class Crew:
         outlet: Outlet,
         *,
         size: int,
-        local: bool,
         gpu: m.GpuShare | None,
+        shares: Shares,
         report: Callable[[m.Done | m.Lost], None],
     ) -> None:
         self.spec = spec
+        self.tenant = spec.tenant or spec.session
         self.template = template
         self.outlet = outlet
-        self.queue: list[m.Lease] = []
+        self.queue: list[m.Lease] = []  # By task number, which is the order that the trainer needs them in.
         self.running = 0
         self._size = size
         self._processes = 1 if gpu else size  # Each would have a CUDA context of its own.
-        self._local = local
         self._gpu = gpu
+        self._shares = shares
         self._report = report
         self._workers: dict[int, _Worker] = {}
         self._dead_lanes: dict[int, str] = {}
+        self._cancelled: dict[int, float] = {}  # When each such lease was.
+
+    @property
+    def owed(self) -> int:
+        """How many batches are still to come from it."""
+        return len(self.queue) + self.running - len(self._cancelled)
+
+    def processes(self) -> list[Process]:
+        return [worker.process for worker in self._workers.values()]
+
+    def accept(self, lease: m.Lease) -> None:
+        bisect.insort(self.queue, lease, key=lambda queued: queued.task.number)
+
+    def cancel(self, lease_id: int) -> None:
+        held = (worker.holding.lease for worker in self._workers.values() if worker.holding)
+        if any(lease.id == lease_id for lease in itertools.chain(self.queue, held)):
+            self._cancelled[lease_id] = time.monotonic()
+
+    def fail_queue(self, cause: str) -> None:
+        lost, self.queue = self.queue, []
+        for lease in lost:
+            self._answer(m.Lost(lease.id, cause))
+
+    def kill_the_overtaken(self) -> None:
+        """A worker that hangs would otherwise be lost to the pool for the rest of the run."""
+        for worker in self._workers.values():
+            if (held := worker.holding) and (cancelled_at := self._cancelled.get(held.lease.id)):
+                grace_s = max(_OVERTAKEN_GRACE_S, cancelled_at - held.since)
+                if time.monotonic() - cancelled_at > grace_s:
+                    worker.process.kill()
 
     def start_one(self) -> bool:
-        """Hand the oldest lease that can run to a worker, if there is one."""
+        """Hand the first lease that can run to a worker, if there is one."""
         if not self.template.ready or self.template.death:
             return False
-        for lease in self.queue:
+        for place, lease in enumerate(self.queue):
             worker_id = self._worker_for(lease.task.lane)
             if worker_id is not None:
-                self.queue.remove(lease)
-                self._start(lease, worker_id)
+                self._start(self.queue.pop(place), worker_id)
                 return True
+            if lease.task.lane is None:
+                break
         return False
 
     def _worker_for(self, lane: int | None) -> int | None:
@@ -64,46 +110,66 @@ class Crew:
         return next((key for key, worker in self._workers.items() if not worker.holding), None)
 
     def _start(self, lease: m.Lease, worker_id: int) -> None:
+        if lease.id in self._cancelled:  # Only now, so that a pool that is stuck is sent no more.
+            self._answer(m.Done(lease.id))
+            return
         if lease.task.lane in self._dead_lanes:
-            self._report(m.Lost(lease.id, self._dead_lanes[worker_id]))
+            self._answer(m.Lost(lease.id, self._dead_lanes[worker_id]))
             return
         try:
             worker = self._workers.get(worker_id) or self._hire(worker_id, lease.task.lane)
             slot = self.outlet.slots.take()
         except OSError as error:
-            self._report(m.Lost(lease.id, f"DataLoader worker could not be started: {error}"))
+            self._answer(m.Lost(lease.id, f"DataLoader worker could not be started: {error}"))
             return
-        worker.holding = lease, slot
+        worker.holding = _Holding(lease, slot, time.monotonic())
         self.running += 1
-        worker.process.send(m.Work(lease.task.order, slot.id), slot.descriptor)
+        self._shares.start(self.tenant, worker.holding.since)
+        worker.process.send(m.Work(lease.task.order, slot.id, lease.watched, lease.crashes), slot.descriptor)
 
     def _hire(self, worker_id: int, lane: int | None) -> _Worker:
         worker = self._workers[worker_id] = _Worker(self.template.start_worker())
         worker.process.on_message = lambda message: self._on_message(worker, message)
         worker.process.on_death = lambda cause: self._on_death(worker_id, lane, cause)
-        worker.process.send(m.Begin(worker_id, self._size, self.spec.base_seed, self._local, self._gpu))
+        worker.process.send(m.Begin(worker_id, self._size, self.spec.base_seed, self.outlet.local, self._gpu))
         return worker
 
-    def _take_back(self, worker: _Worker) -> tuple[m.Lease, Slot] | None:
+    def _answer(self, outcome: m.Done | m.Lost) -> None:
+        self._cancelled.pop(outcome.lease, None)
+        self._report(outcome)
+
+    def _take_back(self, worker: _Worker) -> _Holding | None:
         held, worker.holding = worker.holding, None
-        self.running -= held is not None
+        if held is not None:
+            self.running -= 1
+            self._shares.stop(self.tenant, time.monotonic())
         return held
 
     def _on_message(self, worker: _Worker, message: m.Message) -> None:
         if isinstance(message, m.Result) and (held := self._take_back(worker)):
-            lease, slot = held
-            self.outlet.deliver(lease.task, message, slot)
-            self._report(m.Done(lease.id))
+            self._deliver(held, message)
+        elif isinstance(message, m.Loading) and worker.holding:
+            worker.holding.suspect = message.suspect
         elif isinstance(message, m.Begun):
             self.outlet.send(m.Working(self.spec.run))
+
+    def _deliver(self, held: _Holding, result: m.Result) -> None:
+        lease, task, now = held.lease, held.lease.task, time.monotonic()
+        if lease.id in self._cancelled:
+            self.outlet.slots.put_back(held.slot)
+        else:
+            slot_id = held.slot.id if self.outlet.local and result.value.sizes else None
+            took_s = now - held.since
+            batch = m.Batch(task.run, task.number, result, slot_id, took_s, now, lease.retries, lease.hedged)
+            self.outlet.deliver(batch, held.slot)
+        self._answer(m.Done(lease.id))
 
     def _on_death(self, worker_id: int, lane: int | None, cause: str) -> None:
         if lane is not None:
             self._dead_lanes[lane] = cause
         if held := self._take_back(self._workers.pop(worker_id)):
-            lease, slot = held
-            self.outlet.slots.drop(slot)
-            self._report(m.Lost(lease.id, cause))
+            self.outlet.slots.drop(held.slot)
+            self._answer(m.Lost(held.lease.id, cause, held.suspect))
 
     def forget_slot(self, slot_id: int) -> None:
         for worker in self._workers.values():
@@ -116,4 +182,4 @@ class Crew:
             worker.process.stop()
             if held := self._take_back(worker):
                 worker.process.kill()
-                self.outlet.slots.drop(held[1])
+                self.outlet.slots.drop(held.slot)

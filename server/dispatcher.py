@@ -6,73 +6,130 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ..protocol import messages as m
-from ..protocol.connection import OWN_PAUSE_S, Frames
+from ..protocol.connection import OWN_PAUSE_S, POOL_SILENCE_S, PULSE_S
 from ..protocol.keys import Key
+from ..protocol.parts import Frame, Sender
 from .listener import Listener
 from .loop import Ticker
-from .scheduler import Peer, Scheduler
+from .placement import Peer, Pool, Trainer
+from .scheduler import Scheduler
 
 log = logging.getLogger("feedline.server")
 
-PING_INTERVAL_S = 1.0
-POOL_SILENCE_S = 7.0
-_TRAINER_VANISHED_S = 20
-
+_PEER_VANISHED_S = 20
 _OWN_POOL: Peer = b"own pool"
+_EVERYDAY = (m.Task, m.Done)
 
 
 class Dispatcher:
     def __init__(self, endpoint: str, key: Key) -> None:
         self._scheduler = Scheduler()
         self._pools_heard_at: dict[Peer, float] = {}
-        self._own_pool: Callable[[m.Message], None] | None = None
+        self._own_pool: Sender | None = None
+        self._closed = False
         self._loop = asyncio.get_running_loop()
-        self.listener = Listener(endpoint, key, self._on_message, unacknowledged_s=_TRAINER_VANISHED_S)
-        self._looked_at = time.monotonic()
-        self._ticker = Ticker(PING_INTERVAL_S, self._look_for_the_gone)
+        self.listener = Listener(endpoint, key, self._on_message, unacknowledged_s=_PEER_VANISHED_S)
+        self._began = self._looked_at = time.monotonic()
+        self._ticker = Ticker(PULSE_S, self._look_for_the_gone)
 
-    def connect_own_pool(self, deliver: Callable[[m.Message], None]) -> Callable[[m.Message], None]:
+    def connect_own_pool(self, deliver: Sender) -> Sender:
         """Link a pool in this process without a socket. Returns the function that it sends with."""
         self._own_pool = deliver
-        return lambda message: self._handle(_OWN_POOL, message)
+        return lambda message, frames: self._on_message(_OWN_POOL, message, frames)
 
-    def _on_message(self, peer: Peer, message: m.Message, _: Frames) -> None:
-        self._handle(peer, message)
-        if self._scheduler.is_pool(peer):
-            self._pools_heard_at[peer] = time.monotonic()
-        if isinstance(message, m.Register):
-            log.info("pool %r joined with %d workers", message.pool.name, message.pool.workers)
-        elif isinstance(message, m.Hello):
-            log.info("trainer %r connected", message.name)
+    def status(self) -> m.Status:
+        return replace(self._scheduler.status(), uptime_s=time.monotonic() - self._began)
 
-    def _handle(self, peer: Peer, message: m.Message) -> None:
-        outbox = deque(self._scheduler.handle(peer, message))
+    def _on_message(self, peer: Peer, message: m.Message, frames: Sequence[Frame]) -> None:
+        if peer in self._pools_heard_at:
+            self._pools_heard_at[peer] = self._looked_at
+        if type(message) in _EVERYDAY:
+            self._handle(peer, message)
+        elif isinstance(message, m.Relay):
+            size = len(message.message) + sum(map(len, frames))
+            if receiver := self._scheduler.route(peer, message, size):
+                self._send(receiver, message, frames)
+        elif isinstance(message, m.StatusRequest):
+            self._send(peer, self.status())
+        else:
+            sender = self._scheduler.known_as(peer)
+            self._handle(peer, message)
+            if sender is None and (sender := self._scheduler.known_as(peer)):
+                self._welcome(sender)
+            elif sender is not None:
+                _log_news(sender, message)
+
+    def _welcome(self, peer: Pool | Trainer) -> None:
+        if isinstance(peer, Trainer):
+            name = peer.hello.name
+            log.info("trainer %r connected", name, extra={"event": "trainer_connected", "trainer": name})
+        elif peer.peer != _OWN_POOL:
+            self._pools_heard_at[peer.peer] = self._looked_at
+            name, workers = peer.info.name, peer.info.workers
+            fields = {"event": "pool_joined", "pool": name, "workers": workers}
+            log.info("pool %r joined with %d workers", name, workers, extra=fields)
+
+    def _handle(self, peer: Peer, event: m.Message | None) -> None:
+        outbox = deque(self._scheduler.handle(peer, event))
         while outbox:
             peer, message = outbox.popleft()
-            if peer == _OWN_POOL and self._own_pool is not None:
-                self._loop.call_soon(self._own_pool, message)
-            elif not self.listener.send(peer, message):
-                outbox.extend(self._scheduler.handle(peer, m.Goodbye()))
+            if isinstance(message, m.Refused):
+                self.listener.refuse(peer, message.reason)
+            elif not self._send(peer, message):
+                self._loop.call_soon(self._lose, peer, "its connection closed")
+
+    def _send(self, peer: Peer, message: m.Message, frames: Sequence[Frame] = ()) -> bool:
+        if peer == _OWN_POOL and self._own_pool is not None:
+            self._loop.call_soon(self._own_pool, message, frames)
+            return True
+        return self.listener.send(peer, message, frames)
+
+    def _lose(self, peer: Peer, why: str) -> None:
+        if self._closed:
+            return
+        gone = self._scheduler.known_as(peer)
+        if isinstance(gone, Pool):
+            fields = {"event": "pool_lost", "pool": gone.info.name, "reason": why}
+            log.warning(
+                "pool %r is gone, as %s; its tasks go to the others", gone.info.name, why, extra=fields
+            )
+        elif isinstance(gone, Trainer):
+            fields = {"event": "trainer_lost", "trainer": gone.hello.name, "reason": why}
+            log.info("trainer %r is gone, as %s", gone.hello.name, why, extra=fields)
+        self._handle(peer, None)
 
     def _look_for_the_gone(self) -> None:
         # A trainer may stall for as long as it likes, so only a closed connection counts against it.
         for peer in self._scheduler.peers:
-            if peer != _OWN_POOL and not self.listener.send(peer, m.Ping()):
-                self._handle(peer, m.Goodbye())
+            if not self._send(peer, m.Ping()):
+                self._loop.call_soon(self._lose, peer, "its connection closed")
         now = time.monotonic()
         if now - self._looked_at > OWN_PAUSE_S:
             self._pools_heard_at = dict.fromkeys(self._pools_heard_at, now)
         self._looked_at = now
         for peer, heard_at in list(self._pools_heard_at.items()):
-            if now - heard_at > POOL_SILENCE_S:
-                self._handle(peer, m.Goodbye())
-            if not self._scheduler.is_pool(peer):
-                log.info("a pool is gone; its tasks go to the others")
+            if now - heard_at > POOL_SILENCE_S + PULSE_S / 2:
+                self._lose(peer, f"it has been silent for {POOL_SILENCE_S:.0f} s")
+            if self._scheduler.known_as(peer) is None:
                 del self._pools_heard_at[peer]
 
     def close(self) -> None:
+        self._closed = True
         self._ticker.close()
         self.listener.close()
+
+
+def _log_news(sender: Pool | Trainer, message: m.Message) -> None:
+    if isinstance(sender, Trainer):
+        if isinstance(message, m.Goodbye):
+            name = sender.hello.name
+            log.info("trainer %r left", name, extra={"event": "trainer_left", "trainer": name})
+    elif isinstance(message, m.Goodbye):
+        log.info("pool %r left", sender.info.name, extra={"event": "pool_left", "pool": sender.info.name})
+    elif isinstance(message, m.Draining):
+        name = sender.info.name
+        log.info("pool %r is draining", name, extra={"event": "pool_draining", "pool": name})

@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import hmac
 import logging
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import zmq
 from zmq.utils import z85
+from zmq.utils.monitor import parse_monitor_message
 
 from ..protocol import wire
 from ..protocol.connection import Context, Frames, new_socket, receive_frames, send_frames
 from ..protocol.errors import MalformedMessageError, ServiceError, VersionError
 from ..protocol.keys import Key
+from ..protocol.limits import MAX_MESSAGE_BYTES
 from ..protocol.messages import Message, Refused
+from ..protocol.parts import Frame
 from .loop import SocketWatcher
 
 log = logging.getLogger("feedline.server")
+
+_ADDRESSING = int(zmq.SNDMORE | zmq.NOBLOCK)
+_BACKLOG = 4096  # After a restart every pool and trainer dials at once.
+_REFUSALS_LOGGED, _REFUSAL_PERIOD_S = 20, 60.0  # A refused peer may dial again many times a second.
 
 
 class Listener:
@@ -27,11 +35,12 @@ class Listener:
         key: Key,
         on_message: Callable[[bytes, Message, Frames], None],
         *,
-        unacknowledged_s: int = 0,
+        unacknowledged_s: int,
     ) -> None:
-        """`unacknowledged_s` drops a vanished peer sooner, but also a paused one that is sent much."""
+        """`unacknowledged_s` drops a vanished peer, but also a paused one that is sent much."""
         self._on_message = on_message
         self._allowed = bytes(z85.decode(key.curve_public))
+        self._refusals, self._period_began = 0, time.monotonic()
         with ExitStack() as stack:
             # A context of its own: it has its own ZAP handler, and its own thread to encrypt on.
             context: Context = stack.enter_context(zmq.Context())
@@ -47,7 +56,14 @@ class Listener:
             self._socket.zap_domain = b"feedline"
             self._socket.tcp_maxrt = unacknowledged_s * 1000
             self._socket.router_mandatory = True
-            self._socket.maxmsgsize = wire.MAX_MESSAGE_BYTES
+            self._socket.backlog = _BACKLOG
+            # ZeroMQ hangs up without a word, so it is left only what is far over the limit.
+            self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
+            self._monitor = stack.enter_context(
+                self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+            )
+            stack.callback(self._socket.disable_monitor)
+            stack.callback(SocketWatcher(self._monitor, self._on_failed_handshake).close)
             try:
                 self._socket.bind(endpoint)
             except zmq.ZMQError as error:
@@ -63,18 +79,35 @@ class Listener:
     def port(self) -> int:
         return int(self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def send(self, peer: bytes, message: Message, frames: Iterable[bytes] = ()) -> bool:
+    def send(self, peer: bytes, message: Message, frames: Sequence[Frame] = ()) -> bool:
         """Return False if the peer is gone."""
         self._watcher.recheck()
-        frames = list(frames)
+        encoded = wire.encode(message)
         try:
-            self._socket.send(peer, zmq.SNDMORE | zmq.NOBLOCK)
+            self._socket.send(peer, _ADDRESSING)
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 return False
             raise
-        send_frames(self._socket, message, frames)
+        send_frames(self._socket, encoded, frames)
         return True
+
+    def refuse(self, peer: bytes, reason: str) -> None:
+        self._log_refusal("a message", reason)
+        self.send(peer, Refused(reason))
+
+    def _log_refusal(self, what: str, reason: str) -> None:
+        if time.monotonic() - self._period_began > _REFUSAL_PERIOD_S:
+            self._refusals, self._period_began = 0, time.monotonic()
+        self._refusals += 1
+        if self._refusals <= _REFUSALS_LOGGED:
+            last = "; no more refusals are logged this minute" if self._refusals == _REFUSALS_LOGGED else ""
+            log.warning("refused %s: %s%s", what, reason, last, extra={"event": "refused", "reason": reason})
+
+    def _on_failed_handshake(self) -> None:
+        code = parse_monitor_message(self._monitor.recv_multipart())["value"]
+        has_no_key = code == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
+        self._log_refusal("a connection", "no key" if has_no_key else "wrong key")
 
     def _read_one(self) -> None:
         frames = receive_frames(self._socket)
@@ -84,8 +117,7 @@ class Listener:
         try:
             message = wire.decode(frames[1])
         except (MalformedMessageError, VersionError) as error:
-            log.warning("refused a peer: %s", error)
-            self.send(peer, Refused(str(error)))
+            self.refuse(peer, str(error))
         else:
             self._on_message(peer, message, frames[2:])
 
@@ -93,7 +125,7 @@ class Listener:
         version, request, _, address, _, mechanism, *credentials = self._zap.recv_multipart()
         allowed = mechanism == b"CURVE" and hmac.compare_digest(credentials[0], self._allowed)
         if not allowed:
-            log.warning("refused a connection from %r: wrong key", address.decode(errors="replace"))
+            self._log_refusal(f"a connection from {address.decode(errors='replace')!r}", "wrong key")
         self._zap.send_multipart([version, request, b"200" if allowed else b"400", b"", b"", b""])
 
     def close(self) -> None:

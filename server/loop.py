@@ -8,17 +8,14 @@ import logging
 import socket
 from collections.abc import Callable
 
-import zmq
-
 from ..protocol.channel import Channel, Received
-from ..protocol.connection import Socket
+from ..protocol.connection import Socket, is_readable
 from ..protocol.errors import MalformedMessageError, VersionError
 from ..protocol.messages import Message
 
 log = logging.getLogger("feedline.server")
 
 _MESSAGES_PER_TURN = 256
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # Arithmetic on pyzmq's enums is slow.
 
 
 class SocketWatcher:
@@ -42,7 +39,7 @@ class SocketWatcher:
     def _drain(self) -> None:
         self._due = True
         for _ in range(_MESSAGES_PER_TURN):
-            if self._socket.closed or not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            if self._socket.closed or not is_readable(self._socket):
                 self._due = False
                 return
             self._read_one()

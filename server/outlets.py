@@ -7,93 +7,176 @@ import functools
 import logging
 import os
 import socket
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Protocol
 
 from ..protocol import messages as m
-from ..protocol import segments
-from ..protocol.connection import Frames
+from ..protocol import segments, wire
+from ..protocol.caches import Keeper
+from ..protocol.connection import PULSE_S
+from ..protocol.errors import MalformedMessageError, VersionError
 from ..protocol.keys import Key
+from ..protocol.limits import LimitError, check_job
+from ..protocol.parts import Frame, PartCounter, Sender, send_in_parts
 from .listener import Listener
 from .loop import AsyncChannel, Ticker
 from .slots import Slot, Slots
 
 log = logging.getLogger("feedline.server")
 
-_PING_INTERVAL_S = 1.0
+_TRAINER_VANISHED_S = 60
 
 
 class Events(Protocol):
+    info: m.PoolInfo
+
     def on_attach(self, outlet: Outlet, session: str) -> None: ...
     def on_detach(self, outlet: Outlet) -> None: ...
     def on_job(self, digest: str, job: int | OSError) -> None: ...
+    def on_caught_up(self, outlet: Outlet) -> None: ...
     def on_slot_dropped(self, outlet: Outlet, slot_id: int) -> None: ...
 
 
 class Outlet(ABC):
     """One trainer's link to this pool."""
 
-    def __init__(self, events: Events) -> None:
+    local = False
+
+    def __init__(self, events: Events, on_close: Callable[[Outlet], None]) -> None:
         self.slots = Slots(lambda slot_id: events.on_slot_dropped(self, slot_id))
+        self.sent_bytes = 0
+        self._keeper = Keeper()
+        self._events = events
+        self._on_close = on_close
 
     @abstractmethod
     def send(self, message: m.Message) -> None: ...
 
+    def deliver(self, batch: m.Batch, slot: Slot) -> None:
+        """Send the batch, and take over its slot."""
+        self.sent_bytes += len(batch.result.value.pickle) + batch.result.value.extent
+        self._deliver(batch, slot)
+        self._keeper.keep(batch.result.report.cache)
+
     @abstractmethod
-    def deliver(self, task: m.Task, result: m.Result, slot: Slot) -> None:
-        """Send the result, and take over its slot."""
+    def _deliver(self, batch: m.Batch, slot: Slot) -> None: ...
+
+    def _hear(self, message: m.Message) -> None:
+        if isinstance(message, m.Attach):
+            self._events.on_attach(self, message.session)
+        elif isinstance(message, m.Knock):
+            self.send(m.Attached(self._events.info.id))
+        elif isinstance(message, m.Draining):
+            self._events.on_caught_up(self)
+        elif isinstance(message, m.Goodbye):
+            self.close()
+
+    def close(self) -> None:
+        self._on_close(self)
+        self._events.on_detach(self)
+        self.slots.close()
+        self._keeper.close()
 
 
 class _LocalOutlet(Outlet):
-    def __init__(self, connected: socket.socket, events: Events, on_lost: Callable[[Outlet], None]) -> None:
-        super().__init__(events)
-        self._events = events
-        self.channel = AsyncChannel(connected, self._on_message, lambda: on_lost(self))
+    local = True
+
+    def __init__(self, connected: socket.socket, events: Events, on_close: Callable[[Outlet], None]) -> None:
+        super().__init__(events, on_close)
+        self._channel = AsyncChannel(connected, self._on_message, self.close)
 
     def _on_message(self, message: m.Message, descriptor: int | None) -> None:
         if isinstance(message, m.Release):
             self.slots.release(message.slot, reusable=message.reusable)
-        elif isinstance(message, m.Attach):
-            self._events.on_attach(self, message.session)
         elif isinstance(message, m.JobBytes) and descriptor is not None:
             self._events.on_job(message.digest, descriptor)
-
-    def send(self, message: m.Message) -> None:
-        self.channel.send(message)
-
-    def deliver(self, task: m.Task, result: m.Result, slot: Slot) -> None:
-        if result.value.sizes and not self.channel.closed:
-            self.channel.send(m.Batch(task.run, task.number, result, slot.id), slot.descriptor)
-            self.slots.lend(slot)
         else:
-            self.slots.put_back(slot)
-            self.channel.send(m.Batch(task.run, task.number, result, None))
-
-
-class _RemoteOutlet(Outlet):
-    def __init__(self, listener: Listener, peer: bytes, events: Events) -> None:
-        super().__init__(events)
-        self._listener = listener
-        self._peer = peer
+            self._hear(message)
 
     def send(self, message: m.Message) -> None:
-        self._listener.send(self._peer, message)
+        self._channel.send(message)
 
-    def deliver(self, task: m.Task, result: m.Result, slot: Slot) -> None:
-        frames = segments.read_frames(slot.descriptor, result.value.extent)
-        self._listener.send(self._peer, m.Batch(task.run, task.number, result, None), frames)
+    def _deliver(self, batch: m.Batch, slot: Slot) -> None:
+        if batch.slot is None:
+            self.slots.put_back(slot)
+            self._channel.send(batch)
+        else:
+            self._channel.send(batch, slot.descriptor)
+            self.slots.lend(slot)
+
+    def close(self) -> None:
+        self._channel.close()
+        super().close()
+
+
+class _NetworkOutlet(Outlet):
+    """Over the trainer's own connection, or through the dispatcher."""
+
+    def __init__(self, send: Sender, events: Events, on_close: Callable[[Outlet], None]) -> None:
+        super().__init__(events, on_close)
+        self._send = send
+        self._parts = PartCounter()
+        self._job: int | OSError | None = None  # On its way in.
+
+    def send(self, message: m.Message) -> None:
+        self._send(message, ())
+
+    def pulse(self) -> None:
+        if self._send(m.Pulse(time.monotonic()), ()) is False:
+            self.close()
+
+    def _deliver(self, batch: m.Batch, slot: Slot) -> None:
+        # As copies, so the slot may be rewritten while ZeroMQ still sends them.
+        read = functools.partial(os.pread, slot.descriptor)
+        send_in_parts(self._send, batch, batch.result.value.extent, read)
         self.slots.put_back(slot)
+
+    def on_message(self, message: m.Message, frames: Sequence[Frame]) -> None:
+        if isinstance(message, m.Part):
+            check_job(message.total_bytes)
+            self._parts.place(message, frames)
+            self._store(frames[0])
+        elif isinstance(message, m.JobBytes) and self._job is not None:
+            self._parts.finish()
+            job, self._job = self._job, None
+            self._events.on_job(message.digest, job)
+        else:
+            self._hear(message)
+
+    def _store(self, frame: Frame) -> None:
+        try:
+            if self._job is None:
+                self._job = segments.create("job")
+            if isinstance(self._job, int):
+                with open(self._job, "wb", closefd=False) as file:
+                    file.write(frame)
+        except OSError as error:
+            self._drop_job()
+            self._job = error
+
+    def _drop_job(self) -> None:
+        if isinstance(self._job, int):
+            os.close(self._job)
+        self._job = None
+
+    def close(self) -> None:
+        self.send(m.Goodbye())
+        self._drop_job()
+        super().close()
 
 
 class Outlets:
-    """Accepts trainers on a Unix socket in `folder` and, if given one, on a TCP endpoint."""
+    """Accepts trainers on a Unix socket in `folder`, by relay and, if given one, on a TCP endpoint."""
 
     def __init__(self, folder: str, endpoint: str | None, key: Key, events: Events) -> None:
         self._events = events
         self._local: set[Outlet] = set()
-        self._remote: dict[bytes, Outlet] = {}
+        self._remote: dict[Hashable, _NetworkOutlet] = {}  # By peer, or by session and link if relayed.
+        self._sent_before = 0  # By outlets that have closed.
         self.local_path = os.path.join(folder, "pool")
         self.port = 0
         self._loop = asyncio.get_running_loop()
@@ -105,14 +188,47 @@ class Outlets:
             self._loop.add_reader(self._unix.fileno(), self._accept)
             stack.callback(self._loop.remove_reader, self._unix.fileno())
             if endpoint is not None:
-                self._listener = Listener(endpoint, key, self._on_remote_message)
+                self._listener = Listener(
+                    endpoint, key, self._on_direct, unacknowledged_s=_TRAINER_VANISHED_S
+                )
                 stack.callback(self._listener.close)
                 self.port = self._listener.port
-            stack.callback(Ticker(_PING_INTERVAL_S, self._tick).close)
+            stack.callback(Ticker(PULSE_S, self._tick).close)
             self._resources = stack.pop_all()
 
-    def is_local(self, outlet: Outlet) -> bool:
-        return outlet in self._local
+    @property
+    def sent_bytes(self) -> int:
+        return self._sent_before + sum(outlet.sent_bytes for outlet in self._all())
+
+    def on_relay(self, relay: m.Relay, frames: Sequence[Frame], to_dispatcher: Sender) -> None:
+        def send(message: m.Message, frames: Sequence[Frame]) -> None:
+            to_dispatcher(replace(relay, message=wire.encode(message)), frames)
+
+        try:
+            self._hear((relay.session, relay.link), send, wire.decode(relay.message), frames)
+        except (MalformedMessageError, VersionError, LimitError) as error:
+            log.warning("refused a relayed message: %s", error, extra={"event": "refused"})
+            send(m.Refused(str(error)), ())
+
+    def close_relayed(self) -> None:
+        for outlet in [outlet for link, outlet in self._remote.items() if isinstance(link, tuple)]:
+            outlet.close()
+
+    def _on_direct(self, peer: bytes, message: m.Message, frames: Sequence[Frame]) -> None:
+        if peer not in self._remote and not isinstance(message, m.Attach | m.Knock):
+            self._listener.refuse(peer, "this is a pool's port: use the dispatcher's address")
+            return
+        try:
+            self._hear(peer, functools.partial(self._listener.send, peer), message, frames)
+        except (MalformedMessageError, LimitError) as error:
+            self._listener.refuse(peer, str(error))
+
+    def _hear(self, link: Hashable, send: Sender, message: m.Message, frames: Sequence[Frame]) -> None:
+        if link not in self._remote and isinstance(message, m.Attach | m.Knock):
+            self._remote[link] = _NetworkOutlet(send, self._events, functools.partial(self._forget, link))
+            self._remote[link].send(m.Pulse(time.monotonic()))
+        if link in self._remote:
+            self._remote[link].on_message(message, frames)
 
     def _accept(self) -> None:
         try:
@@ -123,38 +239,22 @@ class Outlets:
             log.warning("cannot take another trainer: %s", error)
             self._loop.remove_reader(self._unix.fileno())  # Until the next tick.
             return
-        self._local.add(_LocalOutlet(connected, self._events, self._detach))
+        self._local.add(_LocalOutlet(connected, self._events, functools.partial(self._forget, None)))
 
-    def _on_remote_message(self, peer: bytes, message: m.Message, frames: Frames) -> None:
-        if isinstance(message, m.Attach) and peer not in self._remote:
-            self._remote[peer] = _RemoteOutlet(self._listener, peer, self._events)
-            self._events.on_attach(self._remote[peer], message.session)
-        elif isinstance(message, m.JobBytes) and peer in self._remote:
-            # Gigabytes take long enough to copy that the dispatcher would give this pool up.
-            copy = self._loop.run_in_executor(None, segments.create_holding, "job", frames)
-            copy.add_done_callback(functools.partial(self._on_job_copied, message.digest))
-        elif isinstance(message, m.Goodbye) and peer in self._remote:
-            self._detach(self._remote.pop(peer))
-        else:
-            self._listener.send(peer, m.Refused("this is a pool's port: use the dispatcher's address"))
-
-    def _on_job_copied(self, digest: str, copy: asyncio.Future[int]) -> None:
-        try:
-            self._events.on_job(digest, copy.result())
-        except OSError as error:
-            self._events.on_job(digest, error)
+    def _all(self) -> list[Outlet]:
+        return [*self._local, *self._remote.values()]
 
     def _tick(self) -> None:
         self._loop.add_reader(self._unix.fileno(), self._accept)
-        for peer in [peer for peer in self._remote if not self._listener.send(peer, m.Ping())]:
-            self._detach(self._remote.pop(peer))
-        for outlet in [*self._local, *self._remote.values()]:
+        for remote in list(self._remote.values()):
+            remote.pulse()
+        for outlet in self._all():
             outlet.slots.expire()
 
-    def _detach(self, outlet: Outlet) -> None:
+    def _forget(self, link: Hashable, outlet: Outlet) -> None:
         self._local.discard(outlet)
-        self._events.on_detach(outlet)
-        outlet.slots.close()
+        self._remote.pop(link, None)
+        self._sent_before += outlet.sent_bytes
 
     def close(self) -> None:
         self._resources.close()

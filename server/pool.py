@@ -6,20 +6,25 @@ It never unpickles anything, so no job can harm it or, through it, another job.
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import secrets
 import socket
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 
 from ..protocol import messages as m
+from ..protocol.connection import PULSE_S
 from ..protocol.keys import Key
 from ..protocol.launch import python_version, start_method
+from ..protocol.parts import Frame, Sender
 from .crew import Crew
 from .loop import Ticker
 from .outlets import Outlet, Outlets
+from .shares import Shares
 from .templates import Template, Templates
 
-_EXPIRY_INTERVAL_S = 1.0
+log = logging.getLogger("feedline.server")
 
 
 class Pool:
@@ -35,7 +40,13 @@ class Pool:
         importer_linger_s: float = 60.0,
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._send: Callable[[m.Message], None] | None = None
+        self.joined = False  # Whether a dispatcher has answered, and is still there.
+        self._to_dispatcher: Sender | None = None
+        self._draining = self._leasing_ended = False
+        self._behind: set[Outlet] = set()  # Trainers that may not yet have their last batches.
+        self._changed = asyncio.Event()
+        self._shares = Shares()
+        self._batches = self._retries = 0
         self._sessions: dict[str, Outlet] = {}
         self._specs: dict[str, m.Open] = {}
         self._crews: dict[str, Crew] = {}  # By run, longest unserved first.
@@ -46,7 +57,7 @@ class Pool:
         fork = start_method() == "fork" and gpu is None
         self._templates = Templates(fork=fork, importer_linger_s=importer_linger_s, on_change=self._pump_soon)
         self._outlets = Outlets(folder, endpoint, key, self)
-        self._ticker = Ticker(_EXPIRY_INTERVAL_S, self._templates.expire)
+        self._ticker = Ticker(PULSE_S, self._tick)
         self.info = m.PoolInfo(
             id=secrets.token_hex(8),
             name=f"{socket.gethostname()}/{os.getpid()}",
@@ -58,29 +69,83 @@ class Pool:
             device="cpu" if gpu is None else f"cuda:{gpu.index}",
         )
 
-    def register(self, send: Callable[[m.Message], None]) -> None:
-        self._send = send
-        send(m.Register(self.info))
+    def register(self, send: Sender) -> None:
+        self._to_dispatcher = send
+        self._tell(m.Register(self.info))
+        if self._draining:
+            self._tell(m.Draining())
 
     def unregister(self) -> None:
         """The dispatcher has forgotten this pool's leases, or soon will."""
-        self._send = None
+        self._to_dispatcher, self.joined = None, False
         for run in list(self._specs):
             self._close_run(run)
+        self._outlets.close_relayed()
+        self._changed.set()
 
-    def on_dispatcher_message(self, message: m.Message) -> None:
+    def status(self) -> m.PoolStatus:
+        return m.PoolStatus(
+            name=self.info.name,
+            device=self.info.device,
+            workers=self.info.workers,
+            leased=sum(len(crew.queue) + crew.running for crew in self._crews.values()),
+            batches=self._batches,
+            id=self.info.id,
+            busy=self._shares.busy,
+            busy_s=self._shares.busy_s(time.monotonic()),
+            sent_bytes=self._outlets.sent_bytes,
+            retries=self._retries,
+            draining=self._draining,
+        )
+
+    async def drain(self) -> None:
+        """Take no more leases, and return once the trainers have the batches of those that it holds."""
+        self._draining = True
+        self._tell(m.Draining())
+        await self._until(lambda: self._leasing_ended and not any(c.owed for c in self._crews.values()))
+        self._behind = {crew.outlet for crew in self._crews.values()}
+        for outlet in self._behind:
+            outlet.send(m.Draining())
+        await self._until(lambda: not self._behind)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while self._to_dispatcher is not None and not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def on_dispatcher_message(self, message: m.Message, frames: Sequence[Frame] = ()) -> None:
+        if self._to_dispatcher is None:
+            return
+        self.joined = True
         if isinstance(message, m.Lease):
             self._accept(message)
+        elif isinstance(message, m.Relay):
+            self._outlets.on_relay(message, frames, self._tell)
         elif isinstance(message, m.Open):
             self._specs[message.run] = message
         elif isinstance(message, m.Close):
             self._close_run(message.run)
+        elif isinstance(message, m.Cancel):
+            for crew in self._crews.values():
+                crew.cancel(message.lease)
+            self._changed.set()
+        elif isinstance(message, m.Draining):
+            self._leasing_ended = True
+            self._changed.set()
 
     def on_attach(self, outlet: Outlet, session: str) -> None:
+        earlier = self._sessions.get(session, outlet)
+        if earlier is not outlet:  # Told so, in case it is the newer link and this `Attach` was held up.
+            earlier.close()
         self._sessions[session] = outlet
         outlet.send(m.Attached(self.info.id))
 
+    def on_caught_up(self, outlet: Outlet) -> None:
+        self._behind.discard(outlet)
+        self._changed.set()
+
     def on_detach(self, outlet: Outlet) -> None:
+        self.on_caught_up(outlet)
         self._sessions = {session: other for session, other in self._sessions.items() if other is not outlet}
         for run in [run for run, crew in self._crews.items() if crew.outlet is outlet]:
             self._dismiss(run)
@@ -91,16 +156,36 @@ class Pool:
         self._templates.supply(digest, job)
 
     def on_slot_dropped(self, outlet: Outlet, slot_id: int) -> None:
-        if self._outlets.is_local(outlet):
+        if outlet.local:
             outlet.send(m.Forget(slot_id))
         for crew in self._crews.values():
             if crew.outlet is outlet:
                 crew.forget_slot(slot_id)
 
+    def _tell(self, message: m.Message, frames: Sequence[Frame] = ()) -> None:
+        if self._to_dispatcher is not None:
+            self._to_dispatcher(message, frames)
+
     def _report(self, outcome: m.Done | m.Lost) -> None:
-        if self._send is not None:
-            self._send(outcome)
+        if isinstance(outcome, m.Done):
+            self._batches += 1
+        else:
+            self._retries += 1
+            log.info("a batch was lost: %s", outcome.reason, extra={"event": "worker_lost"})
+        self._tell(outcome)
         self._pump_soon()
+
+    def _tick(self) -> None:
+        self._tell(self.status())
+        self._templates.expire()
+        crews = self._crews.values()
+        self._shares.keep_only({crew.tenant for crew in crews})
+        if any(crew.queue or crew.running for crew in crews):
+            workers = (process for crew in crews for process in crew.processes())
+            for process in {*self._templates.processes(), *workers}:
+                process.kill_if_frozen()
+            for crew in crews:
+                crew.kill_the_overtaken()
 
     def _accept(self, lease: m.Lease) -> None:
         spec = self._specs.get(lease.task.run)
@@ -114,11 +199,11 @@ class Pool:
                 self._template_for(spec, outlet),
                 outlet,
                 size=spec.max_workers or self.info.workers,
-                local=self._outlets.is_local(outlet),
                 gpu=self._gpu,
+                shares=self._shares,
                 report=self._report,
             )
-        crew.queue.append(lease)
+        crew.accept(lease)
         self._pump_soon()
 
     def _template_for(self, spec: m.Open, outlet: Outlet) -> Template:
@@ -149,24 +234,31 @@ class Pool:
             self._loop.call_soon(self._pump)
 
     def _pump(self) -> None:
-        """Start tasks, the runs taking turns, until as many run as there are workers."""
+        """Start tasks, until as many run as there are workers. A tenant's runs take turns."""
         self._pump_due = False
+        self._changed.set()
         for crew in list(self._crews.values()):
             if crew.template.death and crew.queue:
                 self._replace_template(crew, crew.template.death)
-        turns = list(self._crews.values())
-        while turns and sum(crew.running for crew in self._crews.values()) < self.info.workers:
-            crew = turns.pop(0)
+        if self._shares.busy >= self.info.workers:
+            return
+        turns: dict[str, list[Crew]] = {}
+        for crew in self._crews.values():
+            if crew.queue:
+                turns.setdefault(crew.tenant, []).append(crew)
+        while turns and self._shares.busy < self.info.workers:
+            tenant = self._shares.next_of(turns, time.monotonic())
+            crew = turns[tenant].pop(0)
             if crew.start_one():
                 self._crews[crew.spec.run] = self._crews.pop(crew.spec.run)
-                turns.append(crew)
+                turns[tenant].append(crew)
+            elif not turns[tenant]:
+                del turns[tenant]
 
     def _replace_template(self, crew: Crew, cause: str) -> None:
         dead = crew.template
         if not dead.ready:  # The job itself may be what kills, so this counts as a try.
-            lost, crew.queue = crew.queue, []
-            for lease in lost:
-                self._report(m.Lost(lease.id, cause))
+            crew.fail_queue(cause)
         crew.template = self._template_for(crew.spec, crew.outlet)
         self._templates.release(dead, crew.spec.run, linger=False)
         self._pump_soon()

@@ -8,15 +8,16 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..protocol import messages as m
-from ..protocol.launch import module_command
+from ..protocol.launch import is_stopped, module_command
 from .loop import AsyncChannel
 
 _EXIT_GRACE_S = 1.0
 _EXIT_POLL_S = 0.01
 _REAP_TIMEOUT_S = 5.0
+_FROZEN_LOOKS = 5  # Not seconds, as the pool may have been stopped along with it.
 
 
 class Process:
@@ -35,6 +36,8 @@ class Process:
         self._popen: subprocess.Popen[bytes] | None = None
         self._kill_on_start = False
         self._stop_when_childless = False
+        self._seen_stopped = 0
+        self._killed_frozen = False
         self._loop = asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as on_failure:
@@ -78,6 +81,19 @@ class Process:
             for send_signal in (os.killpg, os.kill):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     send_signal(self.pid, signal.SIGKILL)
+
+    def family(self) -> Iterator[Process]:
+        yield self
+        for child in self.children:
+            yield from child.family()
+
+    def kill_if_frozen(self) -> None:
+        """Call once a second. Only a signal's stop counts: a process that is slow is never taken for dead."""
+        stopped = self.pid is not None and self.alive and is_stopped(self.pid)
+        self._seen_stopped = self._seen_stopped + 1 if stopped else 0
+        if self._seen_stopped >= _FROZEN_LOOKS:
+            self.kill()
+            self._killed_frozen = True
 
     def _on_message(self, message: m.Message, _: int | None) -> None:
         if isinstance(message, m.Started):
@@ -123,7 +139,8 @@ class Process:
             self._parent.children.discard(self)
             if self._parent._stop_when_childless:
                 self._parent.stop()
-        self.on_death(f"DataLoader worker (pid {self.pid}) on {socket.gethostname()} {_describe_exit(code)}")
+        end = "was stopped by a signal, and then killed" if self._killed_frozen else _describe_exit(code)
+        self.on_death(f"DataLoader worker (pid {self.pid}) on {socket.gethostname()} {end}")
 
 
 def _describe_exit(code: int | None) -> str:

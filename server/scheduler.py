@@ -6,19 +6,18 @@ and resubmits them whenever it loses a pool, so a task is forgotten as soon as a
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections import Counter, deque
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..protocol import messages as m
+from ..protocol import wire
+from .deaths import Deaths
+from .placement import Item, Lease, Peer, Pool, Run, Seat, Trainer
 
-Peer = bytes
-
-MAX_ATTEMPTS = 3
-# For each run: one task running and one waiting at the pool, so that no worker waits for the dispatcher.
-# The pool shares its workers between runs, as only it knows which are still loading their dataset.
-LEASES_PER_WORKER = 2
+MAX_COPIES = 3
 
 
 class Send(NamedTuple):
@@ -26,250 +25,360 @@ class Send(NamedTuple):
     message: m.Message
 
 
-@dataclass(eq=False)
-class _Pool:
-    peer: Peer
-    info: m.PoolInfo
-    leases: dict[int, _Item] = field(default_factory=dict)
-    batches: int = 0
-
-    @property
-    def load(self) -> float:
-        return len(self.leases) / self.info.workers
-
-
-@dataclass(eq=False)
-class _Trainer:
-    peer: Peer
-    hello: m.Hello
-    reach: tuple[str, ...] = ()
-    runs: dict[str, _Run] = field(default_factory=dict)
-    batches: int = 0
-
-
-@dataclass(eq=False)
-class _Run:
-    trainer: _Trainer
-    spec: m.Open
-    unfinished: dict[int, _Item] = field(default_factory=dict)
-    ready: deque[_Item] = field(default_factory=deque)
-    leases: dict[_Pool, int] = field(default_factory=dict)  # How many at each pool that was sent `spec`.
-    lanes: dict[int, _Pool] = field(default_factory=dict)
-
-    def load_on(self, pool: _Pool) -> float:
-        return self.leases.get(pool, 0) / pool.info.workers
-
-
-@dataclass(eq=False)
-class _Item:
-    run: _Run
-    task: m.Task
-    crashes: int = 0
-
-
 class Scheduler:
     def __init__(self) -> None:
-        self._pools: dict[str, _Pool] = {}
-        self._peers: dict[Peer, _Pool | _Trainer] = {}
-        self._changed: dict[_Run, None] = {}  # Runs that this event may have given tasks or room.
+        self._peers: dict[Peer, Pool | Trainer] = {}
+        self._pools: dict[str, Pool] = {}
+        self._trainers: dict[str, Trainer] = {}
+        self._changed: dict[Run, None] = {}  # Runs that this event may have given tasks or room.
         self._lease_ids = itertools.count()
         self._outbox: list[Send] = []
+        self._totals: Counter[str] = Counter()  # By the names of `Status`.
 
     @property
     def peers(self) -> list[Peer]:
         return list(self._peers)
 
-    def is_pool(self, peer: Peer) -> bool:
-        return isinstance(self._peers.get(peer), _Pool)
+    def known_as(self, peer: Peer) -> Pool | Trainer | None:
+        return self._peers.get(peer)
 
-    def handle(self, peer: Peer, message: m.Message) -> list[Send]:
-        """The one way in. A peer that vanished is reported as its `Goodbye`."""
+    def handle(self, peer: Peer, message: m.Message | None) -> list[Send]:
+        """The one way in. None says that the peer has vanished."""
         match self._peers.get(peer), message:
-            case _Trainer() as trainer, m.Task():
-                self._submit(trainer, message)
-            case _Pool() as pool, m.Done():
-                self._finish(pool, message.lease)
-            case _Pool() as pool, m.Lost():
-                self._retry(pool, message)
-            case _Trainer() as trainer, m.Open():
-                trainer.runs.setdefault(message.run, _Run(trainer, message))
-            case _Trainer() as trainer, m.Close():
-                if message.run in trainer.runs:
-                    self._close(trainer.runs[message.run])
-            case _Trainer() as trainer, m.Reach():
-                self._set_reach(trainer, message.pools)
+            case _, None | m.Goodbye():
+                self._remove(peer, vanished=message is None)
+            case Trainer() as trainer, m.Message():
+                self._hear_trainer(trainer, message)
+            case Pool() as pool, m.Message():
+                self._hear_pool(pool, message)
             case None, m.Hello():
                 self._add_trainer(peer, message)
             case None, m.Register() if message.pool.workers > 0:
                 self._add_pool(peer, message.pool)
-            case _, m.Goodbye():
-                self._remove(peer)
-            case _Pool(), m.Ping():
-                pass
-            case _, m.StatusRequest():
-                self._send(peer, self._status())
-            case _:
-                self._send(peer, m.Refused(f"unexpected {type(message).__name__} message"))
+            case _, m.Message():
+                self._refuse(peer, message)
         for run in self._changed:
             self._assign(run)
         self._changed.clear()
         outbox, self._outbox = self._outbox, []
         return outbox
 
-    def check(self) -> None:
-        """Every unfinished task is in exactly one place, and no pool is over its share."""
-        runs = [run for trainer in self._trainers() for run in trainer.runs.values()]
-        leased = (item for pool in self._pools.values() for item in pool.leases.values())
-        held = Counter(itertools.chain(leased, *(run.ready for run in runs)))
-        assert held == Counter(item for run in runs for item in run.unfinished.values())
-        for run in runs:
-            for pool, count in run.leases.items():
-                assert count == sum(item.run is run for item in pool.leases.values())
-                assert run.load_on(pool) <= LEASES_PER_WORKER
+    def route(self, peer: Peer, relay: m.Relay, size: int) -> Peer | None:
+        """Whom to pass a relayed message on to. Either end soon learns if the other has gone."""
+        sender = self._peers.get(peer)
+        trainer, pool = self._trainers.get(relay.session), self._pools.get(relay.pool)
+        if trainer is None or pool is None or sender not in (trainer, pool):
+            return None
+        self._totals["relayed_bytes"] += size
+        if sender is pool:
+            return trainer.peer
+        trainer.relays[relay.pool] = relay.link
+        return pool.peer
 
-    def _trainers(self) -> list[_Trainer]:
-        return [peer for peer in self._peers.values() if isinstance(peer, _Trainer)]
+    def status(self) -> m.Status:
+        pools = tuple(map(_pool_status, self._pools.values()))
+        return m.Status(pools, tuple(map(_trainer_status, self._trainers.values())), **self._totals)
+
+    def check(self) -> None:
+        """Every unfinished task is waiting or leased, and none waits while a pool has room for it."""
+        leases = [lease for pool in self._pools.values() for lease in pool.leases.values()]
+        counts = Counter((lease.seat, lease.item is not None) for lease in leases)
+        live = {lease for lease in leases if lease.item is not None}
+        for run in self._runs():
+            waiting = Counter(run.ready + run.picky)
+            for item in run.unfinished.values():
+                assert waiting.pop(item, 0) == (not item.leases)
+                assert len(item.leases) <= (MAX_COPIES if item.task.lane is None else 1)
+                for lease in item.leases:
+                    assert lease.item is item and lease.seat.pool.info.id not in item.task.avoid
+                    live.remove(lease)
+            assert not waiting
+            assert not run.ready or not (run.room[0] or run.room[1])
+            for pool, seat in run.seats.items():
+                assert self._pools[pool] is seat.pool and pool in run.trainer.reach.pools
+                assert (seat.live, seat.cancelled) == (
+                    counts.pop((seat, True), 0),
+                    counts.pop((seat, False), 0),
+                )
+        assert not live and not counts
+
+    def _hear_trainer(self, trainer: Trainer, message: m.Message) -> None:
+        match message:
+            case m.Task() | m.Hedge() | m.Withdraw() | m.Close() if message.run not in trainer.runs:
+                pass  # It was abandoned meanwhile.
+            case m.Task():
+                self._submit(trainer.runs[message.run], message)
+            case m.Hedge():
+                self._hedge(trainer.runs[message.run], message)
+            case m.Withdraw():
+                self._forget(trainer.runs[message.run], message.number)
+            case m.Close():
+                self._close(trainer.runs[message.run])
+            case m.Progress():
+                trainer.progress = message
+            case m.Open() if message.max_workers is None or message.max_workers > 0:
+                trainer.tenant = message.tenant
+                self._seat(trainer.runs.setdefault(message.run, Run(trainer, message)))
+            case m.Reach():
+                trainer.reach = message
+                for run in list(trainer.runs.values()):
+                    self._seat(run)
+            case _:
+                self._refuse(trainer.peer, message)
+
+    def _hear_pool(self, pool: Pool, message: m.Message) -> None:
+        match message:
+            case m.Done():
+                self._finish(pool, message.lease)
+            case m.Lost():
+                self._retry(pool, message)
+            case m.PoolStatus():
+                pool.reported = message
+            case m.Draining():
+                self._drain(pool)
+            case _:
+                self._refuse(pool.peer, message)
+
+    def _runs(self) -> list[Run]:
+        return [run for trainer in self._trainers.values() for run in trainer.runs.values()]
+
+    def _seats_at(self, pool: Pool) -> list[Seat]:
+        return [run.seats[pool.info.id] for run in self._runs() if pool.info.id in run.seats]
 
     def _send(self, peer: Peer, message: m.Message) -> None:
         self._outbox.append(Send(peer, message))
 
-    def _announce_pools(self, trainers: list[_Trainer]) -> None:
-        pools = m.Pools(tuple(pool.info for pool in self._pools.values()))
-        for trainer in trainers:
-            self._send(trainer.peer, pools)
+    def _refuse(self, peer: Peer, message: m.Message) -> None:
+        self._send(peer, m.Refused(f"unexpected {type(message).__name__} message"))
+
+    def _tell_trainers(self, message: m.Message) -> None:
+        for trainer in self._trainers.values():
+            self._send(trainer.peer, message)
+
+    # Peers that come and go
 
     def _add_trainer(self, peer: Peer, hello: m.Hello) -> None:
-        for earlier in self._trainers():
-            if earlier.hello.session == hello.session:
-                self._remove(earlier.peer)
-        trainer = self._peers[peer] = _Trainer(peer, hello)
-        self._announce_pools([trainer])
+        if earlier := self._trainers.get(hello.session):
+            self._remove(earlier.peer, vanished=True)
+        self._trainers[hello.session] = self._peers[peer] = Trainer(peer, hello)
+        self._send(peer, m.Pools(tuple(pool.info for pool in self._pools.values())))
 
     def _add_pool(self, peer: Peer, info: m.PoolInfo) -> None:
-        if info.id in self._pools:
-            self._remove(self._pools[info.id].peer)
-        self._pools[info.id] = self._peers[peer] = _Pool(peer, info)
+        if earlier := self._pools.get(info.id):
+            self._remove(earlier.peer, vanished=True)
+        self._pools[info.id] = self._peers[peer] = Pool(peer, info)
         self._send(peer, m.Ping())
-        self._announce_pools(self._trainers())
+        self._tell_trainers(m.Joined(info))
 
-    def _remove(self, peer: Peer) -> None:
+    def _remove(self, peer: Peer, *, vanished: bool) -> None:
         gone = self._peers.pop(peer, None)
-        if isinstance(gone, _Trainer):
+        if isinstance(gone, Trainer):
+            session = gone.hello.session
+            del self._trainers[session]
             for run in list(gone.runs.values()):
                 self._close(run)
-        elif isinstance(gone, _Pool):
+            for pool in map(self._pools.__getitem__, gone.relays.keys() & self._pools.keys()):
+                link = gone.relays[pool.info.id]
+                self._send(pool.peer, m.Relay(session, pool.info.id, link, wire.encode(m.Goodbye())))
+        elif isinstance(gone, Pool):
             del self._pools[gone.info.id]
-            for trainer in self._trainers():
-                self._part(trainer, gone)
-            self._announce_pools(self._trainers())
+            self._totals["pools_lost"] += vanished and not gone.draining
+            for seat in self._seats_at(gone):
+                self._part(seat)
+            for trainer in self._trainers.values():
+                trainer.relays.pop(gone.info.id, None)
+            self._tell_trainers(m.Left(gone.info.id))
 
-    def _set_reach(self, trainer: _Trainer, reach: tuple[str, ...]) -> None:
-        for lost in (set(trainer.reach) - set(reach)) & self._pools.keys():
-            self._part(trainer, self._pools[lost])
-        trainer.reach = reach
-        self._changed.update(dict.fromkeys(trainer.runs.values()))
+    def _drain(self, pool: Pool) -> None:
+        pool.draining = True
+        for seat in self._seats_at(pool):
+            if seat in seat.run.lanes.values():
+                self._abandon(seat.run, f"the pool {pool.info.name} is shutting down")
+            else:
+                seat.run.seat(pool, local=seat.local, shunned=seat.shunned)
+                self._changed[seat.run] = None
+        self._send(pool.peer, m.Draining())
 
-    def _part(self, trainer: _Trainer, pool: _Pool) -> None:
-        """The pool can no longer serve this trainer."""
-        for run in list(trainer.runs.values()):
-            if pool in run.lanes.values():
-                self._abandon(run, f"the pool {pool.info.name} was lost")
-            elif pool in run.leases:
-                for item in reversed(self._withdraw(run, pool)):
-                    self._enqueue(item, first=True)
+    def _seat(self, run: Run) -> None:
+        """Make the run's seats those that its trainer reaches."""
+        reach = run.trainer.reach
+        reached, local, shunned = set(reach.pools), set(reach.local), set(reach.shunned)
+        for seat in [seat for pool, seat in run.seats.items() if pool not in reached]:
+            self._part(seat)
+            if run.spec.run not in run.trainer.runs:
+                return
+        for pool in filter(self._pools.__contains__, reach.pools):
+            known = run.seats.get(pool)
+            if known is None or (known.local, known.shunned) != (pool in local, pool in shunned):
+                run.seat(self._pools[pool], local=pool in local, shunned=pool in shunned)
+        self._changed[run] = None
 
-    def _withdraw(self, run: _Run, pool: _Pool) -> list[_Item]:
-        del run.leases[pool]
-        if pool.peer in self._peers:
-            self._send(pool.peer, m.Close(run.spec.run))
-        return [pool.leases.pop(lease) for lease, item in list(pool.leases.items()) if item.run is run]
+    def _part(self, seat: Seat) -> None:
+        """The pool can no longer serve this run."""
+        run = seat.run
+        if seat in run.lanes.values():
+            self._abandon(run, f"the pool {seat.pool.info.name} was lost")
+            return
+        for item in self._vacate(seat):
+            self._count_retry(run, item)
+            if not item.leases:
+                self._enqueue(run, item)
+        self._changed[run] = None
 
-    def _close(self, run: _Run) -> None:
-        for pool in list(run.leases):
-            self._withdraw(run, pool)
+    def _vacate(self, seat: Seat) -> list[Item]:
+        pool = seat.pool
+        if seat.opened and pool.peer in self._peers:
+            self._send(pool.peer, m.Close(seat.run.spec.run))
+        leases = [lease for lease in pool.leases.values() if lease.seat is seat]
+        items = dict.fromkeys(filter(None, map(self._end_lease, leases)))
+        seat.run.unseat(seat)
+        return list(items)
+
+    def _close(self, run: Run) -> None:
+        for seat in list(run.seats.values()):
+            self._vacate(seat)
         self._changed.pop(run, None)
         del run.trainer.runs[run.spec.run]
 
-    def _abandon(self, run: _Run, reason: str) -> None:
+    def _abandon(self, run: Run, reason: str, *, crashed: bool = False) -> None:
         """A lane's state lived in its process, so no other can take over."""
-        self._send(run.trainer.peer, m.Abandoned(run.spec.run, None, reason))
+        self._send(run.trainer.peer, m.Abandoned(run.spec.run, None, reason, crashed))
         self._close(run)
 
-    def _submit(self, trainer: _Trainer, task: m.Task) -> None:
-        run = trainer.runs.get(task.run)
-        if run is not None and task.number not in run.unfinished:
-            item = run.unfinished[task.number] = _Item(run, task)
-            self._enqueue(item, first=False)
+    # Tasks
 
-    def _enqueue(self, item: _Item, *, first: bool) -> None:
-        item.run.ready.insert(0 if first else len(item.run.ready), item)
-        self._changed[item.run] = None
+    def _submit(self, run: Run, task: m.Task) -> None:
+        earlier = run.unfinished.get(task.number)
+        if earlier is None or earlier.task.avoid != task.avoid:
+            self._forget(run, task.number)
+            item = run.unfinished[task.number] = Item(task)
+            self._enqueue(run, item)
 
-    def _end_lease(self, pool: _Pool, lease: int) -> _Item | None:
-        item = pool.leases.pop(lease, None)
-        if item is not None:
-            item.run.leases[pool] -= 1
-            self._changed[item.run] = None
-        return item
+    def _enqueue(self, run: Run, item: Item) -> None:
+        bisect.insort(run.picky if item.is_picky else run.ready, item, key=_number_of)
+        self._changed[run] = None
 
-    def _finish(self, pool: _Pool, lease: int) -> None:
-        if item := self._end_lease(pool, lease):
-            del item.run.unfinished[item.task.number]
-            pool.batches += 1
-            item.run.trainer.batches += 1
-
-    def _retry(self, pool: _Pool, lost: m.Lost) -> None:
-        item = self._end_lease(pool, lost.lease)
+    def _forget(self, run: Run, number: int) -> None:
+        item = run.unfinished.pop(number, None)
         if item is None:
             return
-        item.crashes += 1
-        if item.task.lane is not None:
-            self._abandon(item.run, lost.reason)
-        elif item.crashes < MAX_ATTEMPTS:
-            self._enqueue(item, first=True)
+        if not item.leases:
+            (run.picky if item.is_picky else run.ready).remove(item)
+        self._cancel_leases(item)
+
+    def _cancel_leases(self, item: Item) -> None:
+        for lease in item.leases:
+            lease.item = None
+            lease.seat.live -= 1
+            lease.seat.cancelled += 1
+            lease.seat.run.rerank(lease.seat)
+            self._send(lease.seat.pool.peer, m.Cancel(lease.id))
+
+    def _end_lease(self, lease: Lease) -> Item | None:
+        seat, item = lease.seat, lease.item
+        del seat.pool.leases[lease.id]
+        if item is None:
+            seat.cancelled -= 1
         else:
-            del item.run.unfinished[item.task.number]
-            reason = f"{lost.reason}, as on each of {MAX_ATTEMPTS} tries"
-            self._send(item.run.trainer.peer, m.Abandoned(item.task.run, item.task.number, reason))
+            seat.live -= 1
+            item.leases.remove(lease)
+        seat.run.rerank(seat)
+        self._changed[seat.run] = None
+        return item
 
-    def _assign(self, run: _Run) -> None:
-        reachable = [self._pools[pool] for pool in run.trainer.reach if pool in self._pools]
-        passed_over = []  # Their lanes' pools are full.
-        while run.ready and any(run.load_on(pool) < LEASES_PER_WORKER for pool in reachable):
-            item = run.ready.popleft()
-            pool = self._pool_for(item, reachable)
-            if run.load_on(pool) < LEASES_PER_WORKER:
-                self._lease(item, pool)
-            else:
-                passed_over.append(item)
-        run.ready.extendleft(reversed(passed_over))
+    def _finish(self, pool: Pool, lease_id: int) -> None:
+        if (lease := pool.leases.get(lease_id)) and (item := self._end_lease(lease)):
+            run = lease.seat.run
+            del run.unfinished[item.task.number]
+            self._cancel_leases(item)
+            pool.batches += 1
+            run.trainer.batches += 1
+            self._totals["batches"] += 1
 
-    def _lease(self, item: _Item, pool: _Pool) -> None:
-        run, lease = item.run, next(self._lease_ids)
-        if pool not in run.leases:
-            self._send(pool.peer, run.spec)
-        run.leases[pool] = run.leases.get(pool, 0) + 1
-        pool.leases[lease] = item
-        self._send(pool.peer, m.Lease(lease, item.task))
+    def _retry(self, pool: Pool, lost: m.Lost) -> None:
+        if not (lease := pool.leases.get(lost.lease)) or not (item := self._end_lease(lease)):
+            return
+        run = lease.seat.run
+        pool.retries += 1
+        self._count_retry(run, item)
+        if item.task.lane is not None:
+            self._abandon(run, lost.reason, crashed=True)
+            return
+        item.deaths = item.deaths or Deaths()
+        if reason := item.deaths.record(pool.info.id, lost):
+            del run.unfinished[item.task.number]
+            self._cancel_leases(item)
+            self._send(run.trainer.peer, m.Abandoned(item.task.run, item.task.number, reason, crashed=True))
+        elif not item.leases:
+            self._enqueue(run, item)
 
-    @staticmethod
-    def _pool_for(item: _Item, reachable: list[_Pool]) -> _Pool:
-        run, lane = item.run, item.task.lane
-        if lane is None:
-            return min(reachable, key=lambda pool: (run.load_on(pool) >= LEASES_PER_WORKER, pool.load))
-        if lane not in run.lanes:
-            taken = Counter(run.lanes.values())
-            run.lanes[lane] = min(reachable, key=lambda pool: (taken[pool] / pool.info.workers, pool.load))
-        return run.lanes[lane]
+    def _count_retry(self, run: Run, item: Item) -> None:
+        item.retries += 1
+        run.trainer.retries += 1
+        self._totals["retries"] += 1
 
-    def _status(self) -> m.Status:
-        pools = (
-            m.PoolStatus(pool.info.name, pool.info.device, pool.info.workers, len(pool.leases), pool.batches)
-            for pool in self._pools.values()
+    def _hedge(self, run: Run, hedge: m.Hedge) -> None:
+        item = run.unfinished.get(hedge.number)
+        if item is None or item.task.lane is not None:
+            return
+        if 0 < len(item.leases) < min(hedge.copies, MAX_COPIES) and (seat := run.seat_for_copy(item)):
+            self._lease(item, seat)
+            run.trainer.hedges += 1
+            self._totals["hedges"] += 1
+
+    def _assign(self, run: Run) -> None:
+        if run.picky:
+            picky, run.picky = run.picky, []
+            for item in picky:
+                if seat := run.seat_for_picky(item):
+                    self._lease(item, seat)
+                else:
+                    run.picky.append(item)
+        while run.ready and (seat := run.seat_with_room()):
+            self._lease(run.ready.pop(0), seat)
+
+    def _lease(self, item: Item, seat: Seat) -> None:
+        pool, deaths, lease = seat.pool, item.deaths, Lease(next(self._lease_ids), seat, item)
+        if not seat.opened:
+            seat.opened = True
+            self._send(pool.peer, seat.run.spec)
+        crashes = deaths.crashes if deaths else ()
+        self._send(
+            pool.peer, m.Lease(lease.id, item.task, bool(deaths), crashes, item.retries, bool(item.leases))
         )
-        trainers = []
-        for trainer in self._trainers():
-            queued = sum(len(run.ready) for run in trainer.runs.values())
-            leased = sum(len(run.unfinished) for run in trainer.runs.values()) - queued
-            trainers.append(m.TrainerStatus(trainer.hello.name, queued, leased, trainer.batches))
-        return m.Status(tuple(pools), tuple(trainers))
+        pool.leases[lease.id] = lease
+        item.leases.append(lease)
+        seat.live += 1
+        seat.run.rerank(seat)
+
+
+def _number_of(item: Item) -> int:
+    return item.task.number
+
+
+def _pool_status(pool: Pool) -> m.PoolStatus:
+    info = pool.info
+    return replace(
+        pool.reported or m.PoolStatus(info.name, info.device, info.workers, 0, 0, info.id),
+        leased=len(pool.leases),
+        batches=pool.batches,
+        retries=pool.retries,
+        draining=pool.draining,
+    )
+
+
+def _trainer_status(trainer: Trainer) -> m.TrainerStatus:
+    queued = sum(len(run.ready) + len(run.picky) for run in trainer.runs.values())
+    return m.TrainerStatus(
+        name=trainer.hello.name,
+        queued=queued,
+        leased=sum(len(run.unfinished) for run in trainer.runs.values()) - queued,
+        batches=trainer.batches,
+        id=trainer.hello.session,
+        tenant=trainer.tenant,
+        device=trainer.progress.device,
+        waited_s=trainer.progress.waited_s,
+        received_bytes=trainer.progress.received_bytes,
+        retries=trainer.retries,
+        hedges=trainer.hedges,
+    )

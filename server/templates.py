@@ -170,6 +170,10 @@ class Templates:
                 if waiting.job is not None and not waiting.death:
                     self._load(waiting, None)
 
+    def processes(self) -> list[Process]:
+        """The importers, and all that was forked from them."""
+        return [process for importer in self._importers.values() for process in importer.process.family()]
+
     def expire(self) -> None:
         now = time.monotonic()
         unused = {template: template.unused_since for template in self._templates if not template.users}

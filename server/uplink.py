@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import closing
 
 import zmq
 
 from ..protocol import messages as m
-from ..protocol.connection import DISPATCHER_SILENCE_S, Connection, Context
+from ..protocol.connection import DISPATCHER_SILENCE_S, PULSE_S, Connection, Context
 from ..protocol.errors import MalformedMessageError, ServiceError
 from ..protocol.keys import Key
-from .dispatcher import PING_INTERVAL_S
+from ..protocol.parts import Frame
 from .loop import SocketWatcher, Ticker
 from .pool import Pool
 
@@ -30,7 +31,7 @@ async def stay_registered(pool: Pool, endpoint: str, key: Key) -> None:
                 error = await registration.ended
             if registration.joined:
                 has_joined = True
-                log.warning("%s; trying to join again", error)
+                log.warning("%s; trying to join again", error, extra={"event": "dispatcher_lost"})
             elif not has_joined:
                 raise error
             await asyncio.sleep(_RETRY_S)
@@ -43,11 +44,11 @@ class _Registration:
         self._pool = pool
         self._connection = Connection(context, endpoint, key)
         self._watcher = SocketWatcher(self._connection.socket, self._read_one)
-        self._ticker = Ticker(PING_INTERVAL_S, self._tick)
+        self._ticker = Ticker(PULSE_S, self._tick)
         pool.register(self._send)
 
-    def _send(self, message: m.Message) -> None:
-        self._connection.send(message)
+    def _send(self, message: m.Message, frames: Sequence[Frame]) -> None:
+        self._connection.send(message, frames)
         self._watcher.recheck()
 
     def _read_one(self) -> None:
@@ -59,16 +60,16 @@ class _Registration:
         if received is not None:
             if not self.joined:
                 self.joined = True
-                log.info("joined %s with %d workers", self._connection.endpoint, self._pool.info.workers)
-            self._pool.on_dispatcher_message(received[0])
+                endpoint, workers = self._connection.endpoint, self._pool.info.workers
+                fields = {"event": "joined", "dispatcher": endpoint, "workers": workers}
+                log.info("joined %s with %d workers", endpoint, workers, extra=fields)
+            self._pool.on_dispatcher_message(*received)
 
     def _tick(self) -> None:
         try:
             self._connection.check(DISPATCHER_SILENCE_S)
         except ServiceError as error:
             self._end(error)
-        else:
-            self._send(m.Ping())
 
     def _end(self, error: Exception) -> None:
         if not self.ended.done():

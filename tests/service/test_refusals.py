@@ -70,7 +70,7 @@ def test_a_version_mismatch_names_both_versions(service, monkeypatch):
 
 
 def test_another_python_is_named(service, monkeypatch):
-    monkeypatch.setattr("feedline.client.links.python_version", lambda: "3.2")
+    monkeypatch.setattr("feedline.client.dialling.python_version", lambda: "3.2")
     with pytest.raises(ServiceError, match=r"runs Python 3\.\d+ and the trainer 3\.2"):
         first_batch(**service)
 

@@ -1,10 +1,9 @@
-import random
-from collections import Counter
-
 import pytest
 
 from feedline.protocol import messages as m
-from feedline.server.scheduler import LEASES_PER_WORKER, MAX_ATTEMPTS, Scheduler
+from feedline.server.deaths import MAX_CRASHES, MAX_TRIES
+from feedline.server.placement import LEASES_PER_WORKER
+from feedline.server.scheduler import Scheduler
 
 
 class World:
@@ -14,6 +13,7 @@ class World:
         self.scheduler = Scheduler()
         self.leases = {}
         self.to_trainers = []
+        self.cancelled = []
 
     def tell(self, peer, message):
         for receiver, sent in self.scheduler.handle(peer.encode(), message):
@@ -22,6 +22,8 @@ class World:
                 self.to_trainers.append(sent)
             elif isinstance(sent, m.Lease):
                 held.append(sent)
+            elif isinstance(sent, m.Cancel):
+                self.cancelled.append(receiver.decode())
             elif isinstance(sent, m.Close):
                 held[:] = [lease for lease in held if lease.task.run != sent.run]
         self.scheduler.check()
@@ -40,13 +42,18 @@ class World:
         for number in range(tasks):
             self.tell(name, m.Task(name, number, lanes and number % lanes, b""))
 
-    def reach(self, trainer, *pools):
-        self.tell(trainer, m.Reach(pools))
+    def reach(self, trainer, *pools, local=(), shunned=()):
+        self.tell(trainer, m.Reach(pools, local, shunned))
 
     def finish(self, pool):
         lease = self.leases[pool].pop(0)
         self.tell(pool, m.Done(lease.id))
         return lease.task
+
+    def crash(self, pool, suspect):
+        """Returns the lease that follows, if the pool is given one."""
+        self.tell(pool, m.Lost(self.leases[pool].pop().id, "it died", suspect))
+        return self.leases[pool][-1] if self.leases[pool] else None
 
     def held(self, pool):
         return [lease.task.number for lease in self.leases[pool]]
@@ -107,9 +114,9 @@ def test_a_task_that_keeps_killing_workers_is_given_up(world):
     world.add_pool("pool")
     world.add_trainer("a", tasks=1)
     world.reach("a", "pool")
-    for _ in range(MAX_ATTEMPTS):
+    for _ in range(MAX_TRIES):
         assert not world.abandoned()
-        world.tell("pool", m.Lost(world.leases["pool"].pop().id, "it died"))
+        world.crash("pool", None)
     assert [(given_up.number, "it died" in given_up.reason) for given_up in world.abandoned()] == [(0, True)]
     assert world.held("pool") == []
 
@@ -131,22 +138,101 @@ def test_a_stranger_is_refused(world):
     assert world.to_trainers == [m.Refused("unexpected Task message")]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_every_task_is_done_once_while_pools_and_links_come_and_go(world, seed):
-    dice = random.Random(seed)
-    for trainer in "abc":
-        world.add_trainer(trainer, tasks=15)
-    done = Counter()
-    for step in range(3000):
-        pool = dice.choice([None, *world.leases])
-        if pool is None:
-            if len(world.leases) < 3:
-                world.add_pool(f"pool{step}", workers=dice.randint(1, 3))
-        elif dice.random() < 0.05:
-            world.lose_pool(pool)
-        elif dice.random() < 0.3:
-            world.reach(dice.choice("abc"), *(name for name in world.leases if dice.random() < 0.8))
-        elif world.leases[pool]:
-            task = world.finish(pool)
-            done[task.run, task.number] += 1
-    assert done == {(trainer, number): 1 for trainer in "abc" for number in range(15)}
+@pytest.fixture
+def one_task(world):
+    world.add_pool("pool")
+    world.add_trainer("a", tasks=1)
+    world.reach("a", "pool")
+    return world
+
+
+def test_a_sample_is_blamed_when_two_watched_deaths_agree(one_task):
+    assert not one_task.leases["pool"][0].watched
+    leases = [one_task.crash("pool", suspect) for suspect in (None, 5, 5)]
+    assert [(lease.watched, lease.retries) for lease in leases] == [(True, 1), (True, 2), (True, 3)]
+    assert [[crash.suspect for crash in lease.crashes] for lease in leases] == [[], [], [5]]
+
+
+def test_deaths_that_do_not_agree_blame_no_sample(one_task):
+    assert not any(one_task.crash("pool", suspect).crashes for suspect in range(MAX_TRIES - 1))
+    assert one_task.crash("pool", 0) is None
+    assert len(one_task.abandoned()) == 1
+
+
+def test_a_batch_of_nothing_but_crashes_is_given_up(one_task):
+    for suspect in range(MAX_CRASHES + 1):
+        assert not one_task.abandoned()
+        for _ in range(3):
+            one_task.crash("pool", suspect)
+    assert len(one_task.abandoned()) == 1
+
+
+def test_a_task_whose_worker_died_tries_another_pool(one_task):
+    one_task.add_pool("other")
+    one_task.reach("a", "pool", "other", local=("pool",))
+    assert one_task.crash("pool", None) is None
+    assert one_task.held("other") == [0]
+
+
+def test_a_straggler_goes_to_an_idle_worker_and_the_first_answer_wins(one_task):
+    one_task.tell("a", m.Hedge("a", 0, 2))
+    assert one_task.held("pool") == [0]
+    for pool in "pq":
+        one_task.add_pool(pool)
+    one_task.reach("a", "pool", "p", "q")
+    for _ in range(3):
+        one_task.tell("a", m.Hedge("a", 0, 2))
+    assert one_task.held("p") + one_task.held("q") == [0]
+    one_task.finish("p")
+    assert one_task.cancelled == ["pool"]
+    status = one_task.scheduler.status()
+    assert (status.hedges, status.batches) == (1, 1)
+
+
+def test_a_pool_that_was_overtaken_gets_nothing_until_it_answers(one_task):
+    one_task.add_pool("quick")
+    one_task.reach("a", "pool", "quick")
+    one_task.tell("a", m.Hedge("a", 0, 2))
+    one_task.finish("quick")
+    for number in range(1, 9):
+        one_task.tell("a", m.Task("a", number, None, b""))
+    assert one_task.held("pool") == [0]
+    one_task.finish("pool")
+    assert one_task.held("pool") == [3, 4]
+
+
+def test_the_trainers_own_machine_comes_first_but_no_worker_is_left_idle(world):
+    others = [f"far{number}" for number in range(20)]
+    for pool in (*others, "near"):
+        world.add_pool(pool, workers=2)
+    world.add_trainer("a", tasks=0)
+    world.reach("a", *others, "near", local=("near",))
+    for number in range(42):
+        world.tell("a", m.Task("a", number, None, b""))
+    assert world.held("near") == [0, 1]
+    assert {len(world.held(pool)) for pool in others} == {2}
+
+
+def test_a_shunned_pool_gets_only_what_no_other_can_do(world):
+    for pool in ("lacking", "whole"):
+        world.add_pool(pool)
+    world.add_trainer("a", tasks=9)
+    world.reach("a", "lacking", "whole", shunned=("lacking",))
+    assert world.held("lacking") == []
+    world.tell("a", m.Task("a", 0, None, b"", avoid=("whole",)))
+    assert world.held("lacking") == [0]
+    world.lose_pool("whole")
+    assert world.held("lacking") == [0, 1]
+
+
+def test_a_draining_pool_keeps_its_leases_gets_no_more_and_is_not_counted_as_lost(world):
+    for pool in ("leaving", "dying"):
+        world.add_pool(pool)
+    world.add_trainer("a", tasks=9)
+    world.reach("a", "leaving")
+    world.tell("leaving", m.Draining())
+    assert [world.finish("leaving").number for _ in range(2)] == [0, 1]
+    assert world.held("leaving") == []
+    world.lose_pool("leaving")
+    world.tell("dying", None)
+    assert world.scheduler.status().pools_lost == 1

@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import signal
 
 import psutil
@@ -7,11 +8,11 @@ import pytest
 from cluster import eventually, is_gone, script_command
 from service_datasets import Blocks, Crashing, Endless, KillsWhenLoaded, Traced, labels_of
 
-from feedline import DataLoader, ServiceError
-from feedline.client import iterators, pool_set
+from feedline import DataLoader
+from feedline.client import iterators
 
 
-@pytest.fixture(params=["auto", "tcp"])
+@pytest.fixture(params=["auto", "tcp", "relay"])
 def transport(request, monkeypatch):
     monkeypatch.setenv("FEEDLINE_TRANSPORT", request.param)
     return request.param
@@ -22,9 +23,10 @@ def pids_under(process):
 
 
 def test_batches_come_in_order_by_the_transport_that_was_asked_for(service, transport):
+    names = {"auto": "shared memory", "tcp": "encrypted TCP", "relay": "relay through the dispatcher"}
     with DataLoader(Blocks(50), batch_size=4, **service) as loader:
         assert labels_of(loader) == list(range(50))
-        assert {"auto": "shared memory", "tcp": "encrypted TCP"}[transport] in loader.explain()
+        assert names[transport] in loader.explain()
 
 
 def test_the_environment_can_name_the_service(service, monkeypatch):
@@ -112,7 +114,7 @@ def test_a_sample_that_kills_its_worker_costs_one_batch_and_is_named(on_workers)
     with DataLoader(Crashing(8), batch_size=2, **on_workers) as loader:
         batches = iter(loader)
         first = next(batches)
-        with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid \d+\).*signal 9.*samples \[2, 3\]"):
+        with pytest.raises(RuntimeError, match=r"(?s)sample 3\b.*DataLoader worker \(pid \d+\).*signal 9"):
             next(batches)
         assert labels_of([first, *batches]) == [0, 1, 4, 5, 6, 7]
 
@@ -147,12 +149,13 @@ def test_a_killed_trainer_frees_its_workers(cluster, tmp_path, transport):
     eventually(lambda: is_gone(worker) and not cluster.status().trainers)
 
 
-def test_a_pool_that_cannot_be_reached_is_named_with_the_fix(cluster, monkeypatch):
+def test_a_pool_that_cannot_be_reached_is_relayed_and_named_with_the_fix(cluster, monkeypatch, caplog):
     monkeypatch.setenv("FEEDLINE_TRANSPORT", "tcp")
-    monkeypatch.setattr(pool_set, "_GIVE_UP_S", 0)
     cluster.serve("--advertise", "127.0.0.2", workers=1)  # It listens on 127.0.0.1.
-    with pytest.raises(ServiceError, match=r"tcp://127\.0\.0\.2:\d+.*--advertise"):
-        next(iter(DataLoader(Blocks(4), **cluster.arguments)))
+    with DataLoader(Blocks(8), batch_size=4, **cluster.arguments) as loader:
+        assert labels_of(loader) == list(range(8))
+        assert "by relay" in loader.explain()
+    assert re.search(r"through the dispatcher.*tcp://127\.0\.0\.2:\d+.*--advertise", caplog.text)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])

@@ -1,0 +1,233 @@
+"""What a session says to the dispatcher and the pools, apart from its sockets, its thread and its clock.
+
+It knows which tasks are unanswered, sends them again whenever one may have been lost, and lets
+only one answer to each through.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from ..protocol import messages as m
+from ..protocol.connection import PULSE_S
+from ..protocol.parts import Frame, Sender
+from .lacks import Doubt, Lacks
+from .links import Link, Payload
+from .pool_set import Dialler, PoolSet
+from .run import ABANDONED, Arrival, LanesLostError, Run
+from .stragglers import Stragglers
+from .tenant import process_name
+from .worker_device import Backend
+
+# A pool that has just been lost, or has yet to find a restarted dispatcher, may have what the others lack.
+_RETURN_S = 10.0
+
+Command = Run | m.Task | m.Close
+
+
+@dataclass
+class _Book:
+    run: Run
+    pending: dict[int, m.Task] = field(default_factory=dict)
+    doubts: dict[int, Doubt] = field(default_factory=dict)
+    stragglers: Stragglers = field(default_factory=Stragglers)
+
+    def fail(self, error: BaseException) -> None:
+        self.pending.clear()
+        self.doubts.clear()
+        self.run.fail(error)
+
+
+class Conversation:
+    def __init__(self, session: str, backend: Backend, dialler: Dialler, clock: Callable[[], float]) -> None:
+        self.answers = 0
+        self.pools = PoolSet(session, dialler, clock, self._on_pool_message)
+        self._session = session
+        self._backend = backend
+        self._clock = clock
+        self._books: dict[str, _Book] = {}
+        self._lacks = Lacks()
+        self._to_dispatcher: Sender | None = None
+        self._listed = False  # Whether this connection's dispatcher has said which pools it has.
+        self._reach = m.Reach(())  # As the dispatcher knows it.
+        self._has_reached = False  # Whether this dispatcher can have placed a lane.
+        self._upset_at = -math.inf
+        self._closed_runs_waited_s = 0.0
+        self._received_bytes = 0
+        self._progress: m.Progress | None = None
+        self._progress_at = -math.inf
+
+    @property
+    def has_runs(self) -> bool:
+        return bool(self._books)
+
+    def _tell(self, message: m.Message) -> None:
+        if self._to_dispatcher is not None:
+            self._to_dispatcher(message, ())
+
+    def connect(self, to_dispatcher: Sender) -> None:
+        self._to_dispatcher = to_dispatcher
+        self._tell(m.Hello(self._session, process_name()))
+        for book in self._books.values():
+            if book.run.failure is None:
+                self._tell(book.run.spec)
+                self._resubmit(book)
+
+    def disconnect(self, reason: str) -> None:
+        self._report_progress()
+        self._tell(m.Goodbye())
+        self._to_dispatcher, self._progress, self._listed = None, None, False
+        for book in self._books.values():
+            if book.run.has_lanes and self._has_reached:
+                book.fail(LanesLostError(reason))
+        self.pools.clear()
+        self.flush()
+        self._reach, self._has_reached, self._upset_at = m.Reach(()), False, self._clock()
+
+    def _fail_all(self, error: BaseException) -> None:
+        for book in self._books.values():
+            book.fail(error)
+
+    def end(self, error: BaseException) -> None:
+        self._fail_all(error)
+        self.disconnect(str(error))
+        self._books.clear()
+
+    def obey(self, command: Command) -> None:
+        if isinstance(command, m.Task):
+            book = self._books.get(command.run)
+            if book is not None and book.run.failure is None:
+                book.pending[command.number] = command
+                self._tell(command)
+        elif isinstance(command, Run):
+            if not command.has_lanes:
+                self._lacks.shunned.clear()  # What was missing may have been installed.
+            self._books[command.spec.run] = _Book(command)
+            self.flush()
+            self._tell(command.spec)
+        else:
+            if book := self._books.pop(command.run, None):
+                book.run.free_memory()
+                self._closed_runs_waited_s += book.run.waited_s
+            self._tell(command)
+
+    def on_dispatcher_message(self, message: m.Message, frames: Sequence[Frame] = ()) -> None:
+        match message:
+            case m.Relay():
+                self.pools.read_relayed(message, frames)
+            case m.Pools():
+                self.pools.add(self._backend.matching(message.pools))
+                self._listed = True
+                if self._upset_at > -math.inf:
+                    self._upset_at = self._clock()
+            case m.Joined():
+                self.pools.add(self._backend.matching((message.pool,)))
+            case m.Left():
+                self.pools.remove(message.pool)
+            case m.Abandoned() if book := self._books.get(message.run):
+                if message.number is None:
+                    book.fail(LanesLostError(message.reason, message.crashed))
+                elif message.number in book.pending:
+                    reason = message.reason
+                    self._settle(book, message.number, Arrival(lambda: reason, kind=ABANDONED))
+
+    def flush(self) -> None:
+        """Call after each bout of events, so that many changes of pools cost one message."""
+        changed, lost = self.pools.take_changes()
+        if changed or lost or self._lacks.shunned != set(self._reach.shunned):
+            self._reach = replace(self.pools.reach, shunned=tuple(sorted(self._lacks.shunned)))
+            self._has_reached |= bool(self._reach.pools)
+            self._tell(self._reach)
+            for book in self._books.values():
+                if lost and not book.run.has_lanes:  # A lane's task must never run twice.
+                    self._resubmit(book)
+                book.run.notify()
+        if lost:
+            self._upset_at = self._clock()
+
+    def tick(self) -> None:
+        self.pools.check(may_switch=not any(book.run.has_lanes for book in self._books.values()))
+        if error := self.pools.hopeless():
+            self._fail_all(error)
+        for book in self._books.values():
+            self._hedge(book)
+            for number in list(book.doubts):
+                self._judge(book, number)
+        if self._clock() - self._progress_at >= PULSE_S:
+            self._report_progress()
+
+    def _resubmit(self, book: _Book) -> None:
+        """The dispatcher ignores the tasks that it still has."""
+        for task in book.pending.values():
+            self._tell(task)
+
+    def _hedge(self, book: _Book) -> None:
+        run, number = book.run, book.run.awaited
+        if number is None or number not in book.pending or run.has_lanes:
+            return
+        if copies := book.stragglers.copies_wanted(number, run.waited_s):
+            self._tell(m.Hedge(run.spec.run, number, copies))
+
+    def _report_progress(self) -> None:
+        waited_s = self._closed_runs_waited_s + sum(book.run.waited_s for book in self._books.values())
+        progress = m.Progress(self._backend.kind, waited_s, self._received_bytes)
+        if self._listed and progress != self._progress:
+            self._progress, self._progress_at = progress, self._clock()
+            self._tell(progress)
+
+    def _on_pool_message(self, link: Link, message: m.Message, payload: Payload) -> None:
+        match message:
+            case m.Batch() if book := self._books.get(message.run):
+                self.answers += 1
+                self._received_bytes += len(message.result.value.pickle) + message.result.value.extent
+                if message.number in book.pending:  # Otherwise another copy came first.
+                    self._receive(book, link, message, payload)
+            case m.Working() if book := self._books.get(message.run):
+                book.run.working = True
+                book.run.notify()
+            case m.NeedJob():
+                runs = (book.run for book in self._books.values())
+                if run := next((run for run in runs if run.spec.digest == message.digest), None):
+                    link.send_job(run.shipment.snapshot)
+            case m.Draining():
+                link.send(message)
+
+    def _receive(self, book: _Book, link: Link, batch: m.Batch, payload: Payload) -> None:
+        number, doubt = batch.number, book.doubts.get(batch.number)
+        arrival = book.run.arrival_of(batch, link, payload)
+        arrival.retried += len(doubt.answers) if doubt else 0
+        if not arrival.report.missing:
+            if arrival.kind != m.ERROR:
+                book.stragglers.note_batch(batch.took_s)
+                self._lacks.note_success(link.pool, doubt)
+            self._settle(book, number, arrival)
+        elif not book.run.has_lanes:
+            doubt = book.doubts[number] = self._lacks.doubt(doubt, link.pool, arrival)
+            if not self._judge(book, number):
+                book.pending[number] = replace(book.pending[number], avoid=tuple(doubt.answers))
+                self._tell(book.pending[number])
+        elif reason := self._lacks.why_lanes_move(link.pool, arrival, self.pools.usable()):
+            book.fail(LanesLostError(reason))
+        else:
+            self._settle(book, number, arrival)
+
+    def _judge(self, book: _Book, number: int) -> bool:
+        """Settle a doubt if no pool is left to ask, or likely to come back. Returns whether it did."""
+        doubt, pools, now = book.doubts[number], self.pools.usable(), self._clock()
+        if not pools or not pools <= doubt.answers.keys():
+            doubt.unopposed_since = None
+            return False
+        if doubt.unopposed_since is None:
+            doubt.unopposed_since = now
+        if now - min(self._upset_at, doubt.unopposed_since) < _RETURN_S:
+            return False
+        self._settle(book, number, self._lacks.verdict(doubt))
+        return True
+
+    def _settle(self, book: _Book, number: int, arrival: Arrival) -> None:
+        book.doubts.pop(number, None)
+        if book.pending.pop(number).avoid:  # It may be waiting for a pool that will never come.
+            self._tell(m.Withdraw(book.run.spec.run, number))
+        book.run.deliver(number, arrival)

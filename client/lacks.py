@@ -1,0 +1,97 @@
+"""Keeps what one machine lacks, a module or a file, from ending a job or changing its batches.
+
+An answer that ran into something missing is only a *doubt*, and its task goes to the other pools.
+It stands once they all miss the same, for then the fault is the dataset's.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from ..protocol import messages as m
+from .run import ABANDONED, Arrival
+
+log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class _Answer:
+    pool: m.PoolInfo
+    missing: str
+    bad_samples: frozenset[str] | None  # None: it raised.
+
+    def __str__(self) -> str:
+        return f"the pool {self.pool.name} lacks the {self.missing}"
+
+
+@dataclass
+class Doubt:
+    best: _Answer
+    arrival: Arrival  # The best answer's.
+    answers: dict[str, _Answer] = field(default_factory=dict)  # By pool.
+    unopposed_since: float | None = None  # Since when no pool has been left to ask.
+
+
+class Lacks:
+    """What one session has learnt of its pools."""
+
+    def __init__(self) -> None:
+        self.shunned: set[str] = set()
+        self._proven: set[str] = set()  # Each has made a batch without missing anything.
+        self._caught: set[str] = set()  # Each has missed something that another had.
+        self._missed_by: dict[str, set[str]] = {}  # For lanes: the pools that missed each thing.
+
+    def doubt(self, earlier: Doubt | None, pool: m.PoolInfo, arrival: Arrival) -> Doubt:
+        report = arrival.report
+        bad_samples = None if arrival.kind == m.ERROR else frozenset(bad.sample for bad in report.bad_samples)
+        answer = _Answer(pool, report.missing, bad_samples)
+        doubt = earlier or Doubt(answer, arrival)
+        doubt.answers[pool.id] = answer
+        if self._demerit(answer) < self._demerit(doubt.best):
+            doubt.best, doubt.arrival = answer, arrival
+        return doubt
+
+    def _demerit(self, answer: _Answer) -> tuple[bool, int, bool, bool]:
+        pool, bad = answer.pool.id, answer.bad_samples
+        return bad is None, len(bad or ()), pool in self._caught, pool not in self._proven
+
+    def note_success(self, pool: m.PoolInfo, doubt: Doubt | None) -> None:
+        self._proven.add(pool.id)
+        for answer in doubt.answers.values() if doubt else ():
+            if answer.pool.id != pool.id:
+                self._catch(answer)
+
+    def verdict(self, doubt: Doubt) -> Arrival:
+        """What the trainer gets when every pool has missed something."""
+        best = doubt.best
+        if best.bad_samples is None:
+            return doubt.arrival
+        lacking = [answer for answer in doubt.answers.values() if answer.bad_samples != best.bad_samples]
+        is_least = all(a.bad_samples is None or a.bad_samples > best.bad_samples for a in lacking)
+        if is_least and not doubt.answers.keys() <= self._caught:
+            for answer in lacking:
+                self._catch(answer)
+            return doubt.arrival
+        reason = f"{'; '.join(map(str, doubt.answers.values()))}. No pool has all that is needed"
+        return Arrival(lambda: reason, kind=ABANDONED)
+
+    def _catch(self, answer: _Answer) -> None:
+        self.shunned.add(answer.pool.id)
+        if answer.pool.id not in self._caught:
+            self._caught.add(answer.pool.id)
+            log.warning("%s, which another pool has. The job goes on there", answer)
+
+    def why_lanes_move(self, pool: m.PoolInfo, arrival: Arrival, pools: Set[str]) -> str | None:
+        """A lane cannot hand one task on, so its run starts again elsewhere. None: the answer stands."""
+        answer = _Answer(pool, arrival.report.missing, None)
+        missed_by = self._missed_by.setdefault(answer.missing, set())
+        missed_by.add(pool.id)
+        untried = pools - self.shunned - missed_by
+        if pools <= missed_by or (arrival.kind == m.ERROR and not untried):
+            self.shunned.clear()
+            return None
+        self.shunned = self.shunned | missed_by if untried else set(missed_by)
+        log.warning("%s. The job goes to another pool", answer)
+        return str(answer)
