@@ -263,6 +263,7 @@ class Report(Message):
     missing: str = ""  # A module or path that was not found on this machine, and that another may have.
     cache: str = ""  # The name of the machine's cache that it used.
     cache_hits: int = 0
+    mark: bytes = b""  # Where its lane now stands, as JSON.
 
 
 class Result(Message):

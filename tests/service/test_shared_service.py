@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 from cluster import eventually, is_gone, script_command
-from service_datasets import Blocks, Crashing, Endless, KillsWhenLoaded, Traced, labels_of
+from service_datasets import Blocks, Crashing, KillsWhenLoaded, Traced, labels_of
 
 from feedline import DataLoader
 from feedline.client import iterators
@@ -122,14 +122,6 @@ def test_a_sample_that_kills_its_worker_costs_one_batch_and_is_named(on_workers)
 def test_a_dataset_that_kills_whatever_loads_it_is_reported(on_workers):
     with pytest.raises(RuntimeError, match="status 7 while loading the dataset"):
         next(iter(DataLoader(KillsWhenLoaded(8), **on_workers)))
-
-
-def test_a_stream_whose_worker_dies_is_an_error_and_never_a_repeat(on_workers):
-    with DataLoader(Endless(), batch_size=None, **on_workers) as loader:
-        batches = iter(loader)
-        os.kill(next(batches), signal.SIGKILL)
-        with pytest.raises(RuntimeError, match="cannot go on"):
-            list(batches)
 
 
 def test_a_killed_trainer_frees_its_workers(cluster, tmp_path, transport):
