@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import io
 import re
+import struct
 from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 from PIL import Image, ImageFile
 
+from .png_check import png_damage
 from .program import Array
 
 # For those who lift Pillow's own limit. It is OpenCV's too, and 3 GiB once decoded.
@@ -39,7 +41,17 @@ def open_as_torchvision(data: bytes) -> Image.Image:
 
 
 def decode_with_pillow(data: bytes) -> Array:
-    image = open_image(data)
+    try:
+        image = open_image(data)
+        pixels = _as_rgb(image)
+    except (SyntaxError, ValueError, EOFError, struct.error) as error:  # Pillow's other words for it.
+        raise damaged(str(error)) from error
+    if image.format == "PNG" and not damage_is_allowed() and (damage := png_damage(data, pixels)):
+        raise damaged(damage)
+    return pixels
+
+
+def _as_rgb(image: Image.Image) -> Array:
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white.
         grey = (np.clip(np.asarray(image), 0, 65535) >> 8).astype(np.uint8)
         return np.repeat(grey[..., None], 3, axis=2)
@@ -76,9 +88,11 @@ def _ends_of_coded_data(jpeg: bytes) -> list[int]:
         if in_scan:
             ends.append(marker.start())
         if code == _END_OF_IMAGE:
-            break
+            return ends
         if code not in _RESTARTS:
             at, in_scan = at + int.from_bytes(jpeg[at : at + 2], "big"), code == _START_OF_SCAN
+    if in_scan:
+        raise damaged("it ends inside a scan")
     return ends
 
 
