@@ -15,7 +15,7 @@ from .reference import ReferenceImages
 
 try:
     from . import native
-    from .native import floats
+    from .native import _engine, floats
 except ImportError as error:
     _import_failure: str | None = str(error)
 else:
@@ -44,6 +44,11 @@ def open_images(inputs: Inputs) -> Images:
 def float_kernel(reference: Kernel) -> Kernel:
     """The chosen back end's form of a kernel that comes after the value steps."""
     return reference if _vector_level() is None else floats.KERNELS[reference.__name__]
+
+
+def with_restarts(jpeg: bytes, spacing: int) -> bytes | None:
+    """The same JPEG with a restart marker about every `spacing` bytes, or None if it cannot be made."""
+    return None if _vector_level() is None else _engine.with_restarts(jpeg, spacing)
 
 
 def missing_native_reason() -> str | None:

@@ -6,7 +6,7 @@ from .pillow_decode import open_image
 from .program import Array
 
 UPRIGHT = 1
-_ORIENTATION_TAG = 0x0112
+ORIENTATION_TAG = 0x0112
 
 
 def orientation_of(data: bytes) -> int:
@@ -15,7 +15,7 @@ def orientation_of(data: bytes) -> int:
         image = open_image(data)
         if image.format == "TIFF":  # Pillow turns these as it loads them.
             return UPRIGHT
-        code = image.getexif().get(_ORIENTATION_TAG)
+        code = image.getexif().get(ORIENTATION_TAG)
         return int(code) if code is not None and code in range(1, 9) else UPRIGHT
     except Exception:  # Broken metadata spoils no pixel, and decoding will report a broken file.
         return UPRIGHT

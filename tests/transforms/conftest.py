@@ -3,6 +3,7 @@
 import pytest
 
 from feedline.transforms.backend import missing_native_reason, vector_levels
+from feedline.transforms.inputs import Inputs
 
 
 def choose(monkeypatch, name):
@@ -21,3 +22,8 @@ def native(monkeypatch):
     if not vector_levels():
         pytest.skip(missing_native_reason() or "the native back end is not built")
     choose(monkeypatch, vector_levels()[0])
+
+
+@pytest.fixture
+def without_pillow(native, monkeypatch):
+    monkeypatch.setattr(Inputs, "pixels", lambda *arguments: pytest.fail("fell back to Pillow"))

@@ -6,6 +6,12 @@ import struct
 import numpy as np
 from PIL import Image
 
+from feedline.transforms.inputs import Inputs
+from feedline.transforms.plan import Plan
+from feedline.transforms.randomness import Draws
+from feedline.transforms.step import Step
+from feedline.transforms.steps.geometry import emit_crop
+
 # For each sampling: the Pillow setting with as many blocks to an MCU, and luma's blocks across and down.
 SAMPLINGS = {
     "4:4:4": (0, 1, 1),
@@ -65,8 +71,6 @@ def odd_files():
     cmyk = encode(Image.frombytes("CMYK", (56, 40), noise(40, 56, 4).tobytes()))
     ycck = bytearray(cmyk)
     ycck[ycck.index(b"Adobe") + 11] = 2
-    rotated = Image.Exif()
-    rotated[0x0112] = 6
     plain = encode(colour)
     tables = plain.index(b"\xff\xc4")
     return {
@@ -75,7 +79,7 @@ def odd_files():
         "grey": encode(colour.convert("L")),
         "rgb colour space": encode(colour, keep_rgb=True),
         "progressive": encode(colour, progressive=True),
-        "exif rotation": encode(colour, exif=rotated),
+        "exif rotation": with_orientation(colour, 6),
         "trailing bytes": plain + b"\xff\x00 trailer",
         "padded end marker": plain[:-2] + b"\xff\xff\xff\xd9",
         "comment after the scan": plain[:-2] + b"\xff\xfe\x00\x04hi\xff\xd9",
@@ -84,9 +88,46 @@ def odd_files():
         "png": encode(colour, "PNG"),
         "palette": encode(colour.quantize(16), "PNG", transparency=3),
         "alpha": encode(noise(40, 56, 4), "PNG"),
+        "grey and alpha": encode(colour.convert("LA"), "PNG"),
+        "progressive cmyk": encode(colour.convert("CMYK"), progressive=True, subsampling=2),
+        "lossless webp with alpha": encode(noise(40, 56, 4), "WEBP", lossless=True),
         "one bit": encode(colour.convert("1"), "PNG"),
         "webp": encode(colour, "WEBP"),
     }
+
+
+def small_jpegs():
+    """One of each kind, for fuzzers to start from."""
+    codings = [
+        {"quality": 90, "optimize": True},
+        {"progressive": True, "quality": 30},
+        {"restart_marker_blocks": 1, "quality": 20},
+        {"restart_marker_blocks": 2, "quality": 100, "optimize": True},
+        {"restart_marker_blocks": 5},
+    ]
+    files = [jpeg(35, 45, sampling, **coding) for sampling in (*SAMPLINGS, "grey") for coding in codings]
+    files.append(encode(np.full((120, 120, 3), 90, np.uint8), subsampling=0, restart_marker_blocks=100))
+    return files + [data for data in odd_files().values() if data.startswith(b"\xff\xd8")]
+
+
+def with_orientation(image, code, file_format="JPEG", **options):
+    exif = Image.Exif()
+    exif[0x0112] = code
+    return encode(image, file_format, exif=exif, **options)
+
+
+class Windows(Step):
+    def __init__(self, windows):
+        self.windows = np.array(windows)
+
+    def lower(self, program):
+        emit_crop(program, *self.windows.T)
+
+
+def crop_each(data, windows, **options):
+    return Plan([Windows(windows)]).run(
+        Inputs([data] * len(windows), **options), Draws(0, range(len(windows)))
+    )
 
 
 def assert_within_tolerance(actual, expected):

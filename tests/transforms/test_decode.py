@@ -1,16 +1,26 @@
+import io
 import re
+import struct
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, UnidentifiedImageError
-from sample_images import SAMPLINGS, encode, jpeg, noise, odd_files, pillow_pixels
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from sample_images import (
+    SAMPLINGS,
+    crop_each,
+    encode,
+    jpeg,
+    noise,
+    odd_files,
+    pillow_pixels,
+    scene,
+    with_orientation,
+)
 
 from feedline.transforms import CenterCrop, decode_image
-from feedline.transforms.inputs import Inputs, TorchvisionDecoder
-from feedline.transforms.plan import Plan
-from feedline.transforms.randomness import Draws
-from feedline.transforms.step import Step
-from feedline.transforms.steps.geometry import emit_crop
+from feedline.transforms.cuda.jpeg_header import plain_jpeg_size
+from feedline.transforms.inputs import Decoder, TorchvisionDecoder
 
 CODINGS = {
     "baseline": {},
@@ -21,25 +31,6 @@ CODINGS = {
     "restart every MCU": {"restart_marker_blocks": 1},
     "restart every 7 MCUs": {"restart_marker_blocks": 7},
 }
-
-
-class Windows(Step):
-    def __init__(self, windows):
-        self.windows = np.array(windows)
-
-    def lower(self, program):
-        emit_crop(program, *self.windows.T)
-
-
-def crop_each(data, windows, **options):
-    return Plan([Windows(windows)]).run(
-        Inputs([data] * len(windows), **options), Draws(0, range(len(windows)))
-    )
-
-
-@pytest.fixture
-def without_pillow(native, monkeypatch):
-    monkeypatch.setattr(Inputs, "pixels", lambda *arguments: pytest.fail("fell back to Pillow"))
 
 
 @pytest.mark.parametrize("coding", CODINGS)
@@ -155,3 +146,106 @@ def test_a_changed_scan_gives_libjpegs_pixels_or_an_error(native, coding):
             outcomes.add("pixels")
             np.testing.assert_array_equal(image, pillow_pixels(data))
     assert outcomes == {"error", "pixels"}
+
+
+@pytest.mark.parametrize("name", ["cmyk", "grey", "progressive", "png", "palette", "alpha", "grey and alpha"])
+def test_a_download_that_stopped_in_a_file_of_zeros_is_an_error(back_end, name):
+    data = odd_files()[name]
+    for kept in range(len(data) // 2, len(data) - 30, len(data) // 20):
+        with pytest.raises(OSError, match=r"truncated|damaged|broken|unrecognized"):
+            decode_image(data[:kept].ljust(len(data), b"\0"))
+
+
+@pytest.mark.parametrize("name", odd_files())
+def test_every_kind_of_file_is_an_error_when_cut_short(back_end, name):
+    data = odd_files()[name]
+    with pytest.raises(OSError):  # noqa: PT011  Each of Pillow's decoders has its own words.
+        decode_image(data[: len(data) * 3 // 4])
+
+
+def png_of(width, height, stream, colour_type=0, depth=8, interlaced=False, checksum_error=0):
+    def chunk(kind, body, error=0):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body) ^ error)
+
+    header = chunk(b"IHDR", struct.pack(">IIBBxxB", width, height, depth, colour_type, interlaced))
+    palette = chunk(b"PLTE", bytes(range(9, 57))) if colour_type == 3 else b""
+    halves = chunk(b"IDAT", stream[:5]) + chunk(b"IDAT", stream[5:], checksum_error)
+    return b"\x89PNG\r\n\x1a\n" + header + palette + halves + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "last_row"),
+    [
+        ({}, 18, 6),
+        ({"colour_type": 3, "depth": 4}, 12, 4),
+        ({"colour_type": 6, "depth": 16}, 123, 41),
+        ({"interlaced": True}, 22, 6),
+    ],
+)
+def test_a_png_without_its_last_rows_is_an_error_and_a_blank_one_is_not(back_end, kind, size, last_row):
+    whole = png_of(5, 3, zlib.compress(bytes(size)), **kind)
+    np.testing.assert_array_equal(decode_image(whole), pillow_pixels(whole))
+    with pytest.raises(OSError, match="truncated"):
+        decode_image(png_of(5, 3, zlib.compress(bytes(size - last_row)), **kind))
+
+
+def test_a_changed_png_is_an_error_but_a_wrong_chunk_checksum_alone_is_not(back_end, monkeypatch):
+    stream = zlib.compress(b"\0abc", level=0)
+    assert decode_image(png_of(3, 1, stream, checksum_error=1))[0, :, 0].tobytes() == b"abc"
+    changed = png_of(3, 1, stream[:-4]).replace(b"abc", b"abd")
+    with pytest.raises(OSError, match="checksum"):
+        decode_image(changed)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    np.testing.assert_array_equal(decode_image(changed), pillow_pixels(changed))
+
+
+def huge_files():
+    side = 40_000
+    photo, drawing = bytearray(jpeg(16, 16)), bytearray(encode(scene(16, 16), "PNG"))
+    struct.pack_into(">HH", photo, photo.index(b"\xff\xc0") + 5, side, side)
+    struct.pack_into(">II", drawing, 16, side, side)
+    struct.pack_into(">I", drawing, 29, zlib.crc32(drawing[12:29]))
+    return {"jpeg": bytes(photo), "png": bytes(drawing)}
+
+
+@pytest.mark.parametrize("decoder", [Decoder(), Decoder(exif_rotation=True), TorchvisionDecoder()], ids=repr)
+@pytest.mark.parametrize("name", huge_files())
+def test_a_limit_on_pixels_holds_when_pillows_is_lifted(back_end, monkeypatch, name, decoder):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    with pytest.raises(Image.DecompressionBombError, match=r"40000 x 40000 .* limit of 1,073,741,824 pixels"):
+        crop_each(huge_files()[name], [(0, 0, 8, 8)], decoder=decoder)
+    assert plain_jpeg_size(huge_files()[name]) is None  # So a GPU leaves it to the CPU's rules.
+
+
+@pytest.mark.parametrize("code", range(10))
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
+def test_exif_rotation_is_ignored_unless_asked_for_and_then_is_pillows(back_end, file_format, code):
+    data = with_orientation(scene(37, 52), code, file_format)
+    np.testing.assert_array_equal(decode_image(data), pillow_pixels(data))
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    np.testing.assert_array_equal(decode_image(data, exif_rotation=True), upright)
+    [window] = crop_each(data, [(3, 20, 11, 15)], decoder=Decoder(exif_rotation=True))
+    np.testing.assert_array_equal(window, upright[3:14, 20:35])
+
+
+def test_a_rotated_jpeg_is_still_decoded_natively(without_pillow):
+    assert decode_image(with_orientation(scene(2, 3), 6), exif_rotation=True).shape == (3, 2, 3)
+
+
+def test_a_tiff_is_turned_once_with_or_without_the_switch(back_end):
+    data = with_orientation(scene(4, 6), 3, "TIFF")
+    for switch in (False, True):
+        np.testing.assert_array_equal(decode_image(data, exif_rotation=switch), scene(4, 6)[::-1, ::-1])
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+def test_broken_exif_data_leaves_an_image_as_it_is_stored(back_end):
+    data = encode(scene(8, 12), exif=b"Exif\0\0II*\0\xff\xff\xff\x7f")
+    np.testing.assert_array_equal(decode_image(data, exif_rotation=True), pillow_pixels(data))
+
+
+@pytest.mark.parametrize("name", ["grey", "png"])
+def test_encoded_images_may_be_views_of_larger_buffers(back_end, name):
+    data = odd_files()[name]
+    [window] = crop_each(memoryview(b"abc" + data + b"de")[3:-2], [(5, 6, 7, 8)])
+    np.testing.assert_array_equal(window, pillow_pixels(data)[5:12, 6:14])

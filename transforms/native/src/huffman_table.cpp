@@ -30,7 +30,24 @@ void HuffmanTable::build(const JHUFF_TBL& source, bool is_ac) {
     }
   }
   first_symbol_[17] = index;
-  if (is_ac) build_strides();
+}
+
+void HuffmanTable::fill_signed(SignedSymbol* table) const {
+  // Codes count up from zero, shortest first, so they fill the table in order.
+  SignedSymbol* const end = table + (1 << kSignedBits);
+  for (int length = 1; length < kSignedBits; ++length) {
+    const int half = 1 << (kSignedBits - length - 1);
+    unsigned code = first_code_[length];
+    for (unsigned index = first_symbol_[length]; index < first_symbol_[length + 1]; ++index, ++code) {
+      const Symbol symbol = symbols_[index];
+      const uint8_t bits = symbol.bits() <= kMostSignedBits ? symbol.bits() : 0, advance = symbol.advance();
+      const unsigned without_code = -(code << (symbol.bits() - length));
+      table = std::fill_n(table, half,
+                          SignedSymbol{bits, advance, uint16_t(without_code - symbol.magnitude_mask())});
+      table = std::fill_n(table, half, SignedSymbol{bits, advance, uint16_t(without_code)});
+    }
+  }
+  std::fill(table, end, SignedSymbol{});
 }
 
 // A stride over n bits is one symbol plus a stride over the bits left, so narrow tables build wide ones.

@@ -16,6 +16,19 @@ struct Symbol {
   // How far it moves through the block's 64 coefficients. An end-of-block code moves past them all.
   unsigned advance() const { return packed >> 8 & 0xFF; }
   unsigned magnitude_mask() const { return packed >> 16; }
+
+  // `window` holds the next bits, first bit highest, starting with this code.
+  int value(uint64_t window) const {
+    const int mask = magnitude_mask();
+    const int magnitude = int(window >> (-bits() & 63)) & mask;
+    return magnitude - (mask & ((2 * magnitude - mask) >> 31));  // A leading zero means negative.
+  }
+};
+
+// The same, found by the first magnitude bit too, which is the sign. No bits: none.
+struct SignedSymbol {
+  uint8_t bits, advance;
+  uint16_t offset;  // Added to all the bits, code and magnitude, it leaves the value in the lowest 16.
 };
 
 // As many whole AC codes as fit in a look-up, for stepping over coefficients that nobody wants.
@@ -29,12 +42,16 @@ struct Stride {
 
 class HuffmanTable {
  public:
-  static constexpr int kSymbolBits = 10, kStrideBits = 12;
+  static constexpr int kSymbolBits = 10, kStrideBits = 12, kSignedBits = 11;
   // No look-up that succeeds takes more bits than this.
-  static constexpr int kMostQuickBits = 22;
+  static constexpr int kMostQuickBits = 22, kMostSignedBits = 19;
 
   // libjpeg must have accepted `source` first: that proves that its codes fit their lengths.
   void build(const JHUFF_TBL& source, bool is_ac);
+  // For an AC table, before the first call to `stride`.
+  void build_strides();
+  // Fills a table that is looked up by the next kSignedBits.
+  void fill_signed(SignedSymbol* table) const;
 
   // `window` holds the next bits, first bit highest.
   Symbol quick_symbol(uint64_t window) const { return quick_[window >> (64 - kSymbolBits)]; }
@@ -44,8 +61,6 @@ class HuffmanTable {
   }
 
  private:
-  void build_strides();
-
   Symbol quick_[1 << kSymbolBits];
   Stride strides_[2 << kStrideBits];  // The table for n bits starts at 1 << n.
   Symbol symbols_[256];               // In the order of their codes.

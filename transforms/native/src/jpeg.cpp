@@ -1,5 +1,8 @@
 #include "jpeg.h"
 
+#include "lanes.h"
+#include "scan.h"
+
 namespace feedline {
 namespace {
 
@@ -23,12 +26,11 @@ EntropyMethods& entropy_methods(jpeg_decompress_struct& decoder) {
 
 // A column of four empty grey blocks, with quantisers of 1 and the standard Huffman tables.
 std::vector<uint8_t> trial_jpeg() {
-  std::vector<uint8_t> data = {
-      0xFF, 0xD8,                                              // Start.
-      0xFF, 0xDB, 0,    67,   0,                               // Quantisers, which go in below.
-      0xFF, 0xC0, 0,    11,   8,   0, 32, 0, 8,  1, 1, 17, 0,  // Frame.
-      0xFF, 0xDA, 0,    8,    1,   1, 0,  0, 63, 0,            // Scan.
-      0x28, 0xA2, 0x8A, 0xFF, 0xD9};
+  std::vector<uint8_t> data = {0xFF, 0xD8,                 // Start.
+                               0xFF, 0xDB, 0,    67,   0,  // Quantisers, which go in below.
+                               0xFF, 0xC0, 0,    11,   8,   0, 32, 0, 8,  1, 1, 17, 0,  // Frame.
+                               0xFF, 0xDA, 0,    8,    1,   1, 0,  0, 63, 0,            // Scan.
+                               0x28, 0xA2, 0x8A, 0xFF, 0xD9};
   data.insert(data.begin() + 7, DCTSIZE2, 1);
   return data;
 }
@@ -54,17 +56,18 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   window_ = window;
   const uint8_t* scan_data = decoder_.src->next_input_byte;
   const size_t row_bytes = size_t(width()) * 4 + kSlack;
-  row_ = scratch.reserve(row_bytes + ScanReader::scratch_bytes(end_ - scan_data) + kSkew) + kSkew;
+  row_ = scratch.reserve(row_bytes + CodedScan::scratch_bytes(end_ - scan_data) + kSkew) + kSkew;
   errors_.guard([&] { jpeg_start_decompress(&decoder_); });
   require_all_scans();
 
   const int right = std::min(width(), std::max(window.left + window.width + kMargin, kNarrowest));
   JDIMENSION left = std::max(0, std::min(window.left - kMargin, right - kNarrowest));
   JDIMENSION columns = right - left;
-  errors_.guard([&] { jpeg_crop_scanline(&decoder_, &left, &columns); });  // Moves `left` to the edge of an MCU.
+  errors_.guard(
+      [&] { jpeg_crop_scanline(&decoder_, &left, &columns); });  // Moves `left` to the edge of an MCU.
   // A file with several scans was read to its end as decompression started.
   if (!jpeg_has_multiple_scans(&decoder_)) {
-    scan_.reset(new ScanReader);  // make_unique would zero its tables.
+    scan_.reset(new CodedScan);  // make_unique would zero its tables.
     is_suspect_ = !scan_->prepare(decoder_, scan_data, end_, row_ + row_bytes);
     if (!is_suspect_ && can_take_over_scans()) take_over_scan(left, columns);
   }
@@ -95,36 +98,45 @@ bool JpegSource::can_take_over_scans() {
 // nothing until it has been called just as `take_over_scan` expects.
 bool JpegSource::passes_trial() {
   constexpr int kLift = 10;
-  unsigned calls = 0;  // A digit for each: 1 without blocks, 2 with.
+  struct Trial {
+    alignas(64) JBLOCK block = {kLift * DCTSIZE};
+    unsigned calls = 0;  // A digit for each: 1 without blocks, 2 with.
+  } trial;
   uint8_t pixels[kSlack] = {}, *row = pixels;
   errors_.guard([&] { jpeg_start_decompress(&decoder_); });
   if (!decoder_.entropy) return false;
-  decoder_.client_data = &calls;
+  decoder_.client_data = &trial;
   entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {
-    unsigned& so_far = *static_cast<unsigned*>(decoder->client_data);
-    so_far = 10 * so_far + (blocks ? 2 : 1);
-    if (so_far == 112) (*blocks[0])[0] += kLift * DCTSIZE;
+    Trial& so_far = *static_cast<Trial*>(decoder->client_data);
+    so_far.calls = 10 * so_far.calls + (blocks ? 2 : 1);
+    if (so_far.calls == 112) blocks[0] = &so_far.block;
     return TRUE;
   };
   errors_.guard([&] {
     jpeg_skip_scanlines(&decoder_, 2 * DCTSIZE);
     jpeg_read_scanlines(&decoder_, &row, 1);
   });
-  return calls == 112 && pixels[0] == CENTERJSAMPLE + kLift;
+  return trial.calls == 112 && pixels[0] == CENTERJSAMPLE + kLift;
 }
 
 void JpegSource::take_over_scan(size_t left, size_t columns) {
   const size_t mcu_width = DCTSIZE * (decoder_.num_components == 1 ? 1 : decoder_.max_h_samp_factor);
-  first_mcu_column_ = left / mcu_width;
-  last_mcu_column_ = (left + columns - 1) / mcu_width;
+  const size_t mcu_height = DCTSIZE * (decoder_.num_components == 1 ? 1 : decoder_.max_v_samp_factor);
+  wanted_ = {left / mcu_width, (left + columns - 1) / mcu_width,
+             (window_.top + window_.height - 1) / mcu_height};
+  if (LaneReader::suits(*scan_))
+    reader_ = std::make_unique<LaneReader>(*scan_, wanted_);
+  else
+    reader_ = std::make_unique<ScanReader>(*scan_);
   decoder_.client_data = this;
   // libjpeg asks for every MCU in turn, with no blocks for those in the rows that it skips.
   entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {
     JpegSource& self = *static_cast<JpegSource*>(decoder->client_data);
     const size_t number = self.next_mcu_++, column = self.next_mcu_column_++;
     if (self.next_mcu_column_ == decoder->MCUs_per_row) self.next_mcu_column_ = 0;
-    const bool is_wanted = blocks && column >= self.first_mcu_column_ && column <= self.last_mcu_column_;
-    if (is_wanted && !self.scan_->read(number, blocks)) ERREXIT(decoder, JWRN_HIT_MARKER);
+    const bool is_wanted =
+        blocks && column >= self.wanted_.first_column && column <= self.wanted_.last_column;
+    if (is_wanted && !self.reader_->read(number, blocks)) ERREXIT(decoder, JWRN_HIT_MARKER);
     return TRUE;
   };
 }

@@ -1,8 +1,8 @@
 // Decodes a window of a JPEG to RGB or grey, with exactly the pixels that a full decode has there.
 #pragma once
 
+#include "coded_scan.h"
 #include "jpeg_file.h"
-#include "scan.h"
 #include "source.h"
 
 namespace feedline {
@@ -12,7 +12,7 @@ class JpegSource final : public JpegFile, public Source {
   // Reads the header. The data must outlive the source.
   JpegSource(const uint8_t* data, size_t size, int channels);
 
-  // Whether libjpeg lets ScanReader stand in for its Huffman decoder. If not, it is only slower.
+  // Whether libjpeg lets an McuReader stand in for its Huffman decoder. If not, it is only slower.
   static bool can_take_over_scans();
 
   void open(Rect window, Buffer& scratch) override;
@@ -25,8 +25,10 @@ class JpegSource final : public JpegFile, public Source {
   void check_remainder();
 
   const uint8_t* end_;
-  std::unique_ptr<ScanReader> scan_;
-  size_t next_mcu_ = 0, next_mcu_column_ = 0, first_mcu_column_ = 0, last_mcu_column_ = 0;
+  std::unique_ptr<CodedScan> scan_;
+  std::unique_ptr<McuReader> reader_;
+  McuWindow wanted_{};
+  size_t next_mcu_ = 0, next_mcu_column_ = 0;
   bool is_suspect_ = false;  // Its markers are irregular, so libjpeg reads all of it.
   uint8_t* row_ = nullptr;
   Rect window_{};

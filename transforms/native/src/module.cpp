@@ -38,8 +38,9 @@ StridedImage last_axes(const Strided& pixels) {
   const size_t channels = pixels.shape(first + 2);
   require(height > 0 && width > 0 && std::max(height, width) <= 1 << 28 && (channels == 1 || channels == 3),
           "expected an image with 1 or 3 channels and sides from 1 to 2**28");
-  return {pixels.data(), int(height), int(width), int(channels),
-          pixels.stride(first), pixels.stride(first + 1), pixels.stride(first + 2)};
+  return {pixels.data(),           int(height),          int(width),
+          int(channels),           pixels.stride(first), pixels.stride(first + 1),
+          pixels.stride(first + 2)};
 }
 
 std::vector<Destination> destinations_in(const std::vector<Out>& outs, size_t item_size) {
@@ -143,21 +144,16 @@ void rotate_planes(Array<const float, 3> in, Array<float, 3> out, double cosine,
   gluon_rotate(in.data(), out.data(), in.shape(0), int(in.shape(1)), int(in.shape(2)), cosine, sine);
 }
 
-// With the first of `spacings` that fits.
-std::optional<nb::bytes> with_restarts(nb::bytes data, const std::vector<size_t>& spacings, size_t most_bytes) {
+std::optional<nb::bytes> with_restarts(nb::bytes data, size_t spacing) {
   const auto* start = reinterpret_cast<const uint8_t*>(data.c_str());
   const size_t size = data.size();
-  require(most_bytes <= 2 * size + 1024, "expected a bound near the file's size");
   std::vector<uint8_t> rewritten;
   try {
     const nb::gil_scoped_release unlocked;
-    JpegRewriter rewriter(start, size);
-    for (const size_t spacing : spacings)
-      if (rewritten.empty()) rewritten = rewriter.with_restarts(spacing, most_bytes);
+    rewritten = JpegRewriter(start, size).with_restarts(spacing);
   } catch (const Declined&) {
     return {};
   }
-  if (rewritten.empty()) return {};
   return nb::bytes(rewritten.data(), rewritten.size());
 }
 

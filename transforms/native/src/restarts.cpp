@@ -12,20 +12,17 @@ struct Encoder : jpeg_compress_struct {
 };
 
 struct BoundedOutput : jpeg_destination_mgr {
-  // libjpeg asks for more room as soon as the last byte is filled.
-  explicit BoundedOutput(size_t most_bytes) : bytes(most_bytes + 1) {
+  explicit BoundedOutput(size_t most_bytes) : bytes(most_bytes) {
     next_output_byte = bytes.data();
     free_in_buffer = bytes.size();
     init_destination = term_destination = [](j_compress_ptr) {};
     empty_output_buffer = [](j_compress_ptr encoder) -> boolean {
-      static_cast<BoundedOutput*>(encoder->dest)->overflowed = true;
       ERREXIT(encoder, JERR_BUFFER_SIZE);
       return FALSE;
     };
   }
 
   std::vector<uint8_t> bytes;
-  bool overflowed = false;
 };
 
 // A multi-picture index points at images that follow the first, and those are left behind.
@@ -36,34 +33,30 @@ bool indexes_other_pictures(const jpeg_marker_struct& marker) {
 }  // namespace
 
 JpegRewriter::JpegRewriter(const uint8_t* data, size_t size)
-    : JpegFile(data, size, Metadata::kKept), coded_bytes_(decoder_.src->bytes_in_buffer) {
+    : JpegFile(data, size, Metadata::kKept), size_(size), coded_bytes_(decoder_.src->bytes_in_buffer) {
   for (jpeg_saved_marker_ptr marker = decoder_.marker_list; marker; marker = marker->next)
     last_of_header_ = marker;
 }
 
-std::vector<uint8_t> JpegRewriter::with_restarts(size_t spacing, size_t most_bytes) {
-  if (!coefficients_) errors_.guard([&] { coefficients_ = jpeg_read_coefficients(&decoder_); });
+std::vector<uint8_t> JpegRewriter::with_restarts(size_t spacing) {
+  jvirt_barray_ptr* coefficients = nullptr;
+  errors_.guard([&] { coefficients = jpeg_read_coefficients(&decoder_); });
   require_all_scans();
-  BoundedOutput output(most_bytes);
+  BoundedOutput output(size_ + size_ / 2);
   Encoder encoder;
   encoder.err = &errors_;
-  try {
-    errors_.guard([&] {
-      jpeg_create_compress(&encoder);
-      encoder.dest = &output;
-      jpeg_copy_critical_parameters(&decoder_, &encoder);
-      encoder.optimize_coding = TRUE;
-      encoder.restart_interval = restart_interval(spacing);
-      // These decide what the colours mean, so the file's own are copied, and none is added.
-      encoder.write_JFIF_header = encoder.write_Adobe_marker = FALSE;
-      jpeg_write_coefficients(&encoder, coefficients_);
-      write_metadata(encoder);
-      jpeg_finish_compress(&encoder);
-    });
-  } catch (const Declined&) {
-    if (output.overflowed) return {};
-    throw;
-  }
+  errors_.guard([&] {
+    jpeg_create_compress(&encoder);
+    encoder.dest = &output;
+    jpeg_copy_critical_parameters(&decoder_, &encoder);
+    encoder.optimize_coding = TRUE;
+    encoder.restart_interval = restart_interval(spacing);
+    // These decide what the colours mean, so the file's own are copied, and none is added.
+    encoder.write_JFIF_header = encoder.write_Adobe_marker = FALSE;
+    jpeg_write_coefficients(&encoder, coefficients);
+    write_metadata(encoder);
+    jpeg_finish_compress(&encoder);
+  });
   output.bytes.resize(output.bytes.size() - output.free_in_buffer);
   return std::move(output.bytes);
 }

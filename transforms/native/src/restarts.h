@@ -13,16 +13,15 @@ class JpegRewriter final : public JpegFile {
   JpegRewriter(const uint8_t* data, size_t size);
 
   // One sequential scan with the best Huffman tables, and a marker about every `spacing` bytes.
-  // Empty if that takes more than `most_bytes`.
-  std::vector<uint8_t> with_restarts(size_t spacing, size_t most_bytes);
+  // Call it once. Declines a file that would grow by more than half.
+  std::vector<uint8_t> with_restarts(size_t spacing);
 
  private:
   unsigned restart_interval(size_t spacing) const;
   void write_metadata(jpeg_compress_struct& encoder) const;
 
-  const size_t coded_bytes_;
+  const size_t size_, coded_bytes_;
   jpeg_saved_marker_ptr last_of_header_ = nullptr;
-  jvirt_barray_ptr* coefficients_ = nullptr;
 };
 
 }  // namespace feedline

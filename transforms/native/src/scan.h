@@ -1,29 +1,19 @@
-// Reads the coefficients of a single-scan JPEG in libjpeg's place.
+// Reads the coefficients of a single-scan JPEG in libjpeg's place, in one pass.
 //
 // Huffman decoding is most of a JPEG's cost, and libjpeg pays all of it for every block above a
 // window's foot. This reader steps over unwanted blocks several codes at a time, and jumps over
-// them where restart markers allow. An MCU is the format's unit: the blocks of one patch of pixels.
+// them where restart markers allow.
 #pragma once
 
-#include <vector>
-
-#include "huffman_table.h"
-#include "image.h"
+#include "coded_scan.h"
 
 namespace feedline {
 
-class ScanReader {
+class ScanReader final : public McuReader {
  public:
-  // The memory that `prepare` needs for `size` bytes of a file: an MCU may read far past the end.
-  static size_t scratch_bytes(size_t size) { return size + 256 * (D_MAX_BLOCKS_IN_MCU + 1); }
+  explicit ScanReader(CodedScan& scan);
 
-  // Call once decompression has started. False unless the data runs, with just the restart markers
-  // that it should have, to the end-of-image marker: so truncation shows even below a window.
-  bool prepare(const jpeg_decompress_struct& decoder, const uint8_t* data, const uint8_t* end,
-               uint8_t* scratch);
-
-  // Fills the zeroed `blocks` of MCU `number`, which must grow from call to call. False: damaged data.
-  bool read(size_t number, JBLOCKROW* blocks);
+  bool read(size_t number, JBLOCKROW* blocks) override;
 
  private:
   struct Block {
@@ -42,7 +32,6 @@ class ScanReader {
     int take(Symbol symbol);
   };
 
-  bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out);
   bool read_mcu(size_t number, JBLOCKROW* blocks);
   bool read_mcu_with_bmi2(size_t number, JBLOCKROW* blocks);
   void start_segment(size_t segment);
@@ -52,17 +41,15 @@ class ScanReader {
   void skip_ac(Bits& bits, const HuffmanTable& table);
   bool is_sound(const Bits& bits) const;
 
-  HuffmanTable dc_tables_[NUM_HUFF_TBLS], ac_tables_[NUM_HUFF_TBLS];
+  const CodedScan& scan_;
   Block blocks_[D_MAX_BLOCKS_IN_MCU];
-  int block_count_;
-  size_t segment_mcus_;                   // Segments lie between restart markers.
-  std::vector<const uint8_t*> segments_;  // Where each starts, and where the last ends.
+  const size_t block_count_;
 
   Bits bits_;
   size_t next_mcu_, segment_end_mcu_;
   const uint8_t* segment_end_;
   unsigned last_dc_[MAX_COMPS_IN_SCAN];
-  bool met_bad_code_;
+  bool met_bad_code_ = false;
 };
 
 }  // namespace feedline

@@ -3,7 +3,8 @@
 namespace feedline {
 
 void UprightSource::open(Rect window, Buffer& scratch) {
-  Rect part = orientation_.swaps_sides() ? Rect{window.left, window.top, window.width, window.height} : window;
+  Rect part =
+      orientation_.swaps_sides() ? Rect{window.left, window.top, window.width, window.height} : window;
   if (orientation_.reverses_rows()) part.top = height_ - part.top - part.height;
   if (orientation_.reverses_columns()) part.left = width_ - part.left - part.width;
   stored_.open(part, scratch);

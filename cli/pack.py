@@ -1,0 +1,145 @@
+"""`feedline pack`: a dataset as one RecordIO file, with its JPEGs made quicker to crop."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections import Counter
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import filesize, progress
+from rich.console import Console
+
+from .options import usable_cores
+from .terminal import plain
+
+if TYPE_CHECKING:
+    from ..sources import ImageFolder, RecordIO, TarShards
+
+_LONGEST_JPEG_SIDE = 65_500
+
+
+def pack(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SRC",
+            help="A folder with one class a subfolder, a list of images, or .rec or .tar files. Or a URL.",
+        ),
+    ],
+    destination: Annotated[
+        str, typer.Argument(metavar="DEST.rec", help="Its .idx and .classes.json go beside it.")
+    ],
+    max_side: Annotated[
+        int | None,
+        typer.Option(min=1, max=_LONGEST_JPEG_SIDE, help="Shrink images whose longer side is over this."),
+    ] = None,
+    quality: Annotated[int, typer.Option(min=1, max=100, help="The JPEG quality of shrunk images.")] = 95,
+    image_root: Annotated[
+        str | None, typer.Option(help="What a list's paths start from. Default: the list's folder.")
+    ] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="Default: one for each core.")] = None,
+    skip_damaged: Annotated[
+        bool, typer.Option("--skip-damaged", help="Leave out, and name, images that cannot be decoded.")
+    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an existing DEST.")] = False,
+) -> None:
+    """Write a dataset as RecordIO that loads faster, with the same pixels."""
+    from PIL import Image
+
+    from ..sources.recordio_format import image_record
+    from ..transforms.backend import missing_native_reason
+    from .pack_files import checked_destination, record_files
+    from .pack_images import Shrinking, Sizes, prepare_all
+
+    path = checked_destination(destination, overwrite)
+    dataset = _open_source(source, image_root, path)
+    _require_exact_labels(dataset)
+    errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if reason := missing_native_reason():
+        errors.print(f"JPEGs are stored as they are. {reason}")
+    shrinking = Shrinking(max_side, quality) if max_side else None
+    sizes, fates = Sizes(), Counter[str]()
+
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _stop))
+        # A command has no other way to lift Pillow's limit. Feedline's own still holds.
+        stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = None
+        writer = stack.enter_context(record_files(path, dataset.classes))
+        bar = stack.enter_context(_progress_bar(errors))
+        task = bar.add_task("Packing", total=len(dataset))
+        results = prepare_all(dataset._encoded, shrinking, threads or usable_cores())
+        for row, result in enumerate(stack.enter_context(closing(results))):
+            bar.advance(task)
+            if isinstance(result, Exception):
+                fault = f"cannot decode {dataset._encoded.name(row)}: {result}"
+                if not skip_damaged:
+                    raise OSError(f"{fault}\nMend or remove it, or pass --skip-damaged") from result
+                errors.print(plain(f"Skipped: {fault}"))
+                continue
+            data, fate = sizes.choose(result)
+            key = fates.total()
+            try:
+                writer.write(key, image_record(data, dataset.labels[row], key))
+            except ValueError as error:
+                raise ValueError(f"cannot pack {dataset._encoded.name(row)}: {error}") from None
+            fates[fate] += 1
+        if not fates:
+            raise ValueError(f"no image in {source} can be decoded")
+
+    count = fates.total()
+    fates["skipped"] = len(dataset) - count
+    print(
+        f"Wrote {plain(str(path))}: {count:,} images, {filesize.decimal(writer.size)}, "
+        f"{writer.size / sizes.before - 1:+.1%} on the originals "
+        f"({', '.join(f'{number:,} {fate}' for fate, number in fates.most_common() if number)})."
+    )
+
+
+def _open_source(
+    source: str, image_root: str | None, destination: Path
+) -> ImageFolder | RecordIO | TarShards:
+    from ..sources import ImageFolder, RecordIO, TarShards
+
+    name = source.lower().partition("?")[0] if "://" in source else source.lower()
+    if not name.endswith((".rec", ".tar")) or os.path.isdir(source):
+        return ImageFolder(source, image_root=image_root)
+    if image_root is not None:
+        raise ValueError(f"--image-root is for a list of images, which {source} is not")
+    if name.endswith(".tar"):
+        return TarShards(source)
+    records = RecordIO(source)
+    if os.path.realpath(destination) in map(os.path.realpath, records.files):
+        raise ValueError(f"{destination} is being read: pack to another name")
+    return records
+
+
+def _require_exact_labels(dataset: ImageFolder | RecordIO | TarShards) -> None:
+    labels = dataset.labels
+    if labels.dtype.kind == "i" and (changed := labels.astype("f4").astype("f8") != labels).any():
+        row = int(changed.argmax())
+        raise ValueError(
+            f"the label of {dataset._encoded.name(row)}, {labels[row]}, would be rounded: RecordIO keeps "
+            f"labels as float32, so number the classes below {2**24:,}"
+        )
+
+
+def _progress_bar(console: Console) -> progress.Progress:
+    return progress.Progress(
+        "{task.description}",
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        refresh_per_second=4,
+    )
+
+
+def _stop(number: int, frame: object) -> None:
+    """Leave by an exception, so that the unfinished files are removed."""
+    sys.exit(128 + number)

@@ -1,0 +1,97 @@
+// A libFuzzer target for all the native code that reads JPEGs. fuzz_jpeg.py builds and runs it.
+//
+// Besides the sanitizers' checks: a window that decodes has libjpeg's own pixels, and so has a rewritten
+// file.
+#include <optional>
+
+#include "jpeg.h"
+#include "restarts.h"
+#include "upright.h"
+
+namespace feedline {
+namespace {
+
+using Bytes = std::vector<uint8_t>;
+
+constexpr size_t kChoices = 7;  // Bytes before the file.
+constexpr int64_t kMostPixels = 1 << 16;
+
+void require(bool holds, const char* complaint) {
+  if (holds) return;
+  std::fprintf(stderr, "%s\n", complaint);
+  std::abort();
+}
+
+// libjpeg alone, on the whole image.
+struct Plain : JpegFile {
+  explicit Plain(const Bytes& file) : JpegFile(file.data(), file.size(), Metadata::kSkipped) {}
+
+  Bytes decode(int channels) {
+    decoder_.out_color_space = is_cmyk() ? JCS_CMYK : channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
+    const size_t stride = size_t(width()) * (is_cmyk() ? 4 : channels);
+    Bytes pixels(height() * stride);
+    errors_.guard([&] {
+      jpeg_start_decompress(&decoder_);
+      for (uint8_t* row = pixels.data(); row != pixels.data() + pixels.size(); row += stride)
+        jpeg_read_scanlines(&decoder_, &row, 1);
+    });
+    return pixels;
+  }
+};
+
+template <typename Make>
+std::optional<Bytes> unless_declined(Make make) {
+  try {
+    return make();
+  } catch (const Declined&) {
+    return {};
+  }
+}
+
+Bytes window_of(Source& stored, const JpegFile& file, int channels, const uint8_t* choices) {
+  Buffer held, scratch;
+  UprightSource source(stored, file.height(), file.width(), channels, {choices[0] % 8 + 1}, held);
+  const int top = source.height() * choices[1] / 256, left = source.width() * choices[2] / 256;
+  const Rect window = {top, left, 1 + (source.height() - top) * choices[3] / 256,
+                       1 + (source.width() - left) * choices[4] / 256};
+  source.open(window, scratch);
+  Bytes pixels;
+  for (int y = 0; y < window.height; ++y) {
+    const uint8_t* row = source.next_row();
+    pixels.insert(pixels.end(), row, row + window.width * channels);
+  }
+  return pixels;
+}
+
+void check(const Bytes& file, const uint8_t* choices) {
+  const int channels = choices[5] % 4 ? 3 : 1;
+  const Plain header(file);
+  if (int64_t(header.height()) * header.width() > kMostPixels) return;
+  const auto decode_window = [&](const Bytes& data) {
+    return unless_declined([&] {
+      JpegSource source(data.data(), data.size(), channels);
+      return window_of(source, header, channels, choices);
+    });
+  };
+  std::optional<Bytes> whole = unless_declined([&] { return Plain(file).decode(channels); });
+  const std::optional<Bytes> window = decode_window(file);
+  if (whole && window && !header.is_cmyk()) {
+    PixelSource source({whole->data(), header.height(), header.width(), channels});
+    require(window == window_of(source, header, channels, choices), "a window differs from libjpeg's");
+  }
+
+  const Bytes rewritten = JpegRewriter(file.data(), file.size()).with_restarts(choices[6]);
+  if (!whole || !window) return;
+  require(decode_window(rewritten) == window, "a rewritten file's window differs");
+}
+
+}  // namespace
+}  // namespace feedline
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    if (size > feedline::kChoices) feedline::check({data + feedline::kChoices, data + size}, data);
+  } catch (const feedline::Declined&) {
+  }
+  return 0;
+}

@@ -1,0 +1,83 @@
+#include "coded_scan.h"
+
+#include <algorithm>
+
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
+
+namespace feedline {
+namespace {
+
+// Copies up to the next 0xFF before `end`, moving both pointers on. May write to all the room that
+// the data up to `end` would take.
+ALWAYS_INLINE bool copy_to_escape(const uint8_t*& data, const uint8_t* end, uint8_t*& out) {
+#if defined(__SSE2__)
+  // Escapes come every hundred bytes or so, too often for two calls to the library.
+  constexpr int kBytes = 64;
+  for (; end - data >= kBytes; data += kBytes, out += kBytes) {
+    uint64_t escapes = 0;
+    for (int i = 0; i < kBytes; i += 16) {
+      const __m128i some = _mm_loadu_si128(reinterpret_cast<const __m128i*>(data + i));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), some);
+      escapes |= uint64_t(_mm_movemask_epi8(_mm_cmpeq_epi8(some, _mm_set1_epi8(-1)))) << i;
+    }
+    if (!escapes) continue;
+    data += __builtin_ctzll(escapes);
+    out += __builtin_ctzll(escapes);
+    return true;
+  }
+#endif
+  const auto* escape = static_cast<const uint8_t*>(std::memchr(data, 0xFF, end - data));
+  if (!escape) return false;
+  out = std::copy(data, escape, out);
+  data = escape;
+  return true;
+}
+
+}  // namespace
+
+bool CodedScan::prepare(const jpeg_decompress_struct& decoder, const uint8_t* data, const uint8_t* end,
+                        uint8_t* scratch) {
+  bytes = scratch;
+  mcus_per_row = decoder.MCUs_per_row;
+  mcu_count = mcus_per_row * decoder.MCU_rows_in_scan;
+  segment_mcus = decoder.restart_interval ? decoder.restart_interval : mcu_count;
+  const size_t expected = (mcu_count + segment_mcus - 1) / segment_mcus;
+  segments.reserve(std::min(expected, size_t(end - data) / 2) + 1);
+  if (!unstuff(data, end, scratch) || segment_count() != expected) return false;
+
+  const JHUFF_TBL* built[kMostTables];
+  table_count = 0;
+  const auto table_for = [&](const JHUFF_TBL* source, bool is_ac) {
+    const size_t index = std::find(built, built + table_count, source) - built;
+    if (index == table_count) tables[table_count++].build(*(built[index] = source), is_ac);
+    return index;
+  };
+  block_count = decoder.blocks_in_MCU;
+  for (size_t i = 0; i < block_count; ++i) {
+    const int component = decoder.MCU_membership[i];
+    const jpeg_component_info& info = *decoder.cur_comp_info[component];
+    blocks[i] = {table_for(decoder.dc_huff_tbl_ptrs[info.dc_tbl_no], false),
+                 table_for(decoder.ac_huff_tbl_ptrs[info.ac_tbl_no], true), component};
+  }
+  return true;
+}
+
+bool CodedScan::unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out) {
+  segments.assign(1, 0);
+  while (end - data >= 2 && copy_to_escape(data, end - 1, out)) {
+    const unsigned code = data[1];
+    data += code == 0xFF ? 1 : 2;  // Any number of 0xFF may pad a marker.
+    if (code == 0) *out++ = 0xFF;
+    if (code == 0 || code == 0xFF) continue;
+    const unsigned restart = JPEG_RST0 + segment_count() % 8;
+    segments.push_back(out - bytes);
+    if (code == restart) continue;
+    std::memset(out, 0, scratch_bytes(0));
+    return code == JPEG_EOI;
+  }
+  return false;
+}
+
+}  // namespace feedline

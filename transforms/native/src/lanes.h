@@ -1,0 +1,79 @@
+// Reads the coefficients of a JPEG that has restart markers close together, several segments at once.
+//
+// One stream of Huffman codes keeps a processor waiting: each look-up needs the one before, and the end
+// of each block is a mispredicted branch. Segments do not depend on each other, so here a few lanes take
+// a code each in turn, and a table moves each lane from block to block with no branch.
+#pragma once
+
+#include "coded_scan.h"
+
+namespace feedline {
+
+class LaneReader final : public McuReader {
+ public:
+  static bool suits(const CodedScan& scan) {
+    return scan.segment_count() > 1 && scan.segment_mcus * scan.block_count <= kMostSegmentBlocks;
+  }
+
+  // Only MCUs in the window's columns may be read. Those in its rows are decoded ahead.
+  LaneReader(const CodedScan& scan, McuWindow window);
+
+  bool read(size_t number, JBLOCKROW* blocks) override;
+
+ private:
+  // A band is the segments that are decoded together. It should stay in the cache.
+  static constexpr size_t kBandBlocks = 768, kBandSegments = 48, kMostSegmentBlocks = kBandBlocks / 4;
+  static constexpr size_t kLanes = 4;
+  // For each block: an AC code moves on by up to 64, from up to 63. The DC code's two come last.
+  static constexpr size_t kBeforeDc = 127, kAfterDc = 128, kPlaces = 129;
+
+  // A segment, as far as the last MCU that is wanted of it.
+  struct Piece {
+    size_t segment, first_mcu, end_mcu;
+    size_t coefficient;  // Its first, in the band.
+  };
+
+  // Where a lane is, in one register. A place counts the coefficients of an MCU's block that lie behind.
+  struct State {
+    static State of(uint64_t coefficient, uint64_t place, uint64_t table) {
+      return {coefficient << 32 | place << 16 | table << HuffmanTable::kSignedBits};
+    }
+    size_t coefficient() const { return packed >> 32; }      // In the band: what the last code was for.
+    size_t place() const { return uint32_t(packed) >> 16; }  // In `moves_`.
+    size_t table_start() const { return uint16_t(packed); }  // In `tables_`, for the next code.
+    // A move is a state whose coefficient counts from the start of the last code's block.
+    State after(State move) const { return {(packed & ~uint64_t(0) << 38) + move.packed}; }
+
+    uint64_t packed;
+  };
+
+  struct Lane {
+    State state, end;
+    size_t position, end_position;  // In bits.
+  };
+
+  void plan_band(size_t number);
+  bool decode_band();
+  Lane lane_for(const Piece& piece) const;
+  template <size_t kCount>
+  size_t run(Lane* lanes);
+  template <size_t kCount>
+  size_t run_with_bmi2(Lane* lanes);
+  template <size_t kMost>
+  size_t run_some(Lane* lanes, size_t count);
+  bool take_any_code(Lane& lane);
+  void sum_dc_differences(const Piece& piece);
+
+  const CodedScan& scan_;
+  const uint8_t* const bytes_;
+  const McuWindow window_;
+  const size_t mcu_coefficients_;
+  size_t piece_count_ = 0, current_piece_ = 0;
+  Piece pieces_[kBandSegments];
+  State moves_[D_MAX_BLOCKS_IN_MCU * kPlaces];  // By the place that a code reaches.
+  SignedSymbol tables_[CodedScan::kMostTables << HuffmanTable::kSignedBits];
+  alignas(64) JCOEF
+      coefficients_[kBandBlocks * DCTSIZE2];  // Each piece follows a spare block, where its lane starts.
+};
+
+}  // namespace feedline
