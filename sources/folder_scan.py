@@ -6,10 +6,8 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .remote import RemoteStorage
+from .storage import MAX_DEPTH, Storage
 
 _FolderId = tuple[int, int]
 
@@ -19,8 +17,6 @@ LAYOUT_HINT = "ImageFolder expects root/<class>/<image>, with one folder for eac
 
 # The class names in label order, and the paths of each one's images.
 Scanned = tuple[list[str], list[list[str]]]
-
-_MAX_REMOTE_DEPTH = 32  # A server that follows a link loop has no end of folders.
 
 
 def scan_local(root: Path, classes: list[str] | None, extensions: tuple[str, ...]) -> Scanned:
@@ -37,7 +33,7 @@ def scan_local(root: Path, classes: list[str] | None, extensions: tuple[str, ...
 
 
 def scan_remote(
-    storage: RemoteStorage, root: str, classes: list[str] | None, extensions: tuple[str, ...]
+    storage: Storage, root: str, classes: list[str] | None, extensions: tuple[str, ...]
 ) -> Scanned:
     """Lists all the folders of one depth at once."""
     if classes is None:
@@ -49,7 +45,7 @@ def scan_remote(
         classes = _choose_classes(root, sorted(set(folders)), set())
     found: list[list[tuple[str, list[str]]]] = [[] for _ in classes]
     level = list(enumerate(classes))
-    for _ in range(_MAX_REMOTE_DEPTH):
+    for _ in range(MAX_DEPTH):
         listings = storage.list_folders([storage.join(root, f"{folder}/") for _, folder in level])
         deeper = []
         for (label, folder), (folders, files) in zip(level, listings, strict=True):
@@ -61,9 +57,7 @@ def scan_remote(
                 [storage.join(root, f"{folder}/{name}") for folder, names in sorted(each) for name in names]
                 for each in found
             ]
-    raise OSError(
-        f"{storage.join(root, level[0][1])} is {_MAX_REMOTE_DEPTH} folders deep: is it a link loop?"
-    )
+    raise OSError(f"{storage.join(root, level[0][1])} is {MAX_DEPTH} folders deep: is it a link loop?")
 
 
 def _local_folders(root: Path) -> tuple[list[str], set[str]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -18,9 +17,6 @@ from .lists import LIST_SUFFIXES, Listed, read_list
 from .locations import Location, StorageOptions, as_root, locate, scheme_of
 from .paths import PathTable
 from .storage import LocalStorage, Storage
-
-if TYPE_CHECKING:
-    from .remote import RemoteStorage
 
 _MAX_ODD_PATHS_TRIED = 20
 
@@ -101,7 +97,7 @@ def _scan(
     if isinstance(storage, LocalStorage):
         names, images = scan_local(Path(folder), classes, endings)
     else:
-        names, images = scan_remote(cast("RemoteStorage", storage), folder, classes, endings)
+        names, images = scan_remote(storage, folder, classes, endings)
     empty = [name for name, paths in zip(names, images, strict=True) if not paths]
     if len(empty) == len(names):
         raise FileNotFoundError(

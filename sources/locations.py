@@ -94,9 +94,15 @@ def find_files(patterns: Location | Iterable[Location], suffix: str, options: St
 
 def _matches(storage: Storage, name: str, suffix: str) -> dict[str, FileInfo]:
     is_pattern = storage.is_pattern(name)
-    names = sorted(storage.glob(name if is_pattern else f"{name.rstrip('/')}/*{suffix}"))
-    names = [each for each in names if not each.rpartition("/")[2].startswith(".")]
-    matches = {each: info for each, info in zip(names, storage.look_up(names), strict=True) if info}
+    [(_, files)] = storage.list_folders([storage.join(name, "")])
+    names = [storage.join(name, file) for file in files if file.lower().endswith(suffix) and file[0] != "."]
+    names = sorted(set(names or (storage.glob(name) if is_pattern else ())))
+    infos = storage.look_up(names)
+    if lost := next(
+        (each for each, info in zip(names, infos, strict=True) if not info and os.path.islink(each)), None
+    ):
+        raise FileNotFoundError(f"{lost} is a link to no file")
+    matches = {each: info for each, info in zip(names, infos, strict=True) if info}
     if not matches:
         fault = "matches no file" if is_pattern else f"is neither a file nor a folder with {suffix} files"
         raise FileNotFoundError(f"{name} {fault}: check the path")

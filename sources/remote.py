@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import fnmatch
 import os
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ from typing import Any, TypeVar
 
 import fsspec.asyn
 
-from .storage import FileInfo, Range, ReadAt, Storage
+from .storage import MAX_DEPTH, FileInfo, Listing, Range, ReadAt, Storage
 
 _Result = TypeVar("_Result")
 
@@ -37,6 +39,7 @@ _VERSION_KEYS = (
     "created",
 )
 _MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_GONE = (404, 410)
 _BUSY_STATUSES = (408, 425, 429)
 _PAST_THE_END = 416
 
@@ -59,14 +62,34 @@ class RemoteStorage(Storage):
     def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
         return self._for_each(self._look_up, names)
 
-    def list_folders(self, folders: Sequence[str]) -> list[tuple[list[str], list[str]]]:
-        """The names of the subfolders and of the files in each. A folder that is not there has none."""
+    def look_up_optional(self, names: Sequence[str]) -> list[FileInfo | None]:
+        # Whoever may read one object, by a signed URL say, is refused its neighbours, there or not.
+        return self._for_each(partial(self._look_up, absent=(*_GONE, 401, 403)), names)
+
+    def list_folders(self, folders: Sequence[str]) -> list[Listing]:
         return self._for_each(self._list, folders)
 
     def glob(self, pattern: str) -> list[str]:
-        prefix = pattern.rstrip("/").removesuffix(self._client().path_of(pattern))
-        [paths] = self._for_each(lambda client, name: client.call("glob", name), [pattern])
-        return [prefix + path for path in paths]
+        """fsspec's own would leave out, in silence, a folder whose listing failed."""
+        head, *parts = re.split(r"(?<![:/])/", pattern)
+        while parts[1:] and not self.is_pattern(parts[0]):
+            head = f"{head}/{parts.pop(0)}"
+        found, level = set(), {(head, 0)}  # Folders, each with the part that is to match in it.
+        for _ in range(MAX_DEPTH):
+            level |= {(folder, at + 1) for folder, at in level if parts[at] == "**" and parts[at + 1 :]}
+            places, level = list(level), set()
+            listings = self.list_folders([self.join(folder, "") for folder, _ in places])
+            for (folder, at), (folders, files) in zip(places, listings, strict=True):
+                part, is_last = self._plain(parts[at]), at == len(parts) - 1
+                if is_last:
+                    found |= {self.join(folder, name) for name in _matching(files, part)}
+                if part == "**" or not is_last:
+                    level |= {
+                        (self.join(folder, name), at + (part != "**")) for name in _matching(folders, part)
+                    }
+            if not level:
+                return list(found)
+        raise OSError(f"{pattern} leads {MAX_DEPTH} folders deep: is there a link loop?")
 
     @contextmanager
     def scan(self, name: str, size: int) -> Iterator[ReadAt]:
@@ -85,18 +108,20 @@ class RemoteStorage(Storage):
         client = self._client()
         return [wait() for wait in [client.start(name, partial(request, client, name)) for name in names]]
 
-    async def _look_up(self, client: Client, name: str) -> FileInfo | None:
+    async def _look_up(self, client: Client, name: str, absent: tuple[int, ...] = _GONE) -> FileInfo | None:
         try:
             info = await self._info(client, name)
-        except _MISSING:
-            return None
+        except Exception as error:
+            if isinstance(error, _MISSING) or _status_of(error) in absent:
+                return None
+            raise
         version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
         return FileInfo(int(info["size"] or 0), version) if info["type"] == "file" else None
 
     async def _info(self, client: Client, name: str) -> Any:
         return await client.call("info", name)
 
-    async def _list(self, client: Client, folder: str) -> tuple[list[str], list[str]]:
+    async def _list(self, client: Client, folder: str) -> Listing:
         try:
             entries = await client.call("ls", folder, detail=True)
         except _MISSING:
@@ -108,11 +133,19 @@ class RemoteStorage(Storage):
                 (subfolders if entry["type"] == "directory" else files).append(name)
         return subfolders, files
 
+    def _plain(self, name: str) -> str:
+        """A part of a URL, as the name of a file."""
+        return name
+
     def _name_in(self, folder: str, path: str) -> str:
         """Empty for what is not directly in the folder, such as the object that stands for the folder."""
         folder, path = folder.lstrip("/"), path.lstrip("/")
         name = path.removeprefix(folder).rstrip("/")
         return name if path.startswith(folder) and "/" not in name else ""
+
+
+def _matching(names: list[str], pattern: str) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern) and not name.startswith(".")]
 
 
 class Client:
@@ -124,6 +157,7 @@ class Client:
         self._loop = filesystem.loop if self._is_async else fsspec.asyn.get_loop()
         self._threads = ThreadPoolExecutor(IN_FLIGHT, "feedline-storage")  # They start only if needed.
         self._places = asyncio.Semaphore(IN_FLIGHT)
+        self._connecting, self._is_connected = asyncio.Lock(), False
         self._jitter = random.Random()  # The global generator's draws are the user's.
 
     def path_of(self, name: str) -> str:
@@ -135,9 +169,17 @@ class Client:
 
     async def call(self, method: str, name: str, **options: Any) -> Any:
         if self._is_async:
+            await self._connect()
             return await getattr(self.filesystem, f"_{method}")(self.path_of(name), **options)
         call = partial(getattr(self.filesystem, method), self.path_of(name), **options)
         return await self._loop.run_in_executor(self._threads, call)
+
+    async def _connect(self) -> None:
+        """Requests that start together would each make a session, which takes s3fs 0.1 s."""
+        if not self._is_connected and hasattr(self.filesystem, "set_session"):
+            async with self._connecting:
+                await self.filesystem.set_session()
+                self._is_connected = True
 
     async def read(self, name: str, **limits: int) -> bytes:
         data: bytes = await asyncio.wait_for(self.call("cat_file", name, **limits), READ_TIMEOUT_S)
@@ -193,7 +235,7 @@ def ranges_refused(name: str) -> UnfitServer:
 def _lasting_error(name: str, error: Exception) -> Exception | None:
     """What to raise at once, if trying again cannot help."""
     status = _status_of(error)
-    if isinstance(error, FileNotFoundError) or status in (404, 410):
+    if isinstance(error, FileNotFoundError) or status in _GONE:
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     if isinstance(error, (*_MISSING, UnfitServer)):
         return error
@@ -211,16 +253,15 @@ def _lasting_error(name: str, error: Exception) -> Exception | None:
 
 def _status_of(error: BaseException) -> int | None:
     """The HTTP status, from where aiohttp, gcsfs or botocore keeps it."""
-    for each in (error, error.__cause__):
-        response = getattr(each, "response", None)
-        in_response = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
-        for status in (
-            getattr(each, "status", None),
-            getattr(each, "code", None),
-            in_response.get("HTTPStatusCode"),
-        ):
-            if isinstance(status, int) and status >= 100:
-                return status
+    for each in (error, error.__cause__ or error):
+        fields = vars(each)
+        response = fields.get("response")
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = fields.get("status", fields.get("code"))
+        if isinstance(status, int) and status >= 100:
+            return status
     return None
 
 

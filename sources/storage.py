@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 ReadAt = Callable[[int, int], bytes]  # Takes an offset and a size, and gives less only at the file's end.
 Range = tuple[str, int, int]  # A file's name, an offset and a size.
+Listing = tuple[list[str], list[str]]  # The names of a folder's subfolders, and of its files.
 
+MAX_DEPTH = 32  # A server that follows a link loop has no end of folders.
 _MAX_OPEN_FILES = 64
 _SCAN_BUFFER_BYTES = 8192  # Enough for the headers and small members between two images in a tar.
 
@@ -37,6 +39,10 @@ class Storage(ABC):
     @abstractmethod
     def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
         """None for a name that is not a file's."""
+
+    @abstractmethod
+    def list_folders(self, folders: Sequence[str]) -> list[Listing]:
+        """What is not a folder has nothing in it."""
 
     @abstractmethod
     def glob(self, pattern: str) -> list[str]: ...
@@ -78,6 +84,9 @@ class LocalStorage(Storage):
 
     def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
         return list(map(_look_up, names))
+
+    def list_folders(self, folders: Sequence[str]) -> list[Listing]:
+        return list(map(_list_folder, folders))
 
     def glob(self, pattern: str) -> list[str]:
         return glob.glob(pattern, recursive=True)
@@ -128,6 +137,14 @@ def _read_range(descriptor: int, offset: int, size: int) -> bytes:
 def _read_file(name: str) -> bytes:
     with open(name, "rb") as file:
         return file.read()
+
+
+def _list_folder(folder: str) -> Listing:
+    listing: Listing = [], []
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            listing[0 if entry.is_dir() else 1].append(entry.name)
+    return listing
 
 
 def _look_up(name: str) -> FileInfo | None:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote, unquote
 
 from .remote import Client, RemoteStorage, ranges_refused
-from .storage import FileInfo
 
 
 class WebStorage(RemoteStorage):
@@ -23,31 +21,24 @@ class WebStorage(RemoteStorage):
     def is_pattern(self, name: str) -> bool:
         return "*" in name.partition("?")[0]
 
-    def look_up_optional(self, names: Sequence[str]) -> list[FileInfo | None]:
-        # A URL that is signed for one file is refused for its neighbours, whether they exist or not.
-        return self._for_each(self._look_up_unless_refused, names)
-
-    async def _look_up_unless_refused(self, client: Client, name: str) -> FileInfo | None:
-        try:
-            return await self._look_up(client, name)
-        except Exception as error:
-            if getattr(error, "status", None) in (401, 403):
-                return None
-            raise
-
     def require_ranges(self, name: str) -> None:
         # fsspec would find out only by downloading the whole file.
         self._for_each(_try_a_range, [name])
 
     async def _info(self, client: Client, name: str) -> Any:
         try:
-            return await client.call("info", name)
+            info = await client.call("info", name)
         except FileNotFoundError as error:  # fsspec says that of every failure, a busy server's too.
             raise error.__cause__ or error from None
+        is_folder = info.get("url", name).partition("?")[0].endswith("/")
+        return {**info, "type": "directory"} if is_folder else info
+
+    def _plain(self, name: str) -> str:
+        return unquote(name, errors="surrogateescape")
 
     def _name_in(self, folder: str, path: str) -> str:
         link = super()._name_in(folder, html.unescape(path).replace("/./", "/"))
-        return "" if "?" in link or "#" in link else unquote(link, errors="surrogateescape")
+        return "" if "?" in link or "#" in link else self._plain(link)
 
 
 async def _try_a_range(client: Client, name: str) -> None:

@@ -1,0 +1,362 @@
+"""Every layout, from every storage, gives the batches of the local folder."""
+
+import itertools
+import os
+import pickle
+import random
+import threading
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+from storage_servers import s3_server, web_server
+from stored_images import (
+    CLASSES,
+    COUNT,
+    IMAGES,
+    LABELS,
+    RECIPE,
+    batches,
+    contents,
+    image,
+    sample_files,
+    tar_bytes,
+    write_everything,
+    write_records,
+)
+
+from feedline import DataLoader, transforms
+from feedline.job.causes import is_samples_fault, is_transient
+from feedline.job.recognise import recognise
+from feedline.sources import ImageFolder, RecordIO, TarShards
+from feedline.sources.locations import find_files
+
+remote = pytest.importorskip("feedline.sources.remote")
+
+LAYOUTS = {
+    "folder": ImageFolder,
+    "list.csv": ImageFolder,
+    "indexed.rec": RecordIO,
+    "bare.rec": RecordIO,
+    "part-{00..02}.tar": TarShards,
+    "part-*.tar": TarShards,
+}
+ONE_OF_EACH = ["folder", "indexed.rec", "part-*.tar"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = write_everything(tmp_path_factory.mktemp("stored"))
+    for clutter in ("folder/a b/.hidden/1.jpg", "folder/a b/._1.jpg", "folder/a b/notes.txt"):
+        (root / clutter).parent.mkdir(exist_ok=True)
+        (root / clutter).write_bytes(b"x")
+    return root
+
+
+@pytest.fixture(scope="module")
+def expected(root):
+    return batches(ImageFolder(root / "folder", RECIPE))
+
+
+@pytest.fixture
+def web(root):
+    with web_server(root) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def _bucket(root):
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    import boto3
+    from botocore.config import Config
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "4")  # So that every listing has several pages.
+        with s3_server() as server:
+            place = {"endpoint_url": server.url, "region_name": "us-east-1"}
+            credentials = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+            server.client = boto3.client("s3", **place, **credentials, config=Config(proxies={}))
+            server.client.create_bucket(Bucket="data")
+            server.client.put_object(Bucket="data", Key="folder/a b/")  # As the web console marks a folder.
+            for path in filter(os.path.isfile, root.rglob("*")):
+                server.client.put_object(
+                    Bucket="data", Key=str(path.relative_to(root)), Body=path.read_bytes()
+                )
+            once = {"proxies": {}, "retries": {"total_max_attempts": 1}}
+            server.options = {"key": "test", "secret": "test", "client_kwargs": place, "config_kwargs": once}
+            yield server
+
+
+@pytest.fixture
+def s3(_bucket):
+    _bucket.requests.clear()
+    yield _bucket
+    _bucket.interfere = lambda request: None
+
+
+@pytest.fixture
+def open_from(request, root):
+    def open_(storage, name, transform=RECIPE):
+        if storage == "s3":
+            options = request.getfixturevalue("s3").options
+            return LAYOUTS[name](f"s3://data/{name}", transform, storage_options=options)
+        # fsspec's own local storage stands for those that are not asynchronous.
+        prefixes = {"local": root, "threads": f"local://{root}"}
+        return LAYOUTS[name](
+            f"{prefixes.get(storage) or request.getfixturevalue('web').url}/{name}", transform
+        )
+
+    return open_
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE_S", 0)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("storage", ["local", "threads", "web", "s3"])
+def test_every_layout_in_every_storage_gives_the_folders_batches(open_from, expected, storage, name):
+    dataset = pickle.loads(pickle.dumps(open_from(storage, name)))
+    assert recognise(dataset).dataset.stacks
+    assert batches(dataset) == expected
+    assert dataset[11][1] == 1
+    assert name != "folder" or dataset.classes == CLASSES
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_unfused_and_partly_fused_loading_give_the_same(open_from, expected, name):
+    assert batches(open_from("web", name), fuse=False) == expected
+    partly = transforms.Compose([np.ascontiguousarray, RECIPE])
+    assert batches(open_from("web", name, partly)) == batches(open_from("local", "folder", partly))
+
+
+def test_workers_read_from_a_store_that_the_trainer_has_used(open_from, expected, on_workers):
+    dataset = open_from("web", "indexed.rec")
+    assert batches(dataset, **on_workers) == batches(dataset) == expected
+
+
+def test_workers_forked_from_a_template_read_from_s3(open_from, expected):
+    assert batches(open_from("s3", "part-*.tar"), num_workers=2) == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("storage", ["threads", "web"])
+def test_both_sides_of_a_fork_go_on_reading(open_from, storage):
+    dataset = open_from(storage, "indexed.rec")
+    assert contents(dataset) == IMAGES
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(contents(dataset) != IMAGES)
+        finally:
+            os._exit(2)
+    assert contents(dataset) == IMAGES
+    assert os.waitpid(child, 0)[1] == 0
+    assert contents(dataset) == IMAGES
+
+
+def _wait_for_all(barrier):
+    barrier.wait()
+
+
+@pytest.mark.parametrize("transform", [RECIPE, transforms.Compose([np.ascontiguousarray, RECIPE])])
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_a_batch_is_one_request_a_sample_and_all_are_in_flight_at_once(open_from, web, name, transform):
+    dataset = open_from("web", name, transform)
+    together = threading.Barrier(COUNT, timeout=60)
+    web.interfere = lambda request: _wait_for_all(together)
+    web.requests.clear()
+    assert len(batches(dataset, batch_size=COUNT)) == 1
+    assert len(web.requests) == COUNT
+
+
+def test_s3_is_listed_in_pages_and_read_once_a_sample_with_many_in_flight(open_from, s3):
+    dataset = open_from("s3", "folder")
+    assert any("continuation-token" in path for _, path, _ in s3.requests)
+    together = threading.Barrier(COUNT, timeout=60)
+    s3.interfere = lambda request: _wait_for_all(together)
+    s3.requests.clear()
+    assert contents(dataset) == IMAGES
+    assert [method for method, _, _ in s3.requests] == ["GET"] * COUNT
+
+
+def test_a_scan_joins_blocks_and_is_not_repeated(web, monkeypatch):
+    monkeypatch.setattr(remote, "_SCAN_BLOCK_BYTES", 3000)
+    assert contents(RecordIO(f"{web.url}/bare.rec")) == contents(TarShards(web.url + "/")) == IMAGES
+    web.requests.clear()
+    assert TarShards(f"{web.url}/part-{{00..02}}.tar").labels.tolist() == LABELS
+    assert [span for method, _, span in web.requests if method == "GET"] == ["bytes=0-0"]
+
+
+@pytest.mark.parametrize("fault", [503, 429, "hang up", "cut short"])
+@pytest.mark.parametrize("name", ["folder", "indexed.rec", "part-{00..02}.tar"])
+def test_passing_trouble_changes_nothing(open_from, web, expected, no_pauses, name, fault):
+    tries = {}
+    web.interfere = lambda request: (
+        fault
+        if next(tries.setdefault((request.path, request.headers["Range"]), itertools.count())) < 2
+        else None
+    )
+    state = random.getstate()
+    assert batches(open_from("web", name)) == expected
+    assert random.getstate() == state
+
+
+def test_s3s_errors_are_tried_again(open_from, s3, no_pauses):
+    dataset, seen = open_from("s3", "indexed.rec").take(3), set()
+
+    def fail_once(environ):
+        is_new = environ["HTTP_RANGE"] not in seen
+        seen.add(environ["HTTP_RANGE"])
+        return ("500 Internal Server Error", "InternalError") if is_new else None
+
+    s3.interfere = fail_once
+    assert [label for _, label in dataset] == LABELS[:3]
+
+
+def test_pauses_double_and_then_the_trouble_is_raised_as_no_samples_fault(open_from, web, monkeypatch):
+    dataset, pauses, sleep = open_from("web", "indexed.rec"), [], remote.asyncio.sleep
+    monkeypatch.setattr(remote.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    web.interfere = lambda request: 503
+    with pytest.raises(ConnectionError, match=r"gave up on .*indexed\.rec after 8 tries.*503") as caught:
+        dataset[0]
+    assert is_transient(caught.value)
+    assert all(0.05 <= pause / 2**number <= 0.15 for number, pause in enumerate(pauses)) and len(pauses) == 7
+    with pytest.raises(ConnectionError, match="503"):  # Not a missing file, as fsspec has it.
+        open_from("web", "indexed.rec")
+
+
+def test_a_server_that_never_answers_times_out(open_from, web, no_pauses, monkeypatch):
+    dataset, released = open_from("web", "folder"), threading.Event()
+    monkeypatch.setattr(remote, "READ_TIMEOUT_S", 0.01)
+    web.interfere = lambda request: released.wait() and "hang up"
+    try:
+        with pytest.raises(TimeoutError, match="gave up"):
+            dataset[0]
+    finally:
+        released.set()
+
+
+def test_a_refusal_is_raised_at_once_and_never_skipped(open_from, web, s3):
+    for storage, server, refusal in [("web", web, 403), ("s3", s3, ("403 Forbidden", "AccessDenied"))]:
+        dataset = open_from(storage, "folder")
+        server.interfere = lambda request, refusal=refusal: refusal
+        server.requests.clear()
+        with pytest.raises(ConnectionError, match=r"00\.jpg.*(Forbidden|AccessDenied)") as caught:
+            dataset[0]
+        assert len(server.requests) == 1 and not is_samples_fault(caught.value)
+
+
+def test_a_missing_object_is_that_samples_fault(open_from, web):
+    dataset = open_from("web", "folder")
+    web.interfere = lambda request: 404 if request.path.endswith("/03.jpg") else None
+    with pytest.raises(FileNotFoundError, match=r"03\.jpg"):
+        batches(dataset)
+    assert batches(dataset, shuffle=False, on_error="skip")[0][2] == LABELS[1:36]
+
+
+@pytest.mark.parametrize("kind", [ImageFolder, RecordIO, TarShards])
+def test_a_wrong_url_is_named(web, s3, kind):
+    for url, options in [
+        (f"{web.url}/none", None),
+        ("s3://data/none", s3.options),
+        ("s3://none/a", s3.options),
+    ]:
+        with pytest.raises(FileNotFoundError, match="none"):
+            kind(url, storage_options=options)
+
+
+def test_a_server_without_ranges_is_refused_for_packed_files_only(open_from, web, expected):
+    opened_before = open_from("web", "indexed.rec")
+    web.interfere = lambda request: "ignore the range"
+    for attempt in (lambda: open_from("web", "part-*.tar"), lambda: opened_before[3]):
+        with pytest.raises(ConnectionError, match="ignores range requests"):
+            attempt()
+    assert batches(open_from("web", "folder")) == expected
+
+
+@pytest.mark.parametrize("storage", ["web", "s3"])
+def test_a_remote_glob_matches_what_a_local_one_does(root, web, s3, storage):
+    base, options = (web.url, None) if storage == "web" else ("s3://data", s3.options)
+    for pattern in ("folder/*/*0.jpg", "**/1*.jpg", "f*/a b/**"):
+        local, found = find_files(root / pattern, "", None), find_files(f"{base}/{pattern}", "", options)
+        assert sorted(info.size for info in found.infos) == sorted(info.size for info in local.infos)
+
+
+def test_a_signed_url_needs_no_leave_to_read_its_neighbours(web):
+    web.interfere = lambda request: None if request.path == "/indexed.rec?key=a.b*" else 403
+    assert contents(RecordIO(f"{web.url}/indexed.rec?key=a.b*")) == IMAGES
+
+
+def test_a_local_list_may_name_remote_images(root, web, tmp_path):
+    assert contents(ImageFolder(root / "list.csv", image_root=web.url)) == IMAGES
+    (tmp_path / "urls.csv").write_text(f"url,label\n{web.url}/folder/a%20b/01.jpg?v=1,4\n")
+    assert contents(ImageFolder(tmp_path / "urls.csv")) == [IMAGES[1]]
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("storage", ["local", "web"])
+def test_a_stamp_is_a_rows_own_and_changes_with_its_file(tmp_path, storage, name):
+    rows = np.array([0, 1, 39])
+    with web_server(write_everything(tmp_path)) as server:
+        source = LAYOUTS[name](f"{server.url if storage == 'web' else tmp_path}/{name}")._encoded
+        stamps = source.stamps(rows)
+        assert len(set(stamps)) == 3 and pickle.loads(pickle.dumps(source)).stamps(rows) == stamps
+        file = tmp_path / {"folder": "folder/猫/39.jpg", "part-*.tar": "part-02.tar"}.get(name, name)
+        os.utime(file, (1, 1))
+        changed = [new != old for new, old in zip(source.stamps(rows), stamps, strict=True)]
+        assert changed == [name == "indexed.rec"] * 2 + [True]
+        file.unlink()
+        assert source.stamps(rows)[2] is None
+
+
+def test_an_object_that_is_replaced_gets_a_new_stamp_and_a_new_index(s3):
+    stamps = []
+    for numbers in ([1, 2], [3]):
+        s3.client.put_object(Bucket="data", Key="changing/a.tar", Body=tar_bytes(sample_files(numbers)))
+        dataset = TarShards("s3://data/changing", storage_options=s3.options)
+        assert contents(dataset) == [IMAGES[number] for number in numbers]
+        stamps += dataset._encoded.stamps(np.array([0]))
+    assert None not in stamps and stamps[0] != stamps[1]
+
+
+def test_no_file_stays_open_and_a_batch_may_span_any_number(tmp_path):
+    for number in range(100):
+        write_records(tmp_path / f"{number:03}.rec", [number], [IMAGES[1]])
+    dataset = RecordIO(tmp_path, RECIPE)
+    reads = dataset._encoded.read(np.arange(100))
+    assert 0 < sum(str(tmp_path) in file.path for file in psutil.Process().open_files()) <= 64
+    del reads
+    assert batches(dataset, batch_size=100, shuffle=False)[0][2] == list(range(100))
+    assert not any(str(tmp_path) in file.path for file in psutil.Process().open_files())
+
+
+def test_exif_rotation_is_off_unless_asked_for(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (tmp_path / "folder/a").mkdir(parents=True)
+    (tmp_path / "folder/a/1.jpg").write_bytes(data := image(0, exif=exif))
+    write_records(tmp_path / "indexed.rec", [0], [data])
+    (tmp_path / "part-0.tar").write_bytes(tar_bytes([("1.jpg", data), ("1.cls", b"0")]))
+    for name in ONE_OF_EACH:
+        stored = LAYOUTS[name](tmp_path / name)[0][0]
+        assert stored.shape == (16, 24, 3)
+        turned = LAYOUTS[name](tmp_path / name, transforms.CenterCrop((24, 16)), exif_rotation=True)
+        for fuse in (True, False):
+            [(images, _)] = DataLoader(turned, fuse=fuse)
+            np.testing.assert_array_equal(images[0], np.rot90(stored, -1))
+
+
+def test_an_index_is_a_few_flat_arrays(tmp_path):
+    count = 3000
+    write_records(tmp_path / "a.rec", [1] * count, [b"x"] * count)
+    files = [(f"{number:04}.{field}", b"1") for number in range(count) for field in ("jpg", "cls")]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(files))
+    for dataset, name_bytes in [(RecordIO(tmp_path), 0), (TarShards(tmp_path), 8)]:
+        for shipped in (dataset, recognise(dataset).dataset):
+            buffers = []
+            assert len(pickle.dumps(shipped, 5, buffer_callback=buffers.append)) < count
+            assert sum(buffer.raw().nbytes for buffer in buffers) < count * (33 + name_bytes)

@@ -1,0 +1,160 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from stored_images import IMAGES, RECIPE, batches
+
+from feedline.sources import ImageFolder
+from feedline.sources.lists import read_list
+
+FILES = ["a b.jpg", "sub/é.png", "c.JPEG"]
+LST = "7\t2.000000\ta b.jpg\n3\t0.000000\tsub/é.png\n5\t2.000000\tc.JPEG\n"
+CSV = "path,label\na b.jpg,2\nsub/é.png,0\nc.JPEG,2\n"
+
+
+@pytest.fixture
+def listed(tmp_path):
+    (tmp_path / "sub").mkdir()
+    for name, data in zip(FILES, IMAGES, strict=False):
+        (tmp_path / name).write_bytes(data)
+
+    def open_(text, name="list.csv", **options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return ImageFolder(tmp_path / name, **options)
+
+    return open_
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.lst", LST),
+        ("a.LST", "\ufeff" + LST.replace("\n", "\r\n\r\n")),
+        ("a.lst", LST.replace("\n", "\t\r").replace("sub/", "sub\\")),
+        ("a.txt", "a b.jpg 2\r\nsub/é.png\t0\n\nc.JPEG  2"),
+        ("a.txt", CSV),
+        ("a.csv", CSV),
+        ("a.csv", "\ufeff" + CSV.replace(",", ";").replace("\n", "\r\n;\r\n")),
+        ("a.csv", "sep=|\nTraining set, March\n\n" + CSV.replace(",", " | ")),
+        ("a.csv", CSV.replace("\n", ",,\n").replace("\nc.", "\npath,label,,\nc.")),
+        ("a.tsv", CSV.replace(",", "\t")),
+        ("a.csv", CSV.removeprefix("path,label\n")),
+        ("a.csv", "2,a b.jpg\n0,sub/é.png\n2,c.JPEG"),
+        ("a.csv", ',ID,Class,note,File Name\n0,9,2.0,"x,\ny",./a b.jpg\n1,8,0,,sub/é.png\n2,7,02,,"c.JPEG"'),
+    ],
+)
+def test_lists_as_people_save_them_give_the_same_dataset(listed, tmp_path, name, text):
+    dataset = listed(text, name)
+    assert list(dataset.files) == [str(tmp_path / file) for file in FILES]
+    assert [(type(label), label) for _, label in dataset] == [(int, 2), (int, 0), (int, 2)]
+    assert dataset.classes == ["0", "1", "2"]
+
+
+def test_names_become_sorted_classes_or_follow_those_given(listed):
+    text = CSV.replace(",2", ",dog").replace(",0", ",cat")
+    dataset = listed(text)
+    assert (dataset.classes, dataset.labels.tolist()) == (["cat", "dog"], [1, 0, 1])
+    dataset = listed(text, classes=["eel", "cat"])
+    assert (dataset.files[0][-5:], dataset.labels.tolist()) == ("é.png", [1])
+    assert listed(CSV, classes=["x", "y", "z"]).labels.tolist() == [2, 0, 2]
+    assert listed(CSV, classes=["2", "0"]).labels.tolist() == [0, 1, 0]
+    assert listed(CSV.replace(",2", ",2.0"), classes=["0", "1", "2"]).labels.tolist() == [2, 0, 2]
+    assert listed(CSV.replace(",0", ",x"), classes=["x", "2"]).labels.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "dtype", "expected"),
+    [("0.25", np.float64, [0.25, 0, 0.25]), ("1\t0.5", np.float32, [[1, 0.5], [0, 0], [1, 0.5]])],
+)
+def test_fractions_and_vectors_stay_what_they_are(listed, labels, dtype, expected):
+    text = LST.replace("0.000000", "\t".join("0" * len(labels.split()))).replace("2.000000", labels)
+    dataset = listed(text, "a.lst", transform=RECIPE)
+    assert batches(dataset, shuffle=False)[0][1:] == (dtype, expected)
+    assert batches(dataset) == batches(dataset, fuse=False)
+
+
+def test_detection_labels_keep_their_own_lengths(listed):
+    dataset = listed(LST.replace("0.000000", "2\t5\t0.5"), "a.lst")
+    assert [label.tolist() for _, label in dataset] == [[2], [2, 5, 0.5], [2]]
+
+
+def test_paths_start_from_the_list_or_from_image_root_or_are_absolute(listed, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"line 2: there is no file .*sub/a b\.jpg.*image_root="):
+        listed(CSV, "sub/a.csv")
+    assert listed(CSV, "sub/a.csv", image_root=tmp_path).files[0] == str(tmp_path / "a b.jpg")
+    assert listed(f"path,label\n{tmp_path}/c.JPEG,1", "sub/a.csv")[0][1] == 1
+    with pytest.raises(ValueError, match="are for a list"):
+        ImageFolder(tmp_path, image_root=tmp_path)
+
+
+def test_columns_can_be_named(listed):
+    text = "Bild,Art,class,category\nc.JPEG,4,5,6\n"
+    with pytest.raises(ValueError, match=r"\['Bild', 'Art', .*path_column="):
+        listed(text)
+    with pytest.raises(ValueError, match=r"choose among \['class', 'category'\] with label_column="):
+        listed(text, path_column="Bild")
+    assert listed(text, path_column="bild", label_column="Art").labels.tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", CSV.replace(",0", ","), "line 3: the label is empty"),
+        ("a.csv", CSV.replace(",0", ",N/A"), "line 3: the label 'N/A' is not a number"),
+        ("a.csv", CSV.replace(",", ";").replace(";2", ";2,5"), "line 2: the label '2,5' has a comma"),
+        ("a.csv", CSV.replace("a b", "a,b"), "line 2: expected 2 columns"),
+        ("a.csv", CSV.replace(",0", ',"0'), "quotation mark"),
+        ("a.csv", CSV.replace("c.JPEG", ""), "line 4: the path is empty"),
+        ("a.csv", CSV + "Total,4\n", "line 5: there is no file"),
+        ("a.csv", CSV + "memory://a.jpg,1\n", "line 5: .* another kind of storage"),
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.csv", "path,label\n", "lists no images"),
+        ("a.csv", "", "lists no images"),
+        ("a.lst", LST.replace("\t", " "), "line 1: expected an index, labels and a path, with tabs"),
+        ("a.lst", LST.replace("0.000000", "1\tx"), "line 2: the labels are not all numbers"),
+    ],
+)
+def test_a_list_that_could_be_misread_is_refused_with_its_line(listed, name, text, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=f"{name}.*{message}"):
+        listed(text, name)
+
+
+cells = st.text("ab é,;|\t\"'#", min_size=1, max_size=6).map(lambda text: f"x{text}x")
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t|"))
+def test_any_table_that_csv_writes_is_read_back(rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("label", "path"), *rows])
+    found = read_list("a.csv", ".csv", text.getvalue().encode(), None, (None, None))
+    assert [
+        (found.classes[label], path) for label, path in zip(found.labels, found.paths, strict=True)
+    ] == rows
+
+
+pieces = [
+    *'\n\r\t,;" 1-.e',
+    "path",
+    "label",
+    "a.jpg",
+    "1e999",
+    "9" * 30,
+    "nan",
+    "path,label\n",
+    "0\t1\t",
+    "²",
+]
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(pieces), max_size=12), st.sampled_from([".csv", ".lst", ".txt"]))
+def test_any_text_gives_a_list_or_an_error_that_names_it(words, suffix):
+    try:
+        found = read_list("the list", suffix, "".join(words).encode(), None, (None, None))
+    except ValueError as error:
+        assert "the list" in str(error)
+    else:
+        assert len(found.paths) == len(found.labels) > 0
