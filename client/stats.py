@@ -62,7 +62,7 @@ class Meter:
         self._on_error = on_error
         self._max_error_share = max_error_share
         self._began_at = self._yielded_at = time.perf_counter()
-        self._batches = self._samples = self._failed = self._retried = self._hedged = 0
+        self._batches = self._samples = self._failed = self._retried = self._hedged = self._cache_hits = 0
         self._first_batch_s = self._later_waits_s = self._trainer_s = 0.0
         self._stage_s = dict.fromkeys(_STAGES, 0.0)
         self._bad_samples: list[BadSample] = []
@@ -79,6 +79,7 @@ class Meter:
         self._yielded_at = now
         self._batches += 1
         self._samples += report.samples
+        self._cache_hits += report.cache_hits
         stage_s["storage"] += report.storage_s
         stage_s["load"] += report.load_s
         stage_s["collate"] += report.collate_s
@@ -126,6 +127,7 @@ class Meter:
             bad_samples=[{"sample": bad.sample, "error": bad.error} for bad in self._bad_samples],
             retried=self._retried,
             hedged=self._hedged,
+            cache_hits=self._cache_hits,
             pools=dict(self._pools),
         )
 

@@ -6,7 +6,7 @@ import functools
 import reprlib
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +16,10 @@ from ..protocol.messages import ARRAYS, END, VALUE, Report
 from ..transforms.deferred import Deferred
 from . import frameworks
 from .blame import blame, blame_on, culprit_of
+from .cache import cache_of
 from .failures import one_line
 from .fused import FusedDataset
+from .recognise.nested.hooks import Nesting
 from .salvage import Attempt, Salvage
 from .scopes import draws_of, scope_of
 from .seeding import derive
@@ -31,12 +33,14 @@ if TYPE_CHECKING:
 _PLAIN_ATTEMPT = Attempt()
 
 
-def adopt_arrays(framework: str, arrays: Sequence[Any], *, for_device: bool = False) -> list[Any]:
+def adopt_arrays(
+    framework: str, arrays: Sequence[Any], *, for_device: bool = False, allocate: Allocate = aligned_empty
+) -> list[Any]:
     """A fused batch in the loader's own array type. `for_device` leaves what a GPU has, or is to finish."""
     adopt = frameworks.get(framework).adopt
     if for_device:
         return [adopt(part) if isinstance(part, np.ndarray) else part for part in arrays]
-    return [adopt(part.finish(aligned_empty) if isinstance(part, Deferred) else part) for part in arrays]
+    return [adopt(part.finish(allocate) if isinstance(part, Deferred) else part) for part in arrays]
 
 
 def describe_indices(job: Job, indices: Any) -> str:
@@ -69,9 +73,10 @@ class Fetcher:
         self._renderer = station.renderer if station else None
         self._stacks_natively = job.stacks_natively
         self._stopwatch = Stopwatch()
-
-    def open_stream(self, shared_seed: int | None) -> None:
-        self.stream.open(shared_seed)
+        self._cache = cache_of(job.dataset)
+        if self._cache is not None and station is not None:
+            self._cache.may_decode = False  # The GPU's decoder gives slightly different pixels.
+        self._nesting = Nesting() if job.nests and not self._stacks_natively else nullcontext
 
     def fetch(
         self,
@@ -87,7 +92,8 @@ class Fetcher:
         With `defer`, a fused batch leaves its last step to `adopt_arrays`.
         """
         try:
-            return self._fetch(order, allocate, defer or self._job.defers, attempt)
+            with self._nesting():
+                return self._fetch(order, allocate, defer or self._job.defers, attempt)
         except Exception as error:
             if self._station is not None:
                 self._station.raise_if_out_of_memory(error)
@@ -115,9 +121,16 @@ class Fetcher:
         collate_s = stopwatch.lap()
         if job.batch_transform is not None:
             batch = self._transform(job.batch_transform, batch, order)
-        bad_samples, missing = tuple(salvage.bad_samples), salvage.missing and one_line(salvage.missing)
         self.report = Report(
-            samples, storage_s, load_s, collate_s, stopwatch.lap(), 0.0, bad_samples, missing
+            samples,
+            storage_s,
+            load_s,
+            collate_s,
+            batch_transform_s=stopwatch.lap(),
+            bad_samples=tuple(salvage.bad_samples),
+            missing=salvage.missing and one_line(salvage.missing),
+            cache=self._cache.name if self._cache else "",
+            cache_hits=min(self._cache.take_hits(), samples) if self._cache else 0,
         )
         return kind, batch
 

@@ -12,6 +12,7 @@ def _own_configuration(tmp_path_factory):
             if name.startswith("FEEDLINE_"):
                 patch.delenv(name)
         patch.setenv("XDG_CONFIG_HOME", os.fspath(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path_factory.mktemp("cache")))
         yield
 
 

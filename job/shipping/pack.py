@@ -14,6 +14,7 @@ from typing import Any
 
 from ...protocol import segments
 from ...protocol.codec import Codec
+from ...protocol.limits import check_job
 from ...protocol.memory import Bytes, align
 from .. import frameworks
 from ..spec import Job, Order
@@ -199,6 +200,7 @@ def _assemble(
     for part, size in zip(parts, sizes, strict=True):
         chunks += [bytes(align(end) - end), *part]
         end = align(end) + size
+    check_job(end)
     unchanged = earlier is not None and earlier.size == end and earlier.holds(chunks)
     small = mirror.carried([len(memory) for memory in live])
     large = sorted(set(range(len(live))) - set(small))
