@@ -42,7 +42,7 @@ class Stats(dict[str, Any]):
             return str(self["advice"])
         stages = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self["stage_s"].items())
         lines = [
-            f"Epoch {self['epoch']}: {self['batches']:,} batches, {self['samples_per_s']:,.0f} samples a second.",
+            f"Epoch {self['epoch']}: {self['batches']:,} batches, {self['samples_per_s']:,.0f} samples/s.",
             f"The trainer waited {self['waited_s']:.2f} s, of which {self['first_batch_s']:.2f} s for the "
             f"first batch, and worked {self['trainer_s']:.2f} s.",
             f"Seconds in each stage, over all workers: {stages}.",
@@ -104,8 +104,8 @@ class Meter:
                 self._bad_samples.append(bad)
         if self._failed > max(TOLERATED_ERRORS, self._max_error_share * self._samples):
             raise RuntimeError(
-                f"{self._failed:,} of this epoch's {self._samples:,} samples so far have failed, which is over "
-                f"max_error_share={self._max_error_share:g}. Check the data, or raise that limit. "
+                f"{self._failed:,} of this epoch's {self._samples:,} samples so far have failed, which is "
+                f"over max_error_share={self._max_error_share:g}. Check the data, or raise that limit. "
                 f"loader.stats() names them; the last was {bad.sample}: {bad.error}"
             )
 

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from faulty_datasets import (
     Drawing,
+    Dying,
+    DyingInBulk,
     Flaky,
     FlakyInBulk,
     InBulk,
     Raising,
-    Dying,
-    DyingInBulk,
     indices_of,
     rows_of,
 )
