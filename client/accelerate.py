@@ -19,12 +19,18 @@ def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
     """
     if accelerator.use_stateful_dataloader and any(isinstance(one, DataLoader) for one in objects):
         raise ValueError("use_stateful_dataloader=True asks for torchdata's loader in place of Feedline's")
+    if any(isinstance(one, DataLoader) and one._ranks() for one in objects) and accelerator.num_processes > 1:
+        raise ValueError(
+            "Accelerate would divide a loader's batches between the ranks, and its rank and world_size "
+            "do so already: leave them out, or leave the loader out of prepare and give it a device"
+        )
     prepared = accelerator.prepare(*objects, **options)
     for original, wrapper in zip(objects, [prepared] if len(objects) == 1 else prepared, strict=True):
         if isinstance(original, DataLoader) and wrapper is not original:
             if "base_dataloader" not in vars(wrapper):
                 raise TypeError(f"Feedline cannot run inside Accelerate's {type(wrapper).__name__}")
             wrapper.base_dataloader = _rebuild(wrapper.base_dataloader, original)
+            wrapper.dl_state_dict = wrapper.base_dataloader.state_dict()
     return prepared
 
 

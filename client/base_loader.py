@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import operator
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +13,17 @@ from typing_extensions import Self
 
 from ..job.devices.names import CUDA, parse_device
 from ..job.fused import FusedDataset
-from ..job.seeding import derive
+from ..job.recognise.nested.report import nested_notes, notice_if_unfused
 from ..job.spec import Job
 from ..protocol.addresses import Address, forces_tcp
 from ..protocol.keys import KeyFile
 from ..transforms.backend import missing_native_reason
 from .devices import Devices
-from .engine import Engine
-from .epoch import Epoch
+from .engine import Engine, compiled
+from .epoch import Bookmark, Epoch
 from .iterators import InProcessIterator, Pacing, ServiceIterator
-from .keywords import ALWAYS_KEPT, KEPT_IF_GIVEN, describe_keywords
+from .keywords import ALWAYS_KEPT, KEPT_IF_GIVEN, checked_keywords, describe_keywords
+from .resumable import Resumable
 from .run import Finish, Send
 from .worker_device import Backend
 
@@ -33,8 +33,8 @@ def service_address(address: str | None) -> Address | None:
     return None if text is None else Address.parse(text)
 
 
-class BaseLoader:
-    """A face supplies `num_workers`, `_job` and `_samplers`, and starts iterators with the methods here."""
+class BaseLoader(Resumable):
+    """A face supplies `num_workers` and what `Resumable` asks for, and starts iterators from here."""
 
     num_workers: int
     address: str | None
@@ -52,21 +52,15 @@ class BaseLoader:
         if "_framework" in vars(cls):
             describe_keywords(cls)
 
-    def _configure(self, arguments: Mapping[str, Any]) -> None:
+    def _configure(self, arguments: Mapping[str, Any], *, stream: bool = False) -> None:
         """`arguments` are the constructor's, by name."""
-        given = {name: arguments[name] for name in (*ALWAYS_KEPT, *KEPT_IF_GIVEN)}
-        on_service = service_address(given["address"]) is not None  # A mistyped one fails here.
-        if not (given["batch_transform"] is None or callable(given["batch_transform"])):
-            kind = type(given["batch_transform"]).__name__
-            raise TypeError(f"batch_transform must be callable, not a {kind}")
-        if given["seed"] is not None:
-            given["seed"] = _integer("seed", given["seed"])
-        given["py_modules"] = tuple(given["py_modules"])
+        on_service = service_address(arguments["address"]) is not None  # A mistyped one fails here.
+        given = checked_keywords(arguments, stream=stream)
         is_stock = type(self).__module__.startswith("feedline.")
         self._obeyed = {name for name, default in KEPT_IF_GIVEN.items() if is_stock or given[name] != default}
         for name in (*ALWAYS_KEPT, *self._obeyed):
             setattr(self, name, given[name])
-        self._next_epoch = 0
+        self._bookmark = Bookmark()
         self._engine = Engine()
         self._open_devices = Devices(self._framework)
         self._open_devices.check(given["device"], self.worker_device, on_service=on_service)
@@ -79,13 +73,12 @@ class BaseLoader:
         more |= {name: self._keyword(name) for name in passed_on}
         return Job(self._framework, dataset, collate_fn, fuse=self.fuse, **more)
 
-    def _job(self) -> Job:
-        """The job as the user wrote it."""
-        raise NotImplementedError
+    @classmethod
+    def from_loader(cls, loader: Any, **options: Any) -> Self:
+        """The framework's `loader` as one of this class. `options` add to its arguments, or replace them."""
+        from .adoption.conversion import converted
 
-    def _samplers(self) -> Iterable[Any]:
-        """The user's objects that decide the order, outermost first."""
-        raise NotImplementedError
+        return converted(cls, loader, options)
 
     @property
     def _in_process(self) -> bool:
@@ -103,22 +96,10 @@ class BaseLoader:
     def _delivery_device(self) -> Any:
         return self._keyword("device")
 
-    @property
-    def _seed(self) -> int | None:
-        seed: int | None = self._keyword("seed")
-        return seed
-
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next `iter()` epoch number `epoch`, and tell samplers and datasets that can be told."""
-        self._next_epoch = _integer("epoch", epoch)
-        for part in (*self._samplers(), self._job().dataset):
-            if callable(tell := getattr(part, "set_epoch", None)):
-                tell(epoch)
-
     def explain(self) -> str:
         """Say where the work runs, what is fused into native code, and why the rest is not."""
         job, notes = self._job().compiled()
-        lines = [self._describe_place(), *notes]
+        lines = [self._describe_place(), *notes, *nested_notes(job)]
         if job.stacks_natively:
             lines.append("fused: collation, as each batch is written in one piece")
         elif isinstance(job.dataset, FusedDataset) and job.collate_fn is not None:
@@ -137,7 +118,8 @@ class BaseLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has workers of its own, so that closing it leaves the original running."""
-        return {**vars(self), "_engine": Engine(), "_open_devices": Devices(self._framework)}
+        own = {"_engine": Engine(), "_open_devices": Devices(self._framework), "_bookmark": Bookmark()}
+        return {**vars(self), **own}
 
     def __enter__(self) -> Self:
         return self
@@ -157,37 +139,30 @@ class BaseLoader:
         pools = [f"{pool.name} ({pool.workers} workers, by {how})" for pool, how in self._engine.pools]
         return f"Runs on the service at {address}{': ' if pools else ''}{', '.join(pools)}."
 
-    def _begin_epoch(self) -> int:
-        number = self._next_epoch
-        self._next_epoch += 1
-        return number
-
-    def _epoch_key(self, *parts: int) -> int:
-        """Ranks that shard with their own sampler often share a seed, and must not share draws."""
-        for sampler in self._samplers():
-            for name in ("rank", "process_index", "epoch"):
-                if isinstance(value := getattr(sampler, name, None), int):
-                    parts += (value,)
-        return derive(*parts)
-
     def _job_to_run(self) -> Job:
         """A face may add what is too costly to work out for every `_job()`."""
         return self._job()
 
     def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
         _warn_if_slow()
+        notice_if_unfused(self._job())
         job, finish, send = self._delivered(self._job_to_run(), finish)
         self._worker_backend(job, on_service=False)  # "auto" says why it takes the CPU.
-        return InProcessIterator(job.compiled()[0], epoch, finish, send)
+        iterator = InProcessIterator(compiled(job), epoch, finish, send, self._engine.keeper)
+        self._started(epoch)
+        return iterator
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
         _warn_if_slow()
+        notice_if_unfused(self._job())
         address = service_address(self.address)
         job, finish, send = self._delivered(self._job_to_run(), finish)
         backend = self._worker_backend(job, on_service=address is not None)
-        return self._engine.start(
+        iterator = self._engine.start(
             job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
         )
+        self._started(epoch)
+        return iterator
 
     def _worker_backend(self, job: Job, *, on_service: bool) -> Backend:
         return self._open_devices.backend(
@@ -203,13 +178,6 @@ class BaseLoader:
             if delivery.finishes
             else (job, finish, delivery.send)
         )
-
-
-def _integer(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
 
 
 @functools.cache

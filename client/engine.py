@@ -7,6 +7,7 @@ import itertools
 import os
 import secrets
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,14 @@ from ..job.shipping.pack import Snapshot, pack
 from ..job.spec import Job
 from ..protocol import messages as m
 from ..protocol.addresses import Address, forces_tcp
+from ..protocol.caches import Keeper
 from ..protocol.keys import KeyFile
 from .epoch import Epoch
 from .iterators import Pacing, ServiceIterator
 from .run import Finish, Run, Send
 from .session import Session
 from .targets import SharedService, private_service
+from .tenant import tenant_name
 from .worker_device import Backend
 
 
@@ -29,10 +32,27 @@ def _trainer_token(pid: int) -> str:
     return secrets.token_hex(8)
 
 
+def compiled(job: Job) -> Job:
+    """It warns of a cache that will hold nothing."""
+    job, notes = job.compiled()
+    for note in notes:
+        if note.startswith("not cached"):
+            warnings.warn(note, RuntimeWarning, stacklevel=1)
+    return job
+
+
+def _shared_by_ranks(epoch: Epoch) -> str | None:
+    ranks, identity = epoch.walk.sampling.ranks, epoch.record.identity
+    if ranks is None or ranks.world_size == 1:
+        return None
+    return f"ranks/{identity.seed}/{ranks.world_size}/{identity.dataset_length}"
+
+
 class Engine:
     """One loader's session. Its iterators keep it alive; a copy of the loader starts without one."""
 
     def __init__(self) -> None:
+        self.keeper = Keeper()  # Of the cache, when the work runs in this process.
         self._session: Session | None = None
         self._end_session: Callable[[], object] = lambda: None
         self._place: object = None
@@ -61,28 +81,34 @@ class Engine:
     ) -> ServiceIterator:
         session = self._connect(address, key_file, backend)  # Before packing, so that the two overlap.
         # worker_init_fn may change its copy of the dataset, so then each worker compiles afterwards.
-        shipped = job if job.worker_init_fn else job.compiled()[0]
+        shipped = job if job.worker_init_fn else compiled(job)
         shipment = pack(shipped, private=address is None, earlier=self._snapshot)
         self._snapshot = shipment.snapshot
         session.wait_until_connected()
-        spec = m.Open(
-            run=f"{session.id}/{next(self._run_numbers)}",
-            session=session.id,
-            digest=shipment.snapshot.digest,
-            family="/".join([_trainer_token(os.getpid()), *shipment.frameworks]),
-            base_seed=epoch.base_seed,
-            max_workers=int(pacing.workers) if address is None or job.has_lanes else None,
-        )
-        run = Run(
-            spec,
-            shipment,
-            framework=job.framework,
-            has_lanes=job.has_lanes,
-            finish=finish,
-            defers=job.defers,
-            send=send,
-        )
-        return ServiceIterator(job, epoch, pacing, session, run, owner=self)
+        numbers, base_seed = self._run_numbers, epoch.base_seed
+        tenant = tenant_name(_shared_by_ranks(epoch))
+
+        def new_run() -> Run:
+            spec = m.Open(
+                run=f"{session.id}/{next(numbers)}",
+                session=session.id,
+                digest=shipment.snapshot.digest,
+                family="/".join([_trainer_token(os.getpid()), *shipment.frameworks]),
+                base_seed=base_seed,
+                max_workers=int(pacing.workers) if address is None or job.has_lanes else None,
+                tenant=tenant,
+            )
+            return Run(
+                spec,
+                shipment,
+                framework=job.framework,
+                has_lanes=job.has_lanes,
+                finish=finish,
+                defers=job.defers,
+                send=send,
+            )
+
+        return ServiceIterator(job, epoch, pacing, session, new_run, owner=self)
 
     def _connect(self, address: Address | None, key_file: KeyFile, backend: Backend) -> Session:
         tcp = forces_tcp()
@@ -102,4 +128,5 @@ class Engine:
 
     def close(self) -> None:
         self._session = self._snapshot = None
+        self.keeper.close()
         self._end_session()

@@ -1,49 +1,177 @@
-"""One pass over a sampler, as a sequence of orders."""
+"""One epoch as this rank's orders, and the record of which of them have been yielded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sized
+import itertools
+from collections import deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from ..job.datapipes import PipeRequest
-from ..job.seeding import derive, globals_seeded
+from ..job.lanes import Place
+from ..job.salvage import Attempt
+from ..job.seeding import derive, globals_seeded, seed_globals
 from ..job.spec import Order
+from .checkpoint import Checkpoint, Identity, Progress
+from .lanes import Lanes
+from .order_state import OrderState
+from .sampling import STREAM
+from .stats import Meter
+from .walk import Entry, Walk, as_list
 
 _AS_IT_IS = nullcontext()
+_PLAIN_ATTEMPT = Attempt()
+
+
+class Seeds(NamedTuple):
+    base_seed: int
+    key: int
+    shared_seed: int | None = None  # For the shufflers in every copy of an IterDataPipe.
+
+
+class Moment(NamedTuple):
+    progress: Progress
+    lanes: tuple[Place, ...]
 
 
 @dataclass
-class Epoch:
+class Record:
+    """What a loader keeps of an epoch. It holds no worker, so dropping the iterator still ends the work."""
+
+    identity: Identity
     number: int
-    base_seed: int
-    key: int
-    entries: Iterator[Any]  # From the batch sampler, or from the sampler if there is no batching.
-    batched: bool
-    seeded: bool  # Whether users' code must draw from `key`, and not from the trainer's generators.
-    length: Callable[[], int]
-    on_yield: Callable[[int], None] | None = None  # Told how many batches have been yielded.
-    position: int = 0
-    sampler_draws: bool = True  # False spares a seeded epoch the cost of isolating each pull.
-    shared_seed: int | None = None  # For the shufflers in every copy of an IterDataPipe.
+    seeds: Seeds
+    origin: OrderState | Walk  # The walk, until its first pull has settled what it began from.
+    latest: Moment
+    previous: Moment  # One batch earlier.
+    finished: bool = False
+
+    def checkpoint(self, *, one_behind: bool) -> Checkpoint:
+        progress, lanes = self.previous if one_behind else self.latest
+        origin = self.origin.settled_origin() if isinstance(self.origin, Walk) else self.origin
+        return Checkpoint(self.identity, self.number, origin, *self.seeds, progress, lanes)
+
+
+@dataclass
+class Bookmark:
+    """A loader's epochs write here: that which last started or yielded is the one that it speaks of."""
+
+    record: Record | None = None
+    meter: Meter | None = None
+
+
+class Epoch:
+    def __init__(
+        self,
+        identity: Identity,
+        number: int,
+        seeds: Seeds,
+        walk: Walk,
+        lanes: Lanes | None,
+        meter: Meter,
+        bookmark: Bookmark,
+    ) -> None:
+        self.number = number
+        self.base_seed, self.key, self.shared_seed = seeds
+        self.seeded = identity.seed is not None  # Then users' code draws from `key`, in process too.
+        self.walk = walk
+        self.lanes = lanes
+        self.meter = meter
+        self.on_yield: Callable[[int], None] | None = None  # Told how many batches have been yielded.
+        self.to_discard = 0  # Batches that had been yielded, and can be passed only by loading them.
+        start = Moment(Progress(), tuple(lanes.places) if lanes else ())
+        self.record = Record(identity, number, seeds, walk, start, start)
+        self._bookmark = bookmark
+        self._overtaken: deque[Entry] = deque()  # Before a resume. They come first.
+        self._outstanding: dict[int, Entry] = {}  # By their orders' ids: with padding, positions may repeat.
+        self._taken: Entry | None = None
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.progress
+        if progress is not None:
+            self._overtaken.extend(self.walk.seek(progress, lenient=checkpoint.lenient))
+            if self.walk.sampling.kind == STREAM and not checkpoint.lanes:
+                self.to_discard = progress.batches
+            else:
+                self.record.latest = self.record.previous = Moment(progress, checkpoint.lanes)
+        if self.lanes is not None:
+            progress = progress or Progress()
+            self.lanes.resume(progress.queue, progress.retired, lenient=checkpoint.lenient)
+
+    def announce(self) -> None:
+        self._bookmark.record, self._bookmark.meter = self.record, self.meter
 
     def isolated(self, purpose: str, position: int) -> AbstractContextManager[None]:
         return globals_seeded(derive(self.key, purpose, position)) if self.seeded else _AS_IT_IS
 
+    def attempt(self, order: Order) -> Attempt:
+        """For the trainer's process: a batch that is made again must draw what it would have drawn."""
+        if not self.seeded:
+            return _PLAIN_ATTEMPT
+        return Attempt(lambda: seed_globals(derive(self.key, "task", order.position)))
+
     def next_order(self) -> Order | None:
-        with self.isolated("sampler", self.position) if self.sampler_draws else _AS_IT_IS:
-            try:
-                indices = next(self.entries)
-            except StopIteration:
+        while entry := self._overtaken.popleft() if self._overtaken else self.walk.next_entry():
+            if order := self._order_for(entry):
+                self._outstanding[id(order)] = entry
+                self.record.origin = self.walk.origin
+                return order
+        return None
+
+    def _order_for(self, entry: Entry) -> Order | None:
+        """None if this rank has no part in it."""
+        sampling, position, indices = self.walk.sampling, entry.start, entry.indices
+        if sampling.ranks is not None and sampling.ranks.world_size > 1:
+            whole = as_list(indices)
+            if whole is None:
+                raise TypeError(f"rank and world_size need batches of indices to divide, not {indices!r}")
+            share = sampling.ranks.share(len(whole), equal=sampling.per_rank)
+            if not share:
                 return None
-            count = 1
-            if self.batched and (type(indices) is list or isinstance(indices, Iterable)):
-                if not isinstance(indices, Sized):
-                    indices = list(indices)
-                count = len(indices) or 1
+            position, indices = position + share.start, [whole[at % len(whole)] for at in share]
         if self.shared_seed is not None:
-            indices = PipeRequest(count, self.shared_seed)
-        order = Order(self.number, self.base_seed, self.key, self.position, indices)
-        self.position += count
-        return order
+            indices = PipeRequest(entry.end - entry.start, self.shared_seed)
+        elif not sampling.batched:
+            indices = indices[0]
+        return Order(self.number, self.base_seed, self.key, position, indices, entry.spares)
+
+    def take(self, order: Order) -> None:
+        """Its answer has been taken. The record moves past an error only with a later batch."""
+        self._taken = self._outstanding.pop(id(order))
+
+    def count_yield(self) -> None:
+        """The answer that was taken last is being yielded."""
+        assert self._taken is not None
+        record, entry, lanes = self.record, self._taken, self.lanes
+        last = record.latest.progress
+        position, checksum = (
+            (entry.end, entry.checksum) if entry.end > last.position else (last.position, last.checksum)
+        )
+        overtaken = []
+        if self.walk.sampling.kind != STREAM:  # Whose orders are all alike.
+            for each in itertools.chain(self._outstanding.values(), self._overtaken):
+                if each.start >= position:
+                    break
+                overtaken.append(each)
+        progress = Progress(
+            last.batches + 1,
+            position,
+            tuple(each.start for each in overtaken),
+            checksum,
+            min([entry, *overtaken], key=lambda each: each.start).mark if overtaken else entry.mark,
+            self.walk.sizes,
+            *((lanes.upcoming, lanes.retired) if lanes else ()),
+        )
+        record.previous, record.latest = record.latest, Moment(progress, tuple(lanes.places) if lanes else ())
+        self.announce()
+        if self.on_yield is not None:
+            self.on_yield(progress.batches)
+
+    def finish(self) -> None:
+        if not self.record.finished:
+            self.record.finished = True
+            self.record.origin = self.walk.origin
+            if self.lanes:
+                self.record.latest = Moment(self.record.latest.progress, tuple(self.lanes.places))

@@ -5,25 +5,27 @@ MXNet is imported when the first loader is made, so that this module imports wit
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import pickle
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from ..job.frameworks.mxnet_compat import import_mxnet
+from ..job.options import DEFAULT_MAX_ERROR_SHARE
 from ..job.seeding import derive
 from ..job.spec import Job
 from ..protocol.keys import KeyFile
 from .base_loader import BaseLoader, service_address
-from .epoch import Epoch
+from .engine import compiled
+from .epoch import Seeds
 from .gluon_devices import checked_context, moved
 from .gluon_threads import ThreadIterator
-from .iterators import BatchIterator, Pacing
-from .samplers import seeded_permutation
+from .iterators import EpochIterator, Pacing
+from .sampling import Sampling, gluon_sampling
+from .walk import Walk
 
 
 class DataLoader(BaseLoader):
@@ -62,10 +64,10 @@ class DataLoader(BaseLoader):
         world_size: int | str | None = None,
         tail: str = "pad",
         on_error: str = "raise",
-        max_error_share: float = 0.01,
+        max_error_share: float = DEFAULT_MAX_ERROR_SHARE,
         cache: str | None = None,
         cache_bytes: int | None = None,
-        py_modules: Iterable[Any] = (),
+        py_modules: Collection[Any] | None = (),
     ) -> None:
         gluon_data = import_mxnet().gluon.data
         if not timeout > 0:  # The type is Gluon's.
@@ -92,6 +94,7 @@ class DataLoader(BaseLoader):
         # Under Gluon's names, which programs read although they are private.
         self._dataset = dataset
         self._batch_sampler: Any = batch_sampler
+        self._has_batch_size = batch_size is not None
         self._batchify_fn = gluon_data.dataloader.default_batchify_fn if batchify_fn is None else batchify_fn
         self.num_workers = self._num_workers = max(num_workers, 0)
         self._pin_memory = pin_memory
@@ -100,18 +103,19 @@ class DataLoader(BaseLoader):
         self._timeout = timeout
         workers = self._num_workers or int(service_address(address) is not None)
         self._prefetch = 2 * workers if prefetch is None else max(int(prefetch), 0)
-        self._iter: BatchIterator | None = None  # The next epoch, if it has been started ahead.
+        self._iter: EpochIterator | None = None  # The next epoch, if it has been started ahead.
         self._on_threads: weakref.WeakSet[ThreadIterator] = weakref.WeakSet()
         if auto_reload:
             self.refresh()
 
     def __len__(self) -> int:
-        return len(self._batch_sampler)
+        return self._sampling().steps()
 
     def __iter__(self) -> Iterator[Any]:
         batches, self._iter = self._iter, None
         if batches is None:
             batches = self._start()
+        batches.epoch.announce()
         # Mapped, so that this frame keeps no batch alive while the trainer has let go of it.
         yield from map(self._deliver, batches)
         del batches
@@ -121,14 +125,21 @@ class DataLoader(BaseLoader):
     def refresh(self) -> None:
         """Start loading the next epoch now, in place of one that was started ahead."""
         self.clean()
-        if not self._in_process:
+        if not self._in_process and self._loaded is None:  # Dropping it again would lose a checkpoint.
+            meter = self._bookmark.meter
             self._iter = self._start()
+            self._bookmark.meter = meter
 
     def clean(self) -> None:
         """Drop an epoch that was started ahead."""
         if self._iter is not None:
+            if self._bookmark.record is self._iter.epoch.record:
+                self._bookmark.record = None
             self._iter = None
             self._next_epoch -= 1
+
+    def _drop_kept_work(self) -> None:
+        self._iter = None
 
     def set_epoch(self, epoch: int) -> None:
         started_ahead = self._iter is not None
@@ -187,7 +198,7 @@ class DataLoader(BaseLoader):
         inner = getattr(self._batch_sampler, "_sampler", None)
         return [self._batch_sampler] if inner is None else [self._batch_sampler, inner]
 
-    def _start(self) -> BatchIterator:
+    def _start(self) -> EpochIterator:
         epoch = self._new_epoch()
         if self._in_process:
             return self._iterate_in_process(epoch, None)
@@ -201,29 +212,19 @@ class DataLoader(BaseLoader):
         if not threads:
             return self._iterate_on_workers(epoch, pacing, None)
         self._worker_backend(self._job(), on_service=False)  # "auto" says why it takes the CPU.
-        iterator = ThreadIterator(self._job().compiled()[0], epoch, pacing)
+        iterator = ThreadIterator(compiled(self._job()), epoch, pacing, self._engine.keeper)
         self._on_threads.add(iterator)
+        self._started(epoch)
         return iterator
 
-    def _new_epoch(self) -> Epoch:
-        number, source, seed = self._begin_epoch(), self._batch_sampler, self._seed
-        if seed is None:
-            # Gluon's loader draws no seed, so NumPy's generator is read and left where it is.
-            generator = derive(pickle.dumps(np.random.get_state(legacy=False)).hex())
-            key, entries, sampler_draws = self._epoch_key(generator, number), iter(source), True
-        else:
-            key = self._epoch_key(seed, number)
-            entries, sampler_draws = _seeded_entries(source, derive(seed, number, "order"))
-        return Epoch(
-            number,
-            key,
-            key,
-            entries,
-            batched=True,
-            seeded=seed is not None,
-            length=functools.partial(len, source),
-            sampler_draws=sampler_draws,
-        )
+    def _sampling(self) -> Sampling:
+        return gluon_sampling(self._batch_sampler, ranks=self._ranks(), per_rank=self._has_batch_size)
+
+    def _draw_seeds(self, number: int, walk: Walk, kept_seed: int | None) -> Seeds:
+        # Gluon's loader draws no seed, so NumPy's generator is read and left where it is.
+        key = self._epoch_key(derive(pickle.dumps(np.random.get_state(legacy=False)).hex()), number)
+        walk.open()
+        return Seeds(key, key)
 
     def _deliver(self, batch: Any) -> Any:
         """On the trainer's thread, as only one may give MXNet's engine work."""
@@ -238,25 +239,3 @@ class DataLoader(BaseLoader):
 
     def _has_default_types(self) -> bool:
         return self._keyword("batch_transform") is None and self._job().collate_fn is None
-
-
-def _seeded_entries(source: Any, key: int) -> tuple[Iterator[Any], bool]:
-    """The entries that `key` gives, and whether pulling them may draw from the global generators."""
-    gluon_data = import_mxnet().gluon.data
-    kind = type(source._sampler) if type(source) is gluon_data.BatchSampler else None
-    if kind is gluon_data.RandomSampler:
-        return _batches_of(seeded_permutation(len(source._sampler), key), like=source), False
-    return _lazily(source), kind not in (gluon_data.SequentialSampler, gluon_data.FilterSampler)
-
-
-def _lazily(source: Iterable[Any]) -> Iterator[Any]:
-    """A sampler may shuffle in `__iter__`, which must then run under the seed of the first pull."""
-    yield from source
-
-
-def _batches_of(indices: Iterator[int], *, like: Any) -> Iterator[Any]:
-    """It takes and leaves the batch sampler's rolled-over samples, as the sampler itself would."""
-    batches = type(like)(indices, like._batch_size, like._last_batch)
-    batches._prev, like._prev = like._prev, []
-    yield from batches
-    like._prev = batches._prev

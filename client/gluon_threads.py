@@ -14,20 +14,22 @@ from ..job import frameworks
 from ..job.fetch import Fetcher, adopt_arrays
 from ..job.frameworks.mxnet_compat import import_mxnet
 from ..job.spec import Job, Order
-from ..protocol.messages import ARRAYS
+from ..protocol.caches import Keeper
+from ..protocol.messages import ARRAYS, Report
 from .epoch import Epoch
-from .iterators import BatchIterator, Pacing
+from .iterators import EpochIterator, Pacing
 
 _record_lock = threading.Lock()
 
 
-class ThreadIterator(BatchIterator):
-    def __init__(self, job: Job, epoch: Epoch, pacing: Pacing) -> None:
+class ThreadIterator(EpochIterator):
+    def __init__(self, job: Job, epoch: Epoch, pacing: Pacing, keeper: Keeper) -> None:
         super().__init__(epoch)
         _serialise_record_reads()
         self._pacing = pacing
+        self._keeper = keeper
         self._maker = _BatchMaker(job)
-        self._results: deque[AsyncResult[Any]] = deque()
+        self._results: deque[tuple[Order, AsyncResult[tuple[Any, Report]]]] = deque()
         framework = frameworks.get(job.framework)
         # NumPy mode belongs to a thread.
         self._pool = ThreadPool(pacing.workers, framework.apply_settings, (framework.settings(),))
@@ -39,20 +41,23 @@ class ThreadIterator(BatchIterator):
         self._close()
 
     def _submit(self) -> None:
-        if (order := self._epoch.next_order()) is not None:
-            self._results.append(self._pool.apply_async(self._maker.make, (order,)))
+        if (order := self.epoch.next_order()) is not None:
+            self._results.append((order, self._pool.apply_async(self._maker.make, (order,))))
 
-    def _next_batch(self) -> Any:
+    def _next_batch(self) -> tuple[Any, Report, None]:
         if not self._close.alive:
             raise RuntimeError("the loader was closed")
         self._submit()
         if not self._results:
             raise StopIteration
-        result, timeout_s = self._results.popleft(), self._pacing.timeout_s
+        (order, result), timeout_s = self._results.popleft(), self._pacing.timeout_s
+        self.epoch.take(order)
         result.wait(min(timeout_s, threading.TIMEOUT_MAX))
         if not result.ready():
             raise self._pacing.timeout_error(f"DataLoader timed out after {timeout_s} seconds")
-        return result.get()
+        batch, report = result.get()
+        self._keeper.keep(report.cache)
+        return batch, report, None
 
 
 class _BatchMaker:
@@ -61,18 +66,19 @@ class _BatchMaker:
         self._first = threading.Lock()
         self._warm = False
 
-    def make(self, order: Order) -> Any:
+    def make(self, order: Order) -> tuple[Any, Report]:
         # A hybridized Block compiles itself at its first call, and breaks if two threads make that call.
         with self._first:
             if not self._warm:
-                batch = self._fetch(order)
+                made = self._fetch(order)
                 self._warm = True
-                return batch
+                return made
         return self._fetch(order)
 
-    def _fetch(self, order: Order) -> Any:
-        kind, batch = Fetcher(self._job).fetch(order)
-        return adopt_arrays(self._job.framework, batch) if kind == ARRAYS else batch
+    def _fetch(self, order: Order) -> tuple[Any, Report]:
+        fetcher = Fetcher(self._job)
+        kind, batch = fetcher.fetch(order)
+        return adopt_arrays(self._job.framework, batch) if kind == ARRAYS else batch, fetcher.report
 
 
 @functools.cache

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import json
 import logging
 import time
 import weakref
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..job.blame import take_culprit
 from ..job.failures import fresh
 from ..job.fetch import Fetcher, adopt_arrays, describe_indices
+from ..job.lanes import Lane, Mark, ReplayError
 from ..job.spec import Job, Order
 from ..protocol import messages as m
+from ..protocol.caches import Keeper
 from ..protocol.wire import MAX_MESSAGE_BYTES
 from .epoch import Epoch
-from .run import ABANDONED, Arrival, Finish, Run, Send
+from .lanes import Losses
+from .run import ABANDONED, Arrival, Finish, LanesLostError, Run, Send
 from .session import Session
+from .stats import Trip
 
 log = logging.getLogger("feedline")
 
@@ -36,46 +42,87 @@ _NOTE = "It was raised while loading"
 
 
 class BatchIterator(Iterator[Any]):
-    def __init__(self, epoch: Epoch) -> None:
-        self._epoch = epoch
-        self._yielded = 0
-
     @abstractmethod
-    def _next_batch(self) -> Any: ...
-
-    def __next__(self) -> Any:
-        batch = self._next_batch()
-        self._yielded += 1
-        if self._epoch.on_yield is not None:
-            self._epoch.on_yield(self._yielded)
-        return batch
-
-    def __len__(self) -> int:
-        return self._epoch.length()
+    def __len__(self) -> int: ...
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("a loader's iterator cannot be pickled")
 
 
-class InProcessIterator(BatchIterator):
-    def __init__(self, job: Job, epoch: Epoch, finish: Finish | None, send: Send | None) -> None:
+class EpochIterator(BatchIterator):
+    def __init__(self, epoch: Epoch) -> None:
+        self.epoch = epoch
+
+    @abstractmethod
+    def _next_batch(self) -> tuple[Any, m.Report, Trip | None]:
+        """It tells the epoch which order's answer it has taken, even if that is an error."""
+
+    def __next__(self) -> Any:
+        asked_at, epoch = time.perf_counter(), self.epoch
+        try:
+            while epoch.to_discard:
+                epoch.to_discard -= 1
+                self._next_batch()
+                epoch.count_yield()
+            batch, report, trip = self._next_batch()
+        except StopIteration:
+            epoch.finish()
+            raise
+        epoch.meter.count(asked_at, report, trip)
+        epoch.count_yield()
+        return batch
+
+    def __len__(self) -> int:
+        return self.epoch.walk.sampling.steps()
+
+
+class ResumingIterator(BatchIterator):
+    """Starts at the first `next()`, as trainers call `iter()` to probe, or before they set the epoch."""
+
+    def __init__(self, start: Callable[[], BatchIterator], steps: Callable[[], int]) -> None:
+        self._source: BatchIterator | Callable[[], BatchIterator] = start
+        self._steps = steps
+
+    def __next__(self) -> Any:
+        if not isinstance(self._source, BatchIterator):
+            self._source = self._source()
+        return next(self._source)
+
+    def __len__(self) -> int:
+        return self._steps()
+
+    def _shutdown_workers(self) -> None:
+        if isinstance(self._source, ServiceIterator):
+            self._source.close()
+
+
+class InProcessIterator(EpochIterator):
+    def __init__(
+        self, job: Job, epoch: Epoch, finish: Finish | None, send: Send | None, keeper: Keeper
+    ) -> None:
         super().__init__(epoch)
         self._framework = job.framework
         self._defers = job.defers
         self._finish = finish
         self._send = send
+        self._keeper = keeper
         self._fetcher = Fetcher(job)
-        if job.stream:
-            with epoch.isolated("stream", 0):
-                self._fetcher.open_stream(epoch.shared_seed)
+        self._lane: Lane | None = None
+        if (lanes := epoch.lanes) is not None:
+            # Without a seed, a replay draws again what the stream drew from the trainer's generators.
+            borrowed = nullcontext() if lanes.places[0].items else epoch.walk.borrowed
+            scope = epoch.isolated if epoch.seeded else lambda purpose, position: borrowed
+            self._lane = Lane(job, self._fetcher.stream, scope=scope)
+            if not lanes.unplaced:
+                epoch.walk.watch_start(functools.partial(self._lane.open, epoch.shared_seed))
 
-    def _next_batch(self) -> Any:
-        order = self._epoch.next_order()
+    def _next_batch(self) -> tuple[Any, m.Report, None]:
+        order = self.epoch.next_order()
         if order is None:
             raise StopIteration
+        self.epoch.take(order)
         try:
-            with self._epoch.isolated("task", order.position):
-                kind, batch = self._fetcher.fetch(order)
+            kind, batch = self._fetch(order)
         except Exception as error:
             _note_culprit(error)
             raise
@@ -83,8 +130,21 @@ class InProcessIterator(BatchIterator):
             raise StopIteration
         if kind == m.ARRAYS:
             batch = adopt_arrays(self._framework, batch, for_device=self._defers)
+        report = self._fetcher.report
+        if report.cache:
+            self._keeper.keep(report.cache)
         batch = self._finish(batch) if self._finish else batch
-        return self._send(batch)() if self._send else batch
+        return self._send(batch)() if self._send else batch, report, None
+
+    def _fetch(self, order: Order) -> tuple[str, Any]:
+        epoch, fetch = self.epoch, self._fetcher.fetch
+        if self._lane is None or epoch.lanes is None:
+            with epoch.isolated("task", order.position):
+                return fetch(order, attempt=epoch.attempt(order))
+        try:
+            return self._lane.fetch(epoch.lanes.addressed(order, 0), fetch, fetch)
+        finally:
+            epoch.lanes.take(0, order, self._lane.mark(), is_end=False)
 
 
 def _note_culprit(error: Exception) -> None:
@@ -104,31 +164,44 @@ class Pacing:
     timeout_error: Callable[[str], Exception] = RuntimeError
 
 
-class ServiceIterator(BatchIterator):
+class ServiceIterator(EpochIterator):
     """Keeps a window of tasks outstanding. A place in it is a credit, returned when a batch is yielded."""
 
     def __init__(
-        self, job: Job, epoch: Epoch, pacing: Pacing, session: Session, run: Run, *, owner: object
+        self,
+        job: Job,
+        epoch: Epoch,
+        pacing: Pacing,
+        session: Session,
+        new_run: Callable[[], Run],
+        *,
+        owner: object,
     ) -> None:
         super().__init__(epoch)
         self._job = job
         self._pacing = pacing
         self._session = session
-        self._run = run
+        self._new_run = new_run
         self._owner = owner  # Collecting it would close the session.
         self._numbers = itertools.count()
         self._outstanding: dict[int, tuple[Order, int | None]] = {}
         self._stale: set[int] = set()  # Tasks of an epoch that was cut short.
         self._batch_bytes = 1
-        self._close = weakref.finalize(self, session.post, m.Close(run.spec.run))
-        session.post(run)
+        self._losses = Losses()
+        self._failure: BaseException | None = None
+        self._open_run()
         self.restart(epoch)
+
+    def _open_run(self) -> None:
+        self._run = self._new_run()
+        self._close = weakref.finalize(self, self._session.post, m.Close(self._run.spec.run))
+        self._session.post(self._run)
 
     @property
     def usable(self) -> bool:
         """Whether it can begin another epoch. This may compare large shared values, so ask once an epoch."""
-        alive = self._close.alive and self._run.failure is None and self._session.usable
-        return alive and self._run.shipment.is_current()
+        can_go_on = isinstance(self._run.failure, LanesLostError | None)
+        return self._close.alive and can_go_on and self._session.usable and self._run.shipment.is_current()
 
     @property
     def base_seed(self) -> int:
@@ -137,11 +210,11 @@ class ServiceIterator(BatchIterator):
 
     def restart(self, epoch: Epoch) -> None:
         """Begin an epoch on the same workers. As under torch, they finish what they were given first."""
-        self._epoch, self._yielded = epoch, 0
+        if epoch.lanes is not None and self.epoch.lanes is not None:
+            epoch.lanes.unplaced |= self.epoch.lanes.unplaced
+        self.epoch = epoch
         self._stale.update(self._outstanding)
         self._outstanding.clear()
-        self._live_lanes = list(range(self._pacing.workers))
-        self._lane_turns = itertools.cycle(range(self._pacing.workers))
         self._exhausted = False
         self._fill()
 
@@ -150,19 +223,22 @@ class ServiceIterator(BatchIterator):
 
     _shutdown_workers = close  # torch's name, which programs call although it is private.
 
-    def _next_batch(self) -> Any:
-        while self._outstanding or self._fill():
+    def _next_batch(self) -> tuple[Any, m.Report, Arrival]:
+        lanes = self.epoch.lanes
+        while self._outstanding or self._failure or self._fill():
             number = self._await_arrival()
             order, lane = self._outstanding.pop(number)
             arrival = self._run.arrived.pop(number)
             self._batch_bytes = max(self._batch_bytes, arrival.size)
-            if arrival.kind == m.END and lane in self._live_lanes:
-                self._live_lanes.remove(lane)
+            self.epoch.take(order)
+            if lanes is not None and lane is not None:
+                mark = Mark(*json.loads(arrival.report.mark)) if arrival.report.mark else None
+                lanes.take(lane, order, mark, is_end=arrival.kind == m.END)
             self._fill()
             if self._run.send is not None:
                 self._send_ahead(arrival, self._run.send)
             if arrival.kind != m.END:
-                return self._open(arrival, order)
+                return self._open(arrival, order), arrival.report, arrival
         if not self._pacing.persistent:
             self.close()
         raise StopIteration
@@ -182,6 +258,8 @@ class ServiceIterator(BatchIterator):
             if arrival.kind == m.ERROR:
                 raise arrival.take().rebuild(self._run.shipment.codec)
             return arrival.take()
+        except ReplayError as error:
+            self._give_up(error)
         except StopIteration as error:  # From worker_init_fn, say. It would end the loop without a word.
             culprit = describe_indices(self._job, order.indices)
             raise RuntimeError(f"StopIteration was raised while loading {culprit}") from error
@@ -196,9 +274,9 @@ class ServiceIterator(BatchIterator):
 
     def _fill(self) -> bool:
         """Pull the sampler, here on the trainer's thread. Returns whether anything is outstanding."""
-        window = self._window()
-        while len(self._outstanding) < window and self._live_lanes and not self._exhausted:
-            order = self._epoch.next_order()
+        window, lanes = self._window(), self.epoch.lanes
+        while len(self._outstanding) < window and (lanes is None or lanes.live) and not self._exhausted:
+            order = self.epoch.next_order()
             if order is None:
                 self._exhausted = True
             else:
@@ -206,23 +284,27 @@ class ServiceIterator(BatchIterator):
         return bool(self._outstanding)
 
     def _submit(self, order: Order) -> None:
+        number, lane, lanes = next(self._numbers), None, self.epoch.lanes
+        if lanes is not None:
+            busy = (lane for _, lane in self._outstanding.values())
+            lane = lanes.next_in_turn() if self._pacing.in_order else lanes.least_busy(busy)
+        try:
+            self._post(number, order, lane)
+        except Exception:
+            self.epoch.take(order)
+            raise
+        self._outstanding[number] = order, lane
+
+    def _post(self, number: int, order: Order, lane: int | None) -> None:
+        if lane is not None and self.epoch.lanes is not None:
+            order = self.epoch.lanes.addressed(order, lane)
         pickled = self._run.shipment.encode_order(order)
         if len(pickled) > _MAX_ORDER_BYTES:
             raise ValueError(
                 f"one batch's indices take {len(pickled):,} bytes, over the limit of {_MAX_ORDER_BYTES:,}: "
                 "keep the data in the dataset, and yield keys to it from the sampler"
             )
-        number, lane = next(self._numbers), self._next_lane()
         self._session.post(m.Task(self._run.spec.run, number, lane, pickled))
-        self._outstanding[number] = order, lane
-
-    def _next_lane(self) -> int | None:
-        if not self._job.has_lanes:
-            return None
-        if self._pacing.in_order:
-            return next(lane for lane in self._lane_turns if lane in self._live_lanes)
-        busy = Counter(lane for _, lane in self._outstanding.values())
-        return min(self._live_lanes, key=busy.__getitem__)
 
     def _arrived_number(self) -> int | None:
         if not self._session.owned_here:
@@ -257,19 +339,43 @@ class ServiceIterator(BatchIterator):
                     kind,
                 )
             self._fill()  # The window grows as pools join.
-            self._run.wait(min(_POLL_S, self._pacing.timeout_s / 10 or _POLL_S))
+            self._run.wait(
+                min(_POLL_S, self._pacing.timeout_s / 10 or _POLL_S), next(iter(self._outstanding))
+            )
         return number
 
     def _check_alive(self) -> None:
-        if failure := self._run.failure or self._session.failure:
-            self.close()
-            raise fresh(failure)
-        if not self._close.alive or self._session.closed:
+        failure, is_open = self._failure or self._run.failure, self._close.alive and not self._session.closed
+        if isinstance(failure, LanesLostError) and is_open:
+            self._replace_lanes(failure)
+        elif failure := failure or self._session.failure:
+            self._give_up(failure)
+        elif not is_open:
             raise RuntimeError("the loader was closed")
+
+    def _give_up(self, failure: BaseException) -> NoReturn:
+        self._failure = fresh(failure)
+        self.close()
+        raise fresh(failure)
+
+    def _replace_lanes(self, loss: LanesLostError) -> None:
+        """Open a run on new processes, and ask it for everything that has not been taken."""
+        if hopeless := self._losses.count(loss, next(iter(self._outstanding))):
+            self._give_up(hopeless)
+        log.warning("%s; new workers go on from where its epoch had got to", loss.reason)
+        close_old = self._close
+        self._open_run()  # First, because a session with no run does not dial again.
+        close_old()
+        self._stale.clear()
+        assert self.epoch.lanes is not None
+        self.epoch.lanes.lose_processes()
+        for number, (order, lane) in self._outstanding.items():
+            self._post(number, order, lane)
 
     def _check_timeout(self, waited_s: float) -> None:
         """The time that workers take to start does not count, as under torch they are forked at once."""
         timeout_s = self._pacing.timeout_s
         allowance_s = _START_UP_ALLOWANCE_S if self._session.pools else _ATTACH_ALLOWANCE_S
-        if timeout_s and waited_s >= timeout_s + (0 if self._run.working else allowance_s):
+        replaying = max(self.epoch.lanes.replaying) if self.epoch.lanes else 0
+        if timeout_s and waited_s >= timeout_s * (1 + replaying) + (0 if self._run.working else allowance_s):
             raise self._pacing.timeout_error(f"DataLoader timed out after {timeout_s} seconds")

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Mapping
 from typing import Any
+
+from ..job.options import DEFAULT_MAX_ERROR_SHARE, check_options
+from .order_state import nested_samplers
+from .ranks import check_ranks
 
 # Kept as attributes of these names, where libraries that rebuild a loader look for them.
 ALWAYS_KEPT = ("address", "key_file", "fuse", "worker_device")
@@ -17,7 +23,7 @@ KEPT_IF_GIVEN: dict[str, Any] = {
     "world_size": None,
     "tail": "pad",
     "on_error": "raise",
-    "max_error_share": 0.01,
+    "max_error_share": DEFAULT_MAX_ERROR_SHARE,
     "cache": None,
     "cache_bytes": None,
     "py_modules": (),
@@ -41,6 +47,39 @@ _DESCRIPTION = """\
         device: Deliver batches on this device.
         worker_device: Where workers decode and transform: "cpu", "cuda", "cuda:N" or "auto".
     """
+
+
+def checked_keywords(arguments: Mapping[str, Any], *, stream: bool) -> dict[str, Any]:
+    """Feedline's own among a constructor's arguments, in the form in which they are kept."""
+    given = {name: arguments[name] for name in (*ALWAYS_KEPT, *KEPT_IF_GIVEN)}
+    if not (given["batch_transform"] is None or callable(given["batch_transform"])):
+        raise TypeError(f"batch_transform must be callable, not a {type(given['batch_transform']).__name__}")
+    if given["seed"] is not None:
+        given["seed"] = integer("seed", given["seed"])
+    for_job = ("on_error", "max_error_share", "cache", "cache_bytes", "py_modules")
+    check_options(stream=stream, **{name: given[name] for name in for_job})
+    samplers = [
+        part for name in ("sampler", "batch_sampler") for part in nested_samplers(arguments[name]).values()
+    ]
+    check_ranks(
+        given["rank"],
+        given["world_size"],
+        given["tail"],
+        seed=given["seed"],
+        stream=stream,
+        samplers=samplers,
+    )
+    given["py_modules"] = tuple(given["py_modules"] or ())
+    if given["cache_bytes"] is not None:
+        given["cache_bytes"] = int(given["cache_bytes"])
+    return given
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
 
 
 def describe_keywords(loader_class: type) -> None:

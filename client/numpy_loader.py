@@ -6,12 +6,13 @@ import multiprocessing
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ..job.frameworks.numpy import default_collate, default_convert
+from ..job.options import DEFAULT_MAX_ERROR_SHARE
 from ..protocol.keys import KeyFile
 from . import datapipes
 from .base_loader import service_address
@@ -67,13 +68,13 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         world_size: int | str | None = None,
         tail: str = "pad",
         on_error: str = "raise",
-        max_error_share: float = 0.01,
+        max_error_share: float = DEFAULT_MAX_ERROR_SHARE,
         cache: str | None = None,
         cache_bytes: int | None = None,
-        py_modules: Iterable[Any] = (),
+        py_modules: Collection[Any] | None = (),
     ) -> None:
         check_match_torch(match_torch, seed)
-        self._configure(locals())
+        self._configure(locals(), stream=_is_stream(dataset))
         self.dataset = dataset
         self.num_workers = num_workers
         self.pin_memory = pin_memory
@@ -103,7 +104,7 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
 
     def __len__(self) -> int:
         if not self._is_stream():
-            return len(self._index_sampler)
+            return self._sampling().steps()
         length = self._IterableDataset_len_called = len(self.dataset)
         return length if self.batch_size is None else batch_count(length, self.batch_size, self.drop_last)
 
@@ -176,10 +177,7 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         return torch if asked else None
 
     def _is_stream(self) -> bool:
-        torch_data = sys.modules.get("torch.utils.data")
-        if torch_data is not None and isinstance(self.dataset, torch_data.IterableDataset):
-            return True
-        return hasattr(self.dataset, "__iter__") and not hasattr(self.dataset, "__getitem__")
+        return _is_stream(self.dataset)
 
     def _default_collate_fn(self) -> Callable[[Any], Any]:
         return default_convert if self.batch_sampler is None else default_collate
@@ -202,6 +200,13 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
                 "'pin_memory' argument is set as true, but NumPy arrays are not pinned", stacklevel=4
             )
         return None
+
+
+def _is_stream(dataset: Any) -> bool:
+    torch_data = sys.modules.get("torch.utils.data")
+    if torch_data is not None and isinstance(dataset, torch_data.IterableDataset):
+        return True
+    return hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
 
 
 def _refuse(condition: object, message: str) -> None:

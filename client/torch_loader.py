@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
 from torch.utils.data._utils.pin_memory import pin_memory as torch_pin_memory
 
+from ..job.options import DEFAULT_MAX_ERROR_SHARE
 from ..protocol.keys import KeyFile
 from .base_loader import service_address
 from .run import Finish
@@ -59,13 +60,13 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
         world_size: int | str | None = None,
         tail: str = "pad",
         on_error: str = "raise",
-        max_error_share: float = 0.01,
+        max_error_share: float = DEFAULT_MAX_ERROR_SHARE,
         cache: str | None = None,
         cache_bytes: int | None = None,
-        py_modules: Iterable[Any] = (),
+        py_modules: Collection[Any] | None = (),
     ) -> None:
         check_match_torch(match_torch, seed)
-        self._configure(locals())
+        self._configure(locals(), stream=isinstance(dataset, data.IterableDataset))
         self.match_torch = match_torch
         on_service = service_address(address) is not None
         data.DataLoader.__init__(
@@ -92,6 +93,9 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
         self.num_workers = num_workers
         if not num_workers:
             self.prefetch_factor = prefetch_factor
+
+    def __len__(self) -> int:
+        return data.DataLoader.__len__(self) if self._ranks() is None else self._sampling().steps()
 
     def check_worker_number_rationality(self) -> None:
         if service_address(self.address) is None:

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from ..job.seeding import derive, globals_seeded
+from ..job.seeding import derive
 from ..job.spec import Job
 from . import datapipes
 from .base_loader import BaseLoader
-from .epoch import Epoch
-from .iterators import BatchIterator, Pacing, ServiceIterator
+from .epoch import Epoch, Seeds
+from .iterators import BatchIterator, Pacing, ResumingIterator, ServiceIterator
 from .run import Finish
-from .samplers import BatchSampler, seeded_permutation
+from .sampling import Sampling, torch_sampling
+from .walk import Walk
 
 DEFAULT_PREFETCH_FACTOR = 2
 
@@ -37,6 +38,7 @@ class TorchShapedLoader(BaseLoader):
     persistent_workers: bool
     in_order: bool
     match_torch: bool
+    generator: Any
 
     _IterableDataset_len_called: int | None = None  # torch's name: its `__len__` sets this.
     _iterator: Any = None  # That of persistent workers. Programs drop it under this name, which is torch's.
@@ -61,11 +63,18 @@ class TorchShapedLoader(BaseLoader):
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def __iter__(self) -> BatchIterator:
+        if self._loaded is not None:
+            return ResumingIterator(self._next_iterator, self._sampling().steps)
+        return self._next_iterator()
+
+    def _next_iterator(self) -> BatchIterator:
         if not self.persistent_workers or self._in_process:
             return self._get_iterator()
         iterator = self._iterator
         if isinstance(iterator, ServiceIterator) and iterator.usable:
-            iterator.restart(self._new_epoch(iterator.base_seed))
+            epoch = self._new_epoch(iterator.base_seed)
+            iterator.restart(epoch)
+            self._started(epoch)
         else:
             iterator = self._iterator = self._get_iterator()
         return iterator  # type: ignore[no-any-return]
@@ -77,14 +86,14 @@ class TorchShapedLoader(BaseLoader):
                 raise AssertionError("timeout needs workers: it must be 0 with num_workers=0")
             if datapipes.is_pipe(self.dataset):
                 datapipes.shard_in_process(self.dataset)
-            return self._iterate_in_process(self._new_epoch(None), self._finish())
+            return self._iterate_in_process(self._new_epoch(), self._finish())
         self.check_worker_number_rationality()
         workers = max(self.num_workers, 1)
         factor = DEFAULT_PREFETCH_FACTOR if self.prefetch_factor is None else self.prefetch_factor
         if factor <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
         pacing = Pacing(workers, workers * factor, self.in_order, self.persistent_workers, self.timeout)
-        return self._iterate_on_workers(self._new_epoch(None), pacing, self._finish())
+        return self._iterate_on_workers(self._new_epoch(), pacing, self._finish())
 
     def refresh(self) -> None:
         """Give persistent workers a fresh copy of the dataset at the next `iter()`."""
@@ -118,63 +127,51 @@ class TorchShapedLoader(BaseLoader):
         parts = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None), self.sampler)
         return {id(part): part for part in parts if part is not None}.values()
 
-    def _new_epoch(self, base_seed: int | None) -> Epoch:
-        """`base_seed` is that of persistent workers, which keep theirs."""
-        number, source, seed = self._begin_epoch(), self._index_sampler, self._seed
-        is_pipe, shared_seed, sampler_draws = datapipes.is_iter_pipe(self.dataset), None, True
-        if seed is not None:
-            base_seed = key = self._epoch_key(seed, number)
-            entries, sampler_draws = _seeded_entries(source, derive(seed, number, "order"))
-            if is_pipe:
-                shared_seed = derive(seed, number, "pipe")
-        else:
-            starts_workers = base_seed is None and not self._in_process
-            if is_pipe:
-                shared_seed = datapipes.seed_of_first_rank(self._draw_base_seed())
-            entries = iter(source)
-            # A fresh base seed is all that tells epochs apart, so that restoring the generator repeats one.
-            parts = (self._draw_base_seed(),) if base_seed is None else (base_seed, number)
-            base_seed, key = parts[0], self._epoch_key(*parts)
-            if starts_workers and (self.num_workers > 0 or self.match_torch):
-                entries = iter(source)  # torch begins again once its workers have started.
-                if is_pipe:
-                    self._draw_base_seed()
-        promised = self._IterableDataset_len_called
-        return Epoch(
-            number,
-            base_seed,
-            key,
-            entries,
-            batched=self.batch_sampler is not None,
-            seeded=seed is not None,
-            length=functools.partial(len, source),
-            on_yield=None if promised is None else functools.partial(_warn_if_longer, promised),
-            sampler_draws=sampler_draws,
-            shared_seed=shared_seed,
+    def _sampling(self) -> Sampling:
+        batched = self.batch_sampler is not None
+        return torch_sampling(
+            self._index_sampler,
+            batched=batched,
+            stream=self._is_stream(),
+            ranks=self._ranks(),
+            per_rank=self.batch_size is not None or not batched,
         )
 
+    def _generator(self) -> Any:
+        return self.generator
 
-def _seeded_entries(source: Any, key: int) -> tuple[Iterator[Any], bool]:
-    """The entries that `key` gives, and whether pulling them may draw from the global generators."""
-    batched = _is_stock(source, "BatchSampler")
-    sampler = source.sampler if batched else source
-    if _is_stock(sampler, "SequentialSampler"):
-        return iter(source), False
-    if _is_stock(sampler, "RandomSampler") and _visits_each_once(sampler):
-        indices = seeded_permutation(len(sampler), key)
-        return iter(BatchSampler(indices, source.batch_size, source.drop_last)) if batched else indices, False
-    with globals_seeded(key):
-        return iter(source), True
+    def _lane_workers(self) -> int | None:
+        if self._in_process:
+            return 0 if self._is_stream() else None
+        return int(max(self.num_workers, 1)) if self.match_torch or self._is_stream() else None
 
+    def _kept_seed(self) -> int | None:
+        return self._iterator.base_seed if isinstance(self._iterator, ServiceIterator) else None
 
-def _is_stock(sampler: object, name: str) -> bool:
-    """Whether it is torch's or Feedline's own class of that name, and not a subclass."""
-    kind = type(sampler)
-    return kind.__name__ == name and kind.__module__ in ("torch.utils.data.sampler", BatchSampler.__module__)
+    def _drop_kept_work(self) -> None:
+        self._iterator = None
 
+    def _shared_seed(self, seed: int, number: int) -> int | None:
+        return derive(seed, number, "pipe") if datapipes.is_iter_pipe(self.dataset) else None
 
-def _visits_each_once(sampler: Any) -> bool:
-    return not getattr(sampler, "replacement", False) and len(sampler) == len(sampler.data_source)
+    def _draw_seeds(self, number: int, walk: Walk, kept_seed: int | None) -> Seeds:
+        is_pipe = datapipes.is_iter_pipe(self.dataset)
+        shared_seed = datapipes.seed_of_first_rank(self._draw_base_seed()) if is_pipe else None
+        walk.open()
+        # A fresh base seed is all that tells epochs apart, so that restoring the generator repeats one.
+        parts = (self._draw_base_seed(),) if kept_seed is None else (kept_seed, number)
+        key = self._epoch_key(*parts)
+        if kept_seed is None and not self._in_process and (self.num_workers > 0 or self.match_torch):
+            walk.open()  # torch begins again once its workers have started.
+            if is_pipe:
+                self._draw_base_seed()
+        return Seeds(parts[0], key, shared_seed)
+
+    def _new_epoch(self, kept_seed: int | None = None) -> Epoch:
+        epoch = super()._new_epoch(kept_seed)
+        if (promised := self._IterableDataset_len_called) is not None:
+            epoch.on_yield = functools.partial(_warn_if_longer, promised)
+        return epoch
 
 
 def check_match_torch(match_torch: bool, seed: int | None) -> None:
@@ -190,5 +187,5 @@ def _warn_if_longer(promised: int, yielded: int) -> None:
         warnings.warn(
             f"Length of IterableDataset was reported to be {promised}, but {yielded} batches have been "
             "fetched. Each worker runs its own copy of a stream: shard it by get_worker_info().",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +17,8 @@ from .blame import blame_on
 from .causes import missing_thing
 from .failures import Failure, one_line
 from .fetch import Fetcher, describe_indices
+from .generators import States, global_generators, states_of
+from .lanes import Lane
 from .salvage import Attempt
 from .seeding import derive, seed_globals, seed_like_torch
 from .shipping import unpack
@@ -35,8 +39,10 @@ class Runner:
         self._codec = Codec()
         self._broken: Exception | None = None  # Why every task fails.
         self._fetcher: Fetcher | None = None
+        self._lane: Lane | None = None
         self._station: Station | None = None
         self._base_seed = 0
+        self._as_seeded: States = {}
         self._slots: dict[int, Mapping] = {}
 
     def preload(self, descriptor: int) -> None:
@@ -71,7 +77,13 @@ class Runner:
     def forget(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
-    def work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], None]) -> m.Result:
+    def work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], object]) -> m.Result:
+        result = self._work(work, slot_descriptor, tell)
+        if self._lane is None:
+            return result
+        return replace(result, report=replace(result.report, mark=json.dumps(self._lane.mark()).encode()))
+
+    def _work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], object]) -> m.Result:
         arena = Arena(slot_descriptor, self._slots.get(work.slot))
         try:
             fetcher = self._ready_fetcher()
@@ -110,12 +122,16 @@ class Runner:
             self._job.worker_init_fn(self._place.worker)
             self._cargo.mirror.refuse_writes()
         # Left until now only where worker_init_fn might change the dataset.
-        return Fetcher(self._job.compiled()[0], self._place.worker, self._station)
+        fetcher = Fetcher(self._job.compiled()[0], self._place.worker, self._station)
+        if self._job.has_lanes:
+            self._lane = Lane(self._job, fetcher.stream, self._place.worker, as_seeded=self._as_seeded)
+        return fetcher
 
     def _run(
-        self, fetcher: Fetcher, order: Order, arena: Arena, work: m.Work, tell: Callable[[m.Loading], None]
+        self, fetcher: Fetcher, order: Order, arena: Arena, work: m.Work, tell: Callable[[m.Loading], object]
     ) -> m.Result:
         def restart() -> None:
+            arena.rewind()
             if not self._job.has_lanes:
                 seed = derive(order.key, "task", order.position)
                 seed_globals(seed)
@@ -131,9 +147,13 @@ class Runner:
             {crash.suspect: crash.reason for crash in work.crashes},
         )
         restart()
-        kind, value = fetcher.fetch(
-            order, lambda size: arena.reserve(size)[1], defer=not self._place.local, attempt=attempt
+        load = functools.partial(
+            fetcher.fetch,
+            allocate=lambda size: arena.reserve(size)[1],
+            defer=not self._place.local,
+            attempt=attempt,
         )
+        kind, value = load(order) if self._lane is None else self._lane.fetch(order, load, fetcher.fetch)
         self._cargo.mirror.refuse_writes()
         reducers: list[Reducer] = [framework.reduce_in_batch for framework in frameworks.loaded()]
         try:
@@ -147,6 +167,8 @@ class Runner:
     def _seed_worker(self, base_seed: int) -> None:
         self._base_seed = base_seed
         seed_like_torch(base_seed, self._place.worker)
+        if self._job.has_lanes:
+            self._as_seeded.update(states_of(global_generators()))
         self._publish(base_seed + self._place.worker)
 
     def _publish(self, seed: int) -> None:

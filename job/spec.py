@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from .cache import cached
 from .fused import FusedDataset
 from .recognise import recognise
 
@@ -26,6 +27,7 @@ class Job:
     cache: str | None = None
     cache_bytes: int | None = None
     py_modules: tuple[Any, ...] = ()
+    nests: bool = False  # Whether a Compose is compiled where code that runs as written calls it.
     defers: bool = False  # Whether the trainer runs a fused batch's last step itself, on its GPU.
 
     @property
@@ -44,15 +46,24 @@ class Job:
 
     def compiled(self) -> tuple[Job, tuple[str, ...]]:
         """This job with its dataset fused where it can be, and notes on what was and was not."""
+        job, notes = self._fused()
+        if self.cache is None:
+            return job, notes
+        dataset, cache_notes = cached(job.dataset, self.cache, self.cache_bytes)
+        return replace(job, dataset=dataset, cache=None), (*notes, *cache_notes)
+
+    def _fused(self) -> tuple[Job, tuple[str, ...]]:
         if self.match_torch:
             return self, ("as written: everything, because match_torch=True",)
         if not self.fuse:
             return self, ("as written: everything, because fuse=False",)
         if self.stream:
-            return self, ("as written: the dataset, because it is a stream (IterableDataset)",)
+            return replace(self, nests=True), (
+                "as written: the dataset, because it is a stream (IterableDataset)",
+            )
         recognition = recognise(self.dataset, collated=self.batched and self.collate_fn is None)
         dataset = self.dataset if recognition.dataset is None else recognition.dataset
-        return replace(self, dataset=dataset, fuse=False), recognition.notes
+        return replace(self, dataset=dataset, fuse=False, nests=True), recognition.notes
 
 
 class Order(NamedTuple):
@@ -64,3 +75,4 @@ class Order(NamedTuple):
     position: int  # Of the batch's first sample in the epoch.
     indices: Any  # One index if the job is not batched. For a stream, only their number matters.
     spares: Any = None  # Indices that may stand in for bad samples. None: any row of the dataset.
+    resume: Any = None  # A `lanes.Resume`, if this is the first order for a process that takes over a lane.

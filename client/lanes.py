@@ -1,0 +1,110 @@
+"""The trainer's record of an epoch's lanes: whose turn it is, and how to bring each back if it is lost."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..job.lanes import Mark, Place, Resume
+from ..job.spec import Order
+from .run import LanesLostError
+
+MAX_CRASHES = 3
+MAX_LOSSES = 10  # Of pools and connections too, which a sample can bring down with the machine's memory.
+_MAX_HISTORY = 1 << 20  # Samples for each lane. Past it, a replay starts from the generators' latest state.
+
+
+class Lanes:
+    def __init__(self, count: int, places: Sequence[Place], *, stream: bool) -> None:
+        """`places` may be empty, for lanes that begin afresh."""
+        self.places = list(places) or [Place()] * count  # After the answers that the trainer has taken.
+        self.live = list(range(count))
+        self.queue: deque[int] = deque()  # Of the outstanding orders, if they are yielded in order.
+        self.unplaced: set[int] = set()  # Those whose processes have yet to be told their place.
+        self.replaying = [0] * count  # How many tasks each must do again before it answers.
+        self._stream = stream
+        self._planned: deque[int] = deque()
+        self._turn = -1
+        self._lenient = False
+        # A dataset may keep anything in its worker, so `match_torch` redoes the tasks since these places.
+        self._anchors = list(self.places)
+        self._histories: list[list[tuple[int, Any]]] = [[] for _ in range(count)]
+
+    def resume(self, queue: Iterable[int], retired: Sequence[int], *, lenient: bool) -> None:
+        self._planned.extend(queue)
+        self.live = [lane for lane in self.live if lane not in retired]
+        self._lenient = lenient
+        self.unplaced = {lane for lane, place in enumerate(self.places) if place != Place()}
+
+    def lose_processes(self) -> None:
+        self.unplaced, self._lenient = set(range(len(self.places))), False
+
+    @property
+    def retired(self) -> tuple[int, ...]:
+        return tuple(lane for lane in range(len(self.places)) if lane not in self.live)
+
+    @property
+    def upcoming(self) -> tuple[int, ...]:
+        return *self.queue, *self._planned
+
+    def next_in_turn(self) -> int:
+        if self._planned:
+            self._turn = self._planned.popleft()
+        else:
+            self._turn = next((lane for lane in self.live if lane > self._turn), self.live[0])
+        self.queue.append(self._turn)
+        return self._turn
+
+    def least_busy(self, busy: Iterable[int | None]) -> int:
+        return min(self.live, key=Counter(busy).__getitem__)
+
+    def addressed(self, order: Order, lane: int) -> Order:
+        """The order as it is to be sent."""
+        if lane not in self.unplaced:
+            return order
+        self.unplaced.remove(lane)
+        place, history = self.places[lane], self._histories[lane]
+        self.replaying[lane] = place.tasks_since if self._stream else len(history)
+        start = place if self._stream else self._anchors[lane]
+        return order._replace(resume=Resume(start, place.checksum, tuple(history), self._lenient))
+
+    def take(self, lane: int, order: Order, mark: Mark | None, *, is_end: bool) -> None:
+        """An answer has no mark if the worker could not start."""
+        self.replaying[lane] = 0
+        if self.queue:
+            self.queue.popleft()
+        if is_end and lane in self.live:
+            self.live.remove(lane)
+        if mark is None:
+            return
+        self.places[lane] = self.places[lane].after(mark)
+        if not self._stream:
+            history = self._histories[lane]
+            if mark.opening is not None:
+                self._anchors[lane] = Place(generators=mark.opening)
+            history.append((order.position, order.indices))
+            if order.position - history[0][0] > _MAX_HISTORY * len(self.places):
+                self._anchors[lane] = self.places[lane]
+                history.clear()
+
+
+class Losses:
+    """Counts how often the lanes are lost on the way to one and the same batch."""
+
+    def __init__(self) -> None:
+        self._task: int | None = None
+        self._losses = self._crashes = 0
+
+    def count(self, loss: LanesLostError, task: int) -> RuntimeError | None:
+        """The error to raise, once another try is of no use."""
+        if task != self._task:
+            self._task, self._losses, self._crashes = task, 0, 0
+        self._losses += 1
+        self._crashes += loss.crashed
+        if self._crashes < MAX_CRASHES and self._losses < MAX_LOSSES:
+            return None
+        return RuntimeError(
+            f"{loss.reason}. The workers were lost {self._losses} times before the same batch, so the epoch "
+            "cannot go on. Run with num_workers=0 and `python -X faulthandler` to see where a crash happens"
+        )

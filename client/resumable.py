@@ -1,0 +1,208 @@
+"""A loader's epochs: numbering them, beginning them, and saving and restoring the place in them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..job.lanes import Place
+from ..job.seeding import derive
+from ..job.spec import Job
+from .checkpoint import Checkpoint, Identity
+from .epoch import Bookmark, Epoch, Seeds
+from .keywords import integer
+from .lanes import Lanes
+from .lightning import LightningsView, lightnings_view
+from .order_state import OrderParts, nested_samplers, tell_epoch
+from .ranks import Ranks, launched_as, resolve_ranks, shard_of
+from .sampling import STREAM, Sampling
+from .stats import Meter, Stats
+from .walk import Keys, Walk
+
+
+class Resumable:
+    _next_epoch = 0
+    _told_epoch: int | None = None
+    _loaded: Checkpoint | None = None  # Until an epoch has started from it.
+    _bookmark: Bookmark
+
+    # What a face supplies
+
+    def _keyword(self, name: str) -> Any:
+        raise NotImplementedError
+
+    def _job(self) -> Job:
+        """The job as the user wrote it."""
+        raise NotImplementedError
+
+    def _samplers(self) -> Iterable[Any]:
+        """The user's objects that decide the order, outermost first."""
+        raise NotImplementedError
+
+    def _sampling(self) -> Sampling:
+        raise NotImplementedError
+
+    def _draw_seeds(self, number: int, walk: Walk, kept_seed: int | None) -> Seeds:
+        """Without `seed`: draw as the framework's loader does, and open `walk` when it would."""
+        raise NotImplementedError
+
+    def _shared_seed(self, seed: int, number: int) -> int | None:
+        return None
+
+    def _generator(self) -> Any:
+        return None
+
+    def _lane_workers(self) -> int | None:
+        """How many workers have lanes: 0 for a stream in process, None if there are no lanes."""
+        return None
+
+    def _kept_seed(self) -> int | None:
+        """The base seed of persistent workers, if there are any."""
+        return None
+
+    # The public methods
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next `iter()` epoch number `epoch`, and tell samplers and datasets that can be told.
+
+        After `load_state_dict`, the number of the checkpoint's own epoch keeps the place in it.
+        """
+        self._next_epoch = self._told_epoch = integer("epoch", epoch)
+        if (record := self._bookmark.record) is not None:
+            self._bookmark.record = replace(record, finished=True)
+        if (loaded := self._loaded) is not None and loaded.epoch != self._next_epoch:
+            self._loaded = loaded.moved_to(self._next_epoch)
+        tell_epoch((*self._samplers(), self._job().dataset), epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was yielded, as a JSON-safe value for `load_state_dict`."""
+        loaded, record = self._loaded, self._bookmark.record
+        if loaded is not None and loaded.progress is not None:
+            return loaded.to_dict()
+        if loaded is None and record is not None and not record.finished:
+            view = lightnings_view() or LightningsView(False, False)
+            if not (view.epoch_is_over and record.latest.progress.batches):
+                return record.checkpoint(one_behind=view.holds_a_batch).to_dict()
+        sampling = self._sampling()
+        parts = self._order_parts(sampling)
+        generators = parts.generator_states(with_globals=True)
+        if loaded is not None:  # Its samplers are restored, and may have been told something since.
+            return replace(loaded, samplers=parts.state(generators | loaded.samplers.generators)).to_dict()
+        identity, kept_seed = self._identity(sampling), self._kept_seed()
+        lanes = self._carried_lanes(identity, kept_seed)
+        return Checkpoint(
+            identity, self._next_epoch, parts.state(generators), kept_seed, lanes=lanes
+        ).to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next `iter()` go on where `state_dict` was taken. A misfit is a ValueError."""
+        checkpoint, sampling = Checkpoint.from_dict(state_dict), self._sampling()
+        identity, lenient = self._identity(sampling), lightnings_view() is not None
+        is_sharded = shard_of(nested_samplers(sampling.source).values()) is not None
+        objection = checkpoint.objection(identity, sampling.global_size(), is_sharded=is_sharded)
+        if objection is None:
+            checkpoint = replace(checkpoint.adapted_to(identity, is_sharded=is_sharded), lenient=lenient)
+            self._order_parts(sampling).restore(checkpoint.samplers)
+            self._told_epoch = checkpoint.samplers.told
+        elif lenient:  # Nobody asked for it, and the rest of the run's checkpoint may be what is wanted.
+            warnings.warn(
+                f"the loader begins an epoch afresh, as its state does not fit: {objection}", stacklevel=2
+            )
+        else:
+            raise ValueError(f"this loader cannot go on from that checkpoint: {objection}")
+        self._drop_kept_work()
+        self._loaded = None if objection else checkpoint
+        self._next_epoch, self._bookmark.record = checkpoint.epoch, None
+
+    def stats(self) -> Stats:
+        """The latest epoch's figures: where the time went, what limits it, and which samples failed."""
+        return (self._bookmark.meter or Meter()).stats()
+
+    # For the faces
+
+    def _drop_kept_work(self) -> None:
+        """Let go of whatever the next `iter()` would have gone on with."""
+        raise NotImplementedError
+
+    @property
+    def _seed(self) -> int | None:
+        seed: int | None = self._keyword("seed")
+        return seed
+
+    def _ranks(self) -> Ranks | None:
+        return resolve_ranks(*map(self._keyword, ("rank", "world_size", "tail")))
+
+    def _epoch_key(self, *parts: int) -> int:
+        """Ranks that shard with their own sampler often share a seed, and must not share draws."""
+        for sampler in self._samplers():
+            for name in ("rank", "process_index", "epoch"):
+                if isinstance(value := getattr(sampler, name, None), int):
+                    parts += (value,)
+        return derive(*parts)
+
+    def _new_epoch(self, kept_seed: int | None = None) -> Epoch:
+        """Call `_started` once it has an iterator."""
+        loaded, seed, sampling = self._loaded, self._seed, self._sampling()
+        number = self._next_epoch if loaded is None else loaded.epoch
+        self._next_epoch = number + 1
+        identity, parts = self._identity(sampling), self._order_parts(sampling)
+        in_mid_epoch = loaded is not None and loaded.progress is not None
+        if loaded is not None and in_mid_epoch:
+            parts.restore(loaded.samplers)
+        keys = None if seed is None else Keys(derive(seed, number, "order"), self._epoch_key(seed, number))
+        on_error = self._keyword("on_error")
+        needs_spares = on_error != "raise" and not sampling.covers(identity.dataset_length)
+        walk = Walk(sampling, parts, keys, loaded and loaded.samplers, needs_spares=needs_spares)
+        if seed is not None and keys is not None:
+            seeds = Seeds(keys.draws, keys.draws, self._shared_seed(seed, number))
+            if not in_mid_epoch:
+                walk.open()
+        elif loaded is not None and loaded.base_seed is not None and loaded.key is not None:
+            seeds = Seeds(loaded.base_seed, loaded.key, loaded.shared_seed)
+        else:
+            with walk.borrowed:
+                seeds = self._draw_seeds(number, walk, loaded.base_seed if loaded else kept_seed)
+        lanes = None
+        if identity.workers is not None:
+            places = loaded.lanes if loaded else self._carried_lanes(identity, kept_seed)
+            lanes = Lanes(max(identity.workers, 1), places, stream=sampling.kind == STREAM)
+        meter = Meter(number, on_error, self._keyword("max_error_share"))
+        epoch = Epoch(identity, number, seeds, walk, lanes, meter, self._bookmark)
+        if loaded is not None:
+            epoch.resume(loaded)
+        return epoch
+
+    def _started(self, epoch: Epoch) -> None:
+        """Only now is a checkpoint spent, so that an `iter()` which fails can be tried again."""
+        self._loaded = None
+        epoch.announce()
+
+    def _carried_lanes(self, identity: Identity, kept_seed: int | None) -> tuple[Place, ...]:
+        """What lanes take into the next epoch, if their copies of the dataset live on."""
+        record = self._bookmark.record
+        if record is None or record.identity != identity or (identity.workers and kept_seed is None):
+            return ()
+        places = (place.next_pass() for place in record.latest.lanes)
+        return tuple(place if identity.seed is None else place._replace(generators=None) for place in places)
+
+    def _identity(self, sampling: Sampling) -> Identity:
+        shard = None
+        if sampling.ranks is None:
+            shard = shard_of(nested_samplers(sampling.source).values()) or launched_as() or (0, 1)
+        length = None if sampling.kind == STREAM else _length_of(self._job().dataset)
+        return Identity(self._seed, length, sampling.describe(), self._lane_workers(), shard)
+
+    def _order_parts(self, sampling: Sampling) -> OrderParts:
+        seeded = self._seed is not None
+        return OrderParts(
+            sampling, self._job().dataset, self._generator(), seeded=seeded, told=self._told_epoch
+        )
+
+
+def _length_of(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except Exception:  # A dataset with a sampler of its own needs none.
+        return None

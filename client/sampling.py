@@ -1,0 +1,99 @@
+"""How a loader's order is made, in the same terms for torch's samplers and Gluon's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..job.frameworks.mxnet_compat import import_mxnet
+from .ranks import Ranks
+from .samplers import BatchSampler
+
+RANGE = "range"
+SHUFFLE = "shuffle"  # The framework's own, which visits each index once. `seed` takes its place.
+SAMPLER = "sampler"  # Anything else, so users' code.
+STREAM = "stream"
+
+
+@dataclass(frozen=True)
+class Sampling:
+    source: Any  # What the framework's loader would iterate over.
+    kind: str
+    batched: bool
+    sampler: Any  # Whose indices a stock `source` only groups. Otherwise it is `source`.
+    batch_size: Callable[[], int] | None = None  # Of a stock `source`. Programs change it in mid-epoch.
+    last_batch: str = "keep"  # Gluon's words.
+    ranks: Ranks | None = None
+    per_rank: bool = True  # False if the user's batch sampler gives the global batches.
+    may_draw: bool = True  # False spares a seeded epoch the cost of isolating each pull.
+    starts_lazily: bool = False  # Whether a seeded `iter(source)` belongs to the first pull.
+
+    def global_size(self) -> int | None:
+        """How many of the sampler's entries make a step. None if a batch sampler decides."""
+        ranks = self.ranks.world_size if self.ranks and self.per_rank else 1
+        if self.batch_size is not None:
+            return self.batch_size() * ranks
+        return None if self.batched else ranks
+
+    def steps(self) -> int:
+        size = self.global_size()
+        if self.ranks is None or size is None:
+            return len(self.source)
+        rolled_over = len(self.source._prev) if self.last_batch == "rollover" else 0
+        full, rest = divmod(len(self.sampler) + rolled_over, size)
+        has_full, has_rest = (bool(self.ranks.share(count, equal=self.per_rank)) for count in (size, rest))
+        return full * has_full + (has_rest and self.last_batch == "keep")
+
+    def describe(self) -> str:
+        return f"{self.kind}({len(self.sampler)})" if self.kind in (RANGE, SHUFFLE) else self.kind
+
+    def covers(self, length: int | None) -> bool:
+        """Whether any row of a dataset of that length is the sampler's to give."""
+        sampler = self.sampler
+        if _is_stock(sampler, "RandomSampler"):
+            return len(sampler.data_source) == length
+        if _is_stock(sampler, "DistributedSampler"):
+            return len(sampler.dataset) == length
+        return self.kind in (RANGE, SHUFFLE) and len(sampler) == length
+
+
+def torch_sampling(
+    source: Any, *, batched: bool, stream: bool, ranks: Ranks | None, per_rank: bool
+) -> Sampling:
+    groups = batched and _is_stock(source, "BatchSampler")
+    sampler = source.sampler if groups else source
+    if stream:
+        kind = STREAM
+    elif _is_stock(sampler, "SequentialSampler"):
+        kind = RANGE
+    else:
+        kind = SHUFFLE if _is_stock(sampler, "RandomSampler") and _visits_each_once(sampler) else SAMPLER
+    if groups:
+        last_batch = "discard" if source.drop_last else "keep"
+        return Sampling(source, kind, True, sampler, lambda: source.batch_size, last_batch, ranks, per_rank)
+    return Sampling(source, kind, batched, sampler, ranks=ranks, per_rank=per_rank)
+
+
+def gluon_sampling(source: Any, *, ranks: Ranks | None, per_rank: bool) -> Sampling:
+    data = import_mxnet().gluon.data
+    if type(source) is not data.BatchSampler or source._last_batch not in ("keep", "discard", "rollover"):
+        return Sampling(source, SAMPLER, True, source, ranks=ranks, per_rank=False, starts_lazily=True)
+    sampler = source._sampler
+    is_range = type(sampler) is data.SequentialSampler and getattr(sampler, "_start", 0) == 0
+    kind = RANGE if is_range else SHUFFLE if type(sampler) is data.RandomSampler else SAMPLER
+    may_draw = type(sampler) not in (data.SequentialSampler, data.FilterSampler)
+    return Sampling(
+        source, kind, True, sampler, lambda: source._batch_size, source._last_batch, ranks, per_rank, may_draw
+    )
+
+
+def _is_stock(sampler: object, name: str) -> bool:
+    """Whether it is torch's or Feedline's own class of that name, and not a subclass."""
+    kind = type(sampler)
+    homes = "torch.utils.data.sampler", "torch.utils.data.distributed", BatchSampler.__module__
+    return kind.__name__ == name and kind.__module__ in homes
+
+
+def _visits_each_once(sampler: Any) -> bool:
+    return not getattr(sampler, "replacement", False) and len(sampler) == len(sampler.data_source)

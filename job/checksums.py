@@ -1,0 +1,79 @@
+"""A running checksum of indices and samples, equal in every process. Checkpoints store it: keep it as it is.
+
+It tells a replay that has gone astray, and is no defence against tampering. An object of an unknown class
+counts by its name alone, since its attributes may hold addresses and caches.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import marshal
+import sys
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+_SIMPLE = {type(None), bool, int, float, str, bytes}
+_MARSHAL_VERSION = 2  # The last that ignores which objects are identical.
+_READ_WHOLE_BYTES = 1 << 14
+_BLOCK_WORDS = 512
+_MAX_DEPTH = 16
+
+
+def checksum(value: Any, running: int, depth: int = 0) -> int:
+    kind = type(value)
+    if kind in _SIMPLE:
+        return zlib.crc32(marshal.dumps(value, _MARSHAL_VERSION), running)
+    if depth > _MAX_DEPTH:
+        return running
+    if isinstance(value, list | tuple):
+        return _of_sequence(value, running, depth)
+    if isinstance(value, np.ndarray | np.generic):
+        return _of_array(np.asarray(value), running, depth)
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return _of_tensor(value, running, depth)
+    if isinstance(value, Mapping):  # In any order, which may follow strings' hashes.
+        total = sum(checksum(pair, 0, depth + 1) for pair in value.items())
+        return checksum(total, running)
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        # Asking for the pixels of one that is still unread would decode it, and defeat `draft`.
+        return checksum((value.mode, value.size), running)
+    if dataclasses.is_dataclass(kind):
+        return _of_sequence([getattr(value, f.name, None) for f in dataclasses.fields(kind)], running, depth)
+    return checksum(kind.__name__, running)
+
+
+def _of_sequence(values: Any, running: int, depth: int) -> int:
+    kinds = set(map(type, values))
+    if kinds <= _SIMPLE:
+        return zlib.crc32(marshal.dumps(list(values), _MARSHAL_VERSION), running)
+    if all(issubclass(kind, int | np.integer) for kind in kinds):
+        return _of_sequence(list(map(int, values)), running, depth)
+    for value in values:
+        running = checksum(value, running, depth + 1)
+    return running
+
+
+def _of_tensor(tensor: Any, running: int, depth: int) -> int:
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):  # Sparse, on a GPU, in a graph, or of a type that NumPy lacks.
+        return checksum((str(tensor.dtype), tensor.dim()), running)
+    return _of_array(array, running, depth)
+
+
+def _of_array(array: npt.NDArray[Any], running: int, depth: int) -> int:
+    if array.dtype.hasobject:
+        return checksum(array.tolist(), running, depth + 1)
+    if array.dtype.kind == "V":  # The gaps between fields hold anything.
+        return checksum([array[name] for name in array.dtype.names or ()], running, depth + 1)
+    if array.nbytes <= _READ_WHOLE_BYTES:
+        return zlib.crc32(array.tobytes(), running)
+    # Sums of blocks, which take a tenth of the time of a CRC. An image's own layout spares a copy.
+    data = array.ravel("K").view(np.uint8)
+    whole = len(data) - len(data) % (8 * _BLOCK_WORDS)
+    sums = data[:whole].view("<u8").reshape(-1, _BLOCK_WORDS).sum(axis=1)
+    return zlib.crc32(data[whole:].data, zlib.crc32(sums.tobytes(), running))

@@ -1,0 +1,205 @@
+"""A lane says where it stands after each task, and a new process can be brought to that place.
+
+A stream gets there from its own state, if it has one. Anything else is done again from the start of the
+pass, and must then give the same checksum.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from .blame import blame_on
+from .checksums import checksum
+from .datapipes import PipeRequest
+from .generators import States, global_generators, set_states, states_of
+from .own_state import OwnStates
+from .seeding import seed_like_torch
+from .spec import Job, Order
+from .streams import StreamReader
+
+Load = Callable[[Order], tuple[str, Any]]
+Scope = Callable[[str, int], AbstractContextManager[None]]
+
+
+class ReplayError(RuntimeError):
+    """What was done again did not come out as it had, so the place in the epoch cannot be found."""
+
+
+class Mark(NamedTuple):
+    """Sent with each answer."""
+
+    checksum: int
+    ended: bool
+    opening: States | None  # The generators as the pass began. Only its first answer has them.
+    snapshot: tuple[int, dict[str, Any] | None, States] | None  # Items read, own states, generators.
+
+
+class Place(NamedTuple):
+    """Where a lane stands: a snapshot, and how many tasks it has done since. Checkpoints store it."""
+
+    items: int = 0
+    states: dict[str, Any] | None = None
+    generators: States | None = None  # Those that have moved since the worker was seeded.
+    tasks_since: int = 0
+    checksum: int = 0
+    ended: bool = False
+
+    def after(self, mark: Mark) -> Place:
+        if mark.snapshot is not None:
+            return Place(*mark.snapshot, 0, mark.checksum, mark.ended)
+        generators = self.generators if mark.opening is None else mark.opening
+        return Place(self.items, self.states, generators, self.tasks_since + 1, mark.checksum)
+
+    def next_pass(self) -> Place:
+        """What a process that is kept takes into the next epoch."""
+        return Place(0, self.states if self.ended else None, self.generators)
+
+
+class Resume(NamedTuple):
+    """Goes with the first order that a lane's new process gets."""
+
+    place: Place
+    expected: int  # The checksum once it has caught up.
+    history: Sequence[tuple[int, Any]] = ()  # With `match_torch`: the positions and indices since `place`.
+    lenient: bool = False  # Whether to warn of a mismatch, and go on.
+
+
+class Lane:
+    def __init__(
+        self,
+        job: Job,
+        reader: StreamReader,
+        number: int = 0,
+        *,
+        as_seeded: States | None = None,
+        scope: Scope | None = None,
+    ) -> None:
+        """A worker keeps `as_seeded` at its generators' states just after each seeding.
+
+        In the trainer's process they are not the lane's to save or set, and loading runs in `scope`.
+        """
+        self._as_seeded = as_seeded
+        self._job = job
+        self._reader = reader
+        self._number = number
+        self._scope: Scope = scope or (lambda purpose, position: nullcontext())
+        self._own_states = OwnStates()
+        self._last_position: int | None = None
+        self._opening: States | None = None
+        self._checksum = 0
+        self._is_reseeded = False  # Whether the next pass seeds the generators afresh.
+        self._failed = False
+        self._lost: ReplayError | None = None
+
+    def open(self, shared_seed: int | None) -> None:
+        """Begin the first pass now, and not at the first order."""
+        self._last_position = -1
+        self._begin(shared_seed, Place())
+
+    def fetch(self, order: Order, load: Load, reload: Load) -> tuple[str, Any]:
+        """`reload` is for tasks whose batches are thrown away."""
+        if self._lost is not None:
+            raise self._lost
+        self._failed = True
+        self._prepare(order, reload)
+        loaded = self._load(order, load)
+        self._failed = False
+        return loaded
+
+    def mark(self) -> Mark:
+        """Where the latest task left it, even one that failed."""
+        opening, self._opening = self._opening, None
+        if not self._job.stream:
+            return Mark(self._checksum, False, opening, (1, None, self._moved_generators()))
+        reader, snapshot = self._reader, None
+        if reader.ended:
+            states = self._own_states.take(reader.state_owners())
+            snapshot = reader.items, states, {} if self._is_reseeded else self._moved_generators()
+        elif not self._failed and (states := self._own_states.take_if_due(reader.state_owners())):
+            snapshot, reader.checksum = (reader.items, states, self._moved_generators()), None
+        return Mark(reader.checksum or 0, reader.ended, opening, snapshot)
+
+    def _prepare(self, order: Order, reload: Load) -> None:
+        # Positions rise through a pass, and begin again in the next. Epochs' numbers may repeat.
+        last, self._last_position = self._last_position, order.position
+        if last is not None and order.position > last:
+            return
+        # Only `seed` makes these two equal. It promises the same draws when an epoch is repeated.
+        self._is_reseeded = order.key == order.base_seed
+        if last is not None and self._is_reseeded:
+            seed_like_torch(order.base_seed, self._number)
+        shared_seed = order.indices.shared_seed if isinstance(order.indices, PipeRequest) else None
+        try:
+            self._begin(shared_seed, order.resume.place if order.resume else Place())
+        except Exception as error:
+            if order.resume is None:
+                blame_on(error, "a batch of the stream")
+                raise
+            self._lost = ReplayError(f"the stream could not be opened where it had got to: {error!r}")
+            raise self._lost from error
+        if order.resume is not None:
+            self._catch_up(order, order.resume, reload)
+
+    def _begin(self, shared_seed: int | None, place: Place) -> None:
+        self._checksum = place.checksum
+        if not place.items:
+            self._set_generators(place.generators)
+            self._opening = self._moved_generators()
+        if place.ended:
+            self._reader.load_dataset_state(place.states)
+        elif self._job.stream:
+            with self._scope("stream", 0):
+                self._reader.open(shared_seed, place.items, place.states)
+        if place.items:  # Only now, as opening the stream may draw.
+            self._set_generators(place.generators)
+
+    def _load(self, order: Order, load: Load) -> tuple[str, Any]:
+        with self._scope("task", order.position):
+            kind, batch = load(order)
+        if not self._job.stream:
+            self._checksum = checksum(batch, self._checksum)
+        return kind, batch
+
+    def _catch_up(self, order: Order, resume: Resume, reload: Load) -> None:
+        stream, tasks = self._job.stream, resume.history
+        if stream:  # Its orders are all alike.
+            size = len(order.indices) if self._job.batched else 1
+            first = order.position - resume.place.tasks_since * size
+            tasks = [(position, order.indices) for position in range(first, order.position, size)]
+        for position, indices in tasks:
+            with suppress(Exception):  # It was raised in its turn. A new one shows in the checksum.
+                self._load(order._replace(position=position, indices=indices, resume=None), reload)
+        reached = self._reader.checksum if stream else self._checksum
+        if not tasks or reached is None or reached == resume.expected:
+            return
+        problem = _describe_mismatch(stream, len(tasks))
+        if not resume.lenient:
+            self._lost = ReplayError(problem)
+            raise self._lost
+        warnings.warn(f"going on, although {problem}", RuntimeWarning, stacklevel=1)
+
+    def _moved_generators(self) -> States:
+        if self._as_seeded is None:
+            return {}
+        states = states_of(global_generators())
+        return {name: state for name, state in states.items() if state != self._as_seeded.get(name)}
+
+    def _set_generators(self, moved: States | None) -> None:
+        if self._as_seeded is not None and moved is not None:
+            set_states(global_generators(), self._as_seeded | moved)
+
+
+def _describe_mismatch(stream: bool, batches: int) -> str:
+    if stream:
+        return (
+            f"the stream gave other items when {batches:,} of its batches were replayed, so its place "
+            "cannot be found again. Give it state_dict() and load_state_dict(), or make it repeatable: "
+            "the same files in the same order, and random numbers from the global generators under seed="
+        )
+    return (
+        f"the dataset gave other samples when {batches:,} of a worker's batches were replayed, so "
+        "match_torch=True cannot go on as torch would. They depend on more than the indices and the seeds"
+    )
