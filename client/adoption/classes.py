@@ -16,7 +16,8 @@ def substitute(stock: type, substitute: type, homes: Collection[types.ModuleType
 
     They all change over, so that `isinstance` and `type(loader) is DataLoader` answer as before.
     """
-    for subclass in stock.__subclasses__():
+    subclasses: list[type] = stock.__subclasses__()
+    for subclass in subclasses:
         if subclass is not substitute:
             subclass.__bases__ = tuple(substitute if base is stock else base for base in subclass.__bases__)
     for home in homes:

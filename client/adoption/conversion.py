@@ -123,5 +123,5 @@ def _without_what_is_replaced(arguments: dict[str, Any], options: dict[str, Any]
     if "sampler" in options or "shuffle" in options:
         replaced += ("sampler", "shuffle")
     if options.get("num_workers") == 0:
-        replaced += ("prefetch_factor", "persistent_workers", "multiprocessing_context")
+        replaced += ("prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
     return {name: value for name, value in arguments.items() if name not in replaced}

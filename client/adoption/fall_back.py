@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 _KEY = "_feedline"
+# What enters each batch's seed. The sampler's other members, such as `state_dict`, are the program's alone.
+_IN_SEEDS = ("rank", "process_index", "epoch", "sampler", "_sampler")
 _LIBRARIES = ("feedline", "torch", "mxnet")
 
 _said: set[tuple[int, str]] = set()
@@ -80,8 +82,9 @@ class Recorded:
         self.has_raised = False
 
     def __getattr__(self, name: str) -> Any:
-        """Its rank and epoch enter each batch's seed."""
-        return getattr(vars(self).get("_source"), name)
+        if name not in _IN_SEEDS:
+            raise AttributeError(name)
+        return getattr(self._source, name)
 
     def __len__(self) -> int:
         return len(self._source)  # type: ignore[arg-type]
@@ -137,9 +140,9 @@ class Batches:
             self._batches = self._start_ours()
             return
         except Exception as error:
-            if not self._can_retry:
+            if not (self._can_hand_over and (on_workers or in_step)):  # A stream has been opened.
                 raise
-            reason = _describe(error)
+            reason = _describe(error, "Feedline could not start on it")
         self._hand_over(reason)
 
     @property
@@ -169,7 +172,7 @@ class Batches:
                 if not self._can_retry:
                     self._settle()
                     raise
-                reason = _describe(error)
+                reason = _describe(error, "it fails only on Feedline's workers, which are not forks")
             else:
                 self._settle()
                 return batch
@@ -190,7 +193,7 @@ class Batches:
         raise NotImplementedError("a loader's iterator cannot be pickled")
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception, occasion: str) -> str:
     from ...job.shipping.unpicklable import UnpicklableError
     from ...protocol.errors import ServiceError
 
@@ -199,4 +202,4 @@ def _describe(error: Exception) -> str:
     lines = str(error).strip().splitlines()
     name = type(error).__name__
     said = next((line for line in reversed(lines) if f"{name}: " in line), f"{name}: {' '.join(lines[:1])}")
-    return f"it fails only on Feedline's workers, which are not forks of this process: {said}"
+    return f"{occasion}: {said}"

@@ -32,9 +32,7 @@ class Twin(DataLoader):
 def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
     if adoption.twin is None:
         has_processes = loader._num_workers and not loader._thread_pool
-        adoption.twin = Twin(
-            (), 1, **options.for_loaders() | ({} if has_processes else {"worker_device": "cpu"})
-        )
+        adoption.twin = Twin((), 1, **options.for_loaders(has_processes))
     twin: Twin = adoption.twin
     vars(twin).update({name: getattr(loader, name) for name in _ATTRIBUTES}, num_workers=loader._num_workers)
     return twin

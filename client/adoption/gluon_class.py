@@ -29,7 +29,6 @@ _options: Options | None = None  # None where a pickle has brought the class, as
 class DataLoader(Stock):  # type: ignore[misc]
     __is_adopted = False
 
-    @functools.wraps(Stock.__init__, assigned=())
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         # Gluon forks its workers here, so this is where a subclass must be left alone.
         is_in_a_worker = get_worker_info() is not None or multiprocessing.current_process().daemon
@@ -55,6 +54,8 @@ class DataLoader(Stock):  # type: ignore[misc]
         if self.auto_reload:
             self.refresh()
 
+    functools.update_wrapper(__init__, Stock.__init__, assigned=())  # For its signature.
+
     def _prefetch_iter(self) -> Any:
         if not self.__is_adopted:
             return super()._prefetch_iter()
@@ -64,7 +65,10 @@ class DataLoader(Stock):  # type: ignore[misc]
 
     def explain(self) -> str:
         """Say where the work runs and what is fused, or why this loader stays Gluon's own."""
-        return Adoption.of(self, "Gluon").explain(self.__twin)
+        adoption = Adoption.of(self, "Gluon")
+        if not self.__is_adopted and not adoption.refusal:
+            return "Not run by Feedline: this loader was made before install(), or in a worker"
+        return adoption.explain(self.__twin)
 
     def stats(self) -> Any:
         """As that of Feedline's loader."""

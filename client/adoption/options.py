@@ -30,9 +30,15 @@ class Options:
         if self.worker_device != "auto":
             parse_device("worker_device", self.worker_device)
 
-    def for_loaders(self) -> dict[str, Any]:
+    def for_loaders(self, has_processes: bool) -> dict[str, Any]:
         """The keywords that every loader has."""
-        return {name: getattr(self, name) for name in ("address", "key_file", "fuse", "worker_device")}
+        device = self.worker_device if has_processes else "cpu"
+        return {
+            "address": self.address,
+            "key_file": self.key_file,
+            "fuse": self.fuse,
+            "worker_device": device,
+        }
 
 
 def hand_down(options: Options, *frameworks: str) -> None:

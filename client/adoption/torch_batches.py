@@ -39,7 +39,7 @@ class Twin(DataLoader[Any]):
 
 def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
     if adoption.twin is None:
-        keywords = options.for_loaders() | ({} if loader.num_workers else {"worker_device": "cpu"})
+        keywords = options.for_loaders(loader.num_workers > 0)
         adoption.twin = Twin((), match_torch=options.match_torch, **keywords)  # type: ignore[arg-type]
     twin: Twin = adoption.twin
     vars(twin).update({name: getattr(loader, name) for name in _ATTRIBUTES})
@@ -121,10 +121,10 @@ class TorchBatches(Batches):
 
 @functools.cache
 def _private_names() -> frozenset[str]:
-    kinds = torch_module._BaseDataLoaderIter, *torch_module._BaseDataLoaderIter.__subclasses__()
+    base: Any = torch_module._BaseDataLoaderIter
     names = {
         name
-        for kind in kinds
+        for kind in (base, *base.__subclasses__())
         if kind.__module__ == torch_module.__name__
         for name in (*vars(kind), *vars(kind)["__init__"].__code__.co_names, *kind._reset.__code__.co_names)
     }

@@ -61,8 +61,9 @@ class DataLoader(Stock[_Sample_co]):
         return reduced_as("torch.utils.data:DataLoader", reduced) if type(self) is DataLoader else reduced
 
     def __adoption(self) -> Adoption:
+        kind: Any = type(self)
         adoption = Adoption.of(self, "torch")
-        if _options is not None and get_worker_info() is None and (reason := _objection(type(self))):
+        if _options is not None and get_worker_info() is None and (reason := _objection(kind)):
             adoption.refuse(reason)
         return adoption
 
@@ -73,7 +74,7 @@ class DataLoader(Stock[_Sample_co]):
 
 
 @functools.lru_cache(maxsize=256)
-def _objection(kind: type) -> str | None:
+def _objection(kind: Any) -> str | None:
     return private_use(kind, DataLoader, hooks=_HOOKS, parts=_PARTS)
 
 

@@ -214,6 +214,17 @@ def the_datasets_own_error():
 
 
 @scenario
+def sampler_with_a_state_of_its_own():
+    class Batches(list):
+        def state_dict(self):
+            raise AssertionError("the program never asks")
+
+        load_state_dict = state_dict
+
+    return epochs(build(Numbers(), batch_size=1, batch_sampler=Batches([[1, 2], [3]])))
+
+
+@scenario
 def the_samplers_own_error():
     def order():
         yield from range(7)
@@ -323,27 +334,28 @@ def private_part_of_the_iterator():
     return first, harmless, len(batches._workers), drain(batches), batches._num_yielded
 
 
-def in_a_child(method):
+def in_a_child(method, workers):
     context = multiprocessing.get_context(method)
     results = context.SimpleQueue()
-    torch.multiprocessing.start_processes(in_rank, (results,), start_method=method)
+    torch.multiprocessing.start_processes(in_rank, (results, workers), start_method=method)
     seen, where = results.get()
     places.update(where)
     return seen
 
 
-def in_rank(rank, results):
-    results.put((drain(build(Numbers(), num_workers=1)), list(places)))
+def in_rank(rank, results, workers):
+    loader = build(Numbers(), num_workers=workers)
+    results.put((drain(loader), list(places) if workers else [type(loader).__module__.partition(".")[0]]))
 
 
 @scenario
 def forked_rank():
-    return in_a_child("fork")
+    return in_a_child("fork", workers=1)
 
 
 @scenario
 def spawned_rank():
-    return in_a_child("spawn")
+    return in_a_child("spawn", workers=0)
 
 
 def main():

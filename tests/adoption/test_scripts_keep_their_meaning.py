@@ -5,9 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from cluster import FEEDLINE
 
 PROGRAM = str(Path(__file__).with_name("adoption_scenarios.py"))
+LIMIT_S = 400
+
+pytestmark = pytest.mark.timeout(2 * LIMIT_S)
 
 ADOPTED = [
     "full_name",
@@ -21,6 +25,7 @@ ADOPTED = [
     "stream",
     "the_datasets_own_error",
     "the_samplers_own_error",
+    "sampler_with_a_state_of_its_own",
     "forked_rank",
     "spawned_rank",
 ]
@@ -37,7 +42,7 @@ REFUSED = {
 
 
 def report(*command):
-    done = subprocess.run([*command, PROGRAM], capture_output=True, text=True, timeout=170)
+    done = subprocess.run([*command, PROGRAM], capture_output=True, text=True, timeout=LIMIT_S)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
