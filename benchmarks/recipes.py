@@ -32,6 +32,8 @@ RECIPES = {
     "timm_loader": Recipe("timm's `create_loader` with RandAugment", 2, 1200),
     "hand_written": Recipe("A hand-written dataset that opens files with Pillow", 1.8, 1600),
     "multi_crop": Recipe("Two large and six small crops, with a custom Pillow step", 2, 400),
+    "segmentation": Recipe("A segmentation dataset, with masks in a v2 Compose", 1, 600),
+    "tokens": Recipe("A token stream over a memmap", 1, 1),
 }
 LAUNCHERS = {"plain": [sys.executable], "feedline": [sys.executable, "-m", "feedline", "run"]}
 
@@ -54,7 +56,9 @@ def run(launcher: list[str], name: str, folder: Path, epochs: int) -> list[Lap]:
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     laps, last = [], None
     command = [*launcher, str(script), *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as child:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    ) as child:
         process = psutil.Process(child.pid)
         for line in child.stdout or ():
             if found := re.match(r"epoch \d+: (\d+) samples", line):
@@ -62,12 +66,18 @@ def run(launcher: list[str], name: str, folder: Path, epochs: int) -> list[Lap]:
                 if last:
                     laps.append(Lap(samples / (now[0] - last[0]), (now[1] - last[1]) * 1000 / samples))
                 last = now
+            else:
+                print(line, end="", file=sys.stderr)
+                if "stays torch's own" in line:
+                    break
             if len(laps) == epochs:
-                for each in [process, *process.children(recursive=True)]:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        each.kill()
-                return laps
-    raise SystemExit(f"{' '.join(command)} ended with status {child.returncode} after {len(laps)} epochs")
+                break
+        for each in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+    if len(laps) < epochs:
+        raise SystemExit(f"{' '.join(command)} did not run as it should")
+    return laps
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from PIL import Image
 
 from .backend import Images, open_images
 from .dtypes import UINT8, bits, convert
-from .inputs import Files, Inputs
+from .inputs import Gathered, Inputs
 from .pictures import Picture
 from .pillow_source import OneImage, pillow_image_of
 from .program import Array, Layout, Program, Size
@@ -130,7 +130,7 @@ class Plan:
     def _run_in_parts(self, inputs: Inputs, draws: Draws, outs: Outs | None) -> list[Array]:
         """Returns the results if there are no `outs` to fill."""
         self._require(Layout.HWC)
-        at_once = _FILES_AT_ONCE if isinstance(inputs.items, Files) else len(inputs)
+        at_once = len(inputs) if isinstance(inputs.items, list | np.ndarray | Gathered) else _FILES_AT_ONCE
         if channels_diverge(self.steps, inputs.channels):
             at_once = 1
         if len(inputs) <= at_once:

@@ -72,6 +72,9 @@ class Program:
         Each value is either one number for all the images or an array with one for each.
         """
         count = len(self.heights)
+        if count == 1 and where is True and self.selected is True:  # Users' code calls for each image.
+            self._emit_for_one(kernel, parameters, size)
+            return
         table = np.empty((count, len(parameters)))
         for column, values in enumerate(parameters):
             table[:, column] = values
@@ -83,6 +86,14 @@ class Program:
         if size is not None:
             self.heights = np.where(active, size[0], self.heights).astype(np.int64, copy=False)
             self.widths = np.where(active, size[1], self.widths).astype(np.int64, copy=False)
+
+    def _emit_for_one(
+        self, kernel: Kernel, parameters: tuple[Any, ...], size: tuple[Any, Any] | None
+    ) -> None:
+        row = [value.item() if type(value) is np.ndarray else value for value in (*parameters, *(size or ()))]
+        if size is not None:
+            self.widths, self.heights = np.array([row.pop()], np.int64), np.array([row.pop()], np.int64)
+        self.ops.append(Op(kernel, np.array([row], np.float64), np.array([True])))
 
     @contextmanager
     def only(self, where: NDArray[np.bool_]) -> Iterator[None]:

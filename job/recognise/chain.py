@@ -240,7 +240,7 @@ def _members(chain: Transform) -> list[Transform]:
         return registered_members(chain)
     members = _CHAINS.get(class_path(type(chain)))
     if members is None:
-        raise Unfusable(_why_unknown(chain))
+        raise Unfusable(why_unknown(chain))
     require_plain_call(chain)
     return list(members(chain))
 
@@ -274,7 +274,7 @@ def options_checked() -> Iterator[None]:
         raise Unfusable(f"Feedline's step cannot take its options: {error}") from None
 
 
-def _why_unknown(transform: Transform) -> str:
+def why_unknown(transform: Transform) -> str:
     for base in type(transform).__mro__[1:]:
         if any(class_path(base) in table for table in (_STEPS, _CHAINS, _CONTAINERS)) or Step in base.__mro__:
             return f"it is a subclass of {base.__name__}, and may do something else"

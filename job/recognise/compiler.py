@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Compiler:
         return ImageMember(images, holdings.others, pipeline, holdings.target_transform, later), notes
 
     def _table(self, first: Column, holdings: Holdings, maps: Maps) -> TableMember:
-        table = TableMember((first, *holdings.others))
+        table = TableMember((first, *cast("tuple[Column, ...]", holdings.others)))
         if maps:
             raise Unfusable(f"{_name(maps[0].function)} takes the whole sample: use transform_first")
         if holdings.bare:

@@ -12,12 +12,8 @@ from typing import Any
 from ....transforms.compose import Transform
 from ....transforms.undecoded import Postponer
 from ..provenance import Unfusable, class_path, require_plain_call
-from ..v2_checks import V2
 from .options import Options
-from .stretches import RGB, Compiled, Form, compile_stretch, form_of, may_compile
-
-# The method of each that runs its members.
-COMPOSES = {"torchvision.transforms.transforms.Compose": "__call__", f"{V2}._container.Compose": "forward"}
+from .stretches import COMPOSES, RGB, Compiled, Form, compile_stretch, form_of, may_compile
 
 _MOST_STRETCHES = 256
 

@@ -17,7 +17,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from ....transforms.undecoded import is_native
 from ..provenance import STANDS_FOR, is_own_method
-from .chains import COMPOSES, Chains, current, has_plain_members
+from .chains import Chains, current, has_plain_members
+from .stretches import COMPOSES
 
 _lock = threading.Lock()
 

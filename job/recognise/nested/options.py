@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,11 @@ import numpy as np
 from ....transforms.pictures import is_tensor
 from ...pipeline import Stretch
 from ..provenance import class_path
-from .stretches import may_compile
+from .stretches import COMPOSES, may_compile
 from .timm_draws import OPERATION
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
-_HOLDERS = (OPERATION, "torch.nn.modules.container.ModuleList")
+_HOLDERS = (*COMPOSES, OPERATION, "torch.nn.modules.container.ModuleList")
 _LARGEST_ARRAY = 256
 # Of torch.nn.Module's own containers, only these bear on a call.
 _OF_A_MODULE = ("_forward_hooks", "_forward_pre_hooks", "_modules")
@@ -38,7 +37,7 @@ class Options:
         self._live.append(container)
         self._copies.append(container.copy())
 
-    def value_of(self, option: Any) -> Hashable:
+    def value_of(self, option: Any) -> object:
         """Equal for options that are, in whichever transform. Whatever may change in it is watched."""
         kind = type(option)
         if kind in _ATOMS:
@@ -50,7 +49,7 @@ class Options:
         self._open.remove(id(option))
         return kind, value
 
-    def _contents_of(self, option: Any) -> Hashable:
+    def _contents_of(self, option: Any) -> object:
         if isinstance(option, list | dict):
             self.watch(option)
         if isinstance(option, list | tuple):

@@ -17,7 +17,8 @@ from ...members import ImageFiles
 from ...pipeline import Pipeline, Stretch
 from ...shipping.modules import is_library
 from ..provenance import class_path
-from .chains import COMPOSES, Chain, Remainder, has_plain_members
+from .chains import Chain, Remainder, has_plain_members
+from .stretches import COMPOSES
 
 _MOST_OBJECTS = 4000
 _MOST_ITEMS = 16  # Of a list or a dict, which may hold a million samples.
@@ -40,7 +41,8 @@ class Findings:
 
 
 def search(*roots: object) -> Findings:
-    findings, seen = Findings(), {}
+    findings = Findings()
+    seen: dict[int, Any] = {}  # Holding them keeps their identities apart.
     waiting: deque[tuple[str, Any]] = deque(("the loader", root) for root in roots)
     while waiting and len(seen) < _MOST_OBJECTS:
         place, value = waiting.popleft()
@@ -71,7 +73,7 @@ def _note(findings: Findings, place: str, value: Any) -> Iterator[tuple[str, Any
     elif kind in (list, tuple):
         yield from ((f"{place}[{number}]", item) for number, item in enumerate(value[:_MOST_ITEMS]))
     elif issubclass(kind, dict):
-        for key, item in islice(dict.items(value), _MOST_ITEMS):
+        for key, item in list(islice(dict.items(value), _MOST_ITEMS)):
             yield f"{place}[{key!r}]" if type(key) in (str, int) else place, item
     elif kind is FunctionType:
         yield from _note_function(findings, value)

@@ -16,15 +16,19 @@ from ....transforms.pillow_source import CHANNELS, OneImage
 from ....transforms.plan import Plan
 from ....transforms.step import Step
 from ...pipeline import Stretch
-from ..chain import WRAPS, Run, is_known, options_checked
+from ..chain import WRAPS, Run, is_known, options_checked, why_unknown
 from ..dialect import BYTES, Kind, Translation
 from ..provenance import Unfusable, class_path, require_plain_call
+from ..v2_checks import V2
 from . import timm_draws
 from .drawn import Drawn
 from .torchvision_draws import redrawn, redrawn_container
 
 Form = tuple[Kind, int]  # An image's type and its number of channels.
 RGB: Form = (Kind.PILLOW, 3)
+
+# The method of each that runs its members.
+COMPOSES = {"torchvision.transforms.transforms.Compose": "__call__", f"{V2}._container.Compose": "forward"}
 
 _MOVES = (
     *(transforms.CenterCrop, transforms.Pad, transforms.RandomCrop, transforms.PILToTensor),
@@ -130,12 +134,19 @@ class _DrawnRun(Run):
             raise Unfusable("it runs in native code by itself")
         if path == "timm.data.random_erasing.RandomErasing":
             raise Unfusable("it would be no faster here")
-        translation = super().translate(original)
         if not may_compile(original):
-            raise Unfusable("it is compiled only in a dataset that Feedline recognises")
-        return replace(translation, steps=tuple(redrawn(original, step) for step in translation.steps))
+            is_lambda = path.endswith(".Lambda")
+            raise Unfusable("it calls a function of yours" if is_lambda else why_unknown(original))
+        translation = super().translate(original)
+        with options_checked():
+            return replace(translation, steps=tuple(redrawn(original, step) for step in translation.steps))
 
     def contained(self, original: Transform, step: Step, branches: list[list[Step]]) -> Step:
-        if not may_compile(original):
-            raise Unfusable("it runs in native code by itself")
+        if not _holds_only_libraries(original):  # A change to anything else would go unseen.
+            raise Unfusable("it is not made of torchvision's and timm's classes alone")
         return redrawn_container(original, step, branches)
+
+
+def _holds_only_libraries(transform: Any) -> bool:
+    is_libraries = may_compile(transform) or class_path(type(transform)) in COMPOSES
+    return is_libraries and all(map(_holds_only_libraries, getattr(transform, "transforms", ())))

@@ -87,7 +87,7 @@ def _resized_crop(original: Any, step: Any, program: Program) -> None:
         emit_crop(program, **_v2_parameters(original, program))
     else:
         emit_crop(program, *original.get_params(StandIn(program), original.scale, original.ratio))
-    emit_resize(program, *step.size, step.interpolation)
+    emit_resize(program, step.size[0], step.size[1], step.interpolation)
 
 
 def _crop(original: Any, step: Any, program: Program) -> None:
