@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 
@@ -17,6 +18,7 @@ from feedline.job import frameworks
 from feedline.protocol import segments, wire
 from feedline.protocol.codec import SMALL_BYTES, Codec
 from feedline.protocol.memory import ALIGNMENT, Arena, Mapping, address_of, aligned_empty
+from feedline.protocol.parts import PART_BYTES, PartCounter, send_in_parts
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -26,8 +28,8 @@ class Box:
     content: object
 
 
-# Around the size at which a buffer leaves the pickle, and off the alignment.
-byte_counts = st.sampled_from([0, 1, 100, SMALL_BYTES - 1, SMALL_BYTES, SMALL_BYTES + 33, 3 * SMALL_BYTES])
+# Around the size at which a buffer leaves the pickle, off the alignment, and over one part.
+byte_counts = st.sampled_from([0, 1, 100, SMALL_BYTES - 1, SMALL_BYTES, SMALL_BYTES + 33, PART_BYTES + 1])
 TENSOR_TYPES = [torch.uint8, torch.int16, torch.int64, torch.bfloat16, torch.float32, torch.complex64]
 
 
@@ -115,12 +117,19 @@ def carry(batch, road, slot):
     assert len(encoded.pickle) < SMALL_BYTES
     if road == "shared memory":
         return Codec().decode(encoded, np.asarray(Mapping(slot)))
-    memory = aligned_empty(encoded.extent)
-    memory.data[:] = b"".join(segments.read_frames(slot, encoded.extent))
+    memory, counter = aligned_empty(encoded.extent), PartCounter()
+
+    def receive(message, frames):
+        if frames:
+            offset = counter.place(wire.decode(wire.encode(message)), frames)
+            memory.data[offset : offset + len(frames[0])] = frames[0]
+
+    send_in_parts(receive, encoded, encoded.extent, functools.partial(os.pread, slot))
+    counter.finish()
     return Codec().decode(encoded, memory)
 
 
-@pytest.mark.parametrize("road", ["shared memory", "frames", "pickle"])
+@pytest.mark.parametrize("road", ["shared memory", "parts", "pickle"])
 @settings(deadline=None, max_examples=40, derandomize=True)
 @given(st.lists(batches, min_size=1, max_size=3))
 def test_batches_arrive_equal_through_a_slot_that_others_have_used(road, sent):
