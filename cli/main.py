@@ -5,10 +5,12 @@ import sys
 
 import typer
 
-from . import bench, doctor, preview, service, status
+from . import bench, doctor, pack, preview, run, service, status, top
+from .options import Commands
 from .terminal import plain
 
 app = typer.Typer(
+    cls=Commands,
     help="Feedline: a streaming data-loading service for model training.",
     no_args_is_help=True,
     add_completion=False,
@@ -19,11 +21,14 @@ for command in (
     service.worker,
     service.keygen,
     status.status,
+    top.top,
     doctor.doctor,
     bench.bench,
     preview.preview,
+    pack.pack,
 ):
     app.command()(command)
+app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
 
 
 def main() -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Iterator
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +15,16 @@ from ..job.devices.names import AUTO, CPU, memory_limit, parse_device
 from ..protocol.addresses import DEFAULT_ADDRESS, Address
 from ..protocol.keys import Key, MissingKeyError, chosen_key_file, find_key, find_key_to_dial, write_new_key
 from ..protocol.messages import GpuShare
-from .options import AdvertiseOption, DeviceOption, GpuMemoryOption, KeyFileOption, usable_cores
+from ..server.logs import logging_to_stderr
+from .options import (
+    AddressArgument,
+    AdvertiseOption,
+    DeviceOption,
+    GpuMemoryOption,
+    KeyFileOption,
+    seconds,
+    usable_cores,
+)
 from .terminal import plain
 
 log = logging.getLogger("feedline")
@@ -21,6 +32,33 @@ log = logging.getLogger("feedline")
 _WORKERS_HELP = (
     "How many batches this machine makes at once; on a GPU, each job's reader threads. Default: one a core."
 )
+_DRAIN_TIMEOUT_S = 25.0  # Kubernetes and Slurm kill after 30.
+
+
+class LogFormat(str, Enum):
+    text = "text"
+    json = "json"
+
+
+class LogLevel(str, Enum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+MetricsOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[HOST:]PORT", help="Serve /metrics, /healthz and /readyz. HOST defaults to loopback."
+    ),
+]
+DrainTimeoutOption = Annotated[
+    float,
+    typer.Option(min=0, max=86400, callback=seconds, help="Seconds that the pool may go on after SIGTERM."),
+]
+LogFormatOption = Annotated[LogFormat, typer.Option(case_sensitive=False, help="json is one object a line.")]
+LogLevelOption = Annotated[LogLevel, typer.Option(case_sensitive=False, help="The least that is logged.")]
 
 
 def serve(
@@ -33,25 +71,32 @@ def serve(
     device: DeviceOption = CPU,
     gpu_memory: GpuMemoryOption = None,
     key_file: KeyFileOption = None,
+    metrics: MetricsOption = None,
+    drain_timeout: DrainTimeoutOption = _DRAIN_TIMEOUT_S,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Run the dispatcher, and a pool of workers unless --workers is 0."""
     from ..server import service
 
-    if workers == 0 and device != CPU:
-        raise ValueError(f"--device {device} is for a pool, and --workers 0 runs none")
-    gpu = _checked_gpu(device, gpu_memory)
-    service.serve(
-        Address.parse(bind),
-        _find_or_make_key(key_file),
-        workers=usable_cores() if workers is None else workers,
-        pool_port=pool_port,
-        advertise=_host(advertise),
-        gpu=gpu,
-    )
+    with _service_log(log_format, log_level):
+        if workers == 0 and device != CPU:
+            raise ValueError(f"--device {device} is for a pool, and --workers 0 runs none")
+        gpu = _checked_gpu(device, gpu_memory)
+        service.serve(
+            Address.parse(bind),
+            _find_or_make_key(key_file),
+            workers=usable_cores() if workers is None else workers,
+            pool_port=pool_port,
+            advertise=_host(advertise),
+            gpu=gpu,
+            metrics=_metrics_address(metrics),
+            drain_timeout_s=drain_timeout,
+        )
 
 
 def worker(
-    address: Annotated[str, typer.Argument(envvar="FEEDLINE_ADDRESS", help="The dispatcher's address.")],
+    address: AddressArgument,
     workers: Annotated[int | None, typer.Option(min=1, help=_WORKERS_HELP, show_default=False)] = None,
     bind: Annotated[
         str | None,
@@ -61,19 +106,31 @@ def worker(
     device: DeviceOption = CPU,
     gpu_memory: GpuMemoryOption = None,
     key_file: KeyFileOption = None,
+    metrics: MetricsOption = None,
+    drain_timeout: DrainTimeoutOption = _DRAIN_TIMEOUT_S,
+    join_timeout: Annotated[
+        float,
+        typer.Option(min=0, callback=seconds, help="Seconds to keep trying a dispatcher that is not up yet."),
+    ] = 0,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Add this machine's cores, or one of its GPUs, to a running service, as one more pool."""
     from ..server import service
 
-    gpu = _checked_gpu(device, gpu_memory)
-    service.work(
-        Address.parse(address),
-        find_key_to_dial(key_file),
-        workers=workers or usable_cores(),
-        bind=None if bind is None else Address.parse(bind, default_port=0),
-        advertise=_host(advertise),
-        gpu=gpu,
-    )
+    with _service_log(log_format, log_level):
+        gpu = _checked_gpu(device, gpu_memory)
+        service.work(
+            Address.parse(address),
+            find_key_to_dial(key_file),
+            workers=workers or usable_cores(),
+            bind=None if bind is None else Address.parse(bind, default_port=0),
+            advertise=_host(advertise),
+            gpu=gpu,
+            metrics=_metrics_address(metrics),
+            drain_timeout_s=drain_timeout,
+            join_timeout_s=join_timeout,
+        )
 
 
 def keygen(
@@ -92,6 +149,31 @@ def keygen(
     print(f"Wrote a new key to {plain(str(path))}")
 
 
+@contextlib.contextmanager
+def _service_log(log_format: LogFormat, level: LogLevel) -> Iterator[None]:
+    log.setLevel(level.value.upper())
+    with logging_to_stderr(as_json=log_format is LogFormat.json):
+        try:
+            yield
+        except Exception as error:
+            if log_format is LogFormat.text:
+                raise
+            log.error(
+                "%s", error, exc_info=not isinstance(error, OSError | ValueError), extra={"event": "failed"}
+            )
+            raise typer.Exit(1) from None
+
+
+def _metrics_address(text: str | None) -> Address | None:
+    if text is None:
+        return None
+    host, _, port = text.strip().rpartition(":")
+    if port.isdecimal():
+        with contextlib.suppress(ValueError):
+            return Address.parse(f"{host or '127.0.0.1'}:{port}")
+    raise ValueError(f"--metrics takes PORT or HOST:PORT, such as 7412 or 0.0.0.0:7412, not {text!r}")
+
+
 def _checked_gpu(device: str, memory: str | None) -> GpuShare | None:
     kind, index = parse_device("--device", device)
     if kind == CPU:
@@ -103,11 +185,11 @@ def _checked_gpu(device: str, memory: str | None) -> GpuShare | None:
 
     share = GpuShare(index or 0, memory_limit(memory))
     try:
-        log.info("cuda:%d passed its check: %s", share.index, plain(probe(share)))
+        log.info("cuda:%d passed its check: %s", share.index, probe(share), extra={"event": "gpu_checked"})
     except DeviceError as error:
         if kind != AUTO:
             raise ValueError(f"--device {device} cannot serve: {error}") from None
-        log.warning("--device auto runs on the CPU, because %s", plain(str(error)))
+        log.warning("--device auto runs on the CPU, because %s", error, extra={"event": "gpu_unusable"})
         return None
     return share
 
@@ -118,7 +200,8 @@ def _find_or_make_key(key_file: Path | None) -> Key:
     except MissingKeyError:
         with contextlib.suppress(FileExistsError):  # Another server was quicker.
             write_new_key(chosen_key_file(key_file))
-            log.info("made a new key; copy it to each trainer and worker machine, and keep it secret")
+            advice = "copy it to each trainer and worker machine, and keep it secret"
+            log.info("made a new key; %s", advice, extra={"event": "key_made"})
         return find_key(key_file)
 
 

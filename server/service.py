@@ -9,8 +9,10 @@ import resource
 import shutil
 import signal
 import socket
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any
 
 from ..protocol.addresses import WILDCARD_HOSTS, Address, make_socket_folder
@@ -25,23 +27,39 @@ log = logging.getLogger("feedline.server")
 
 Body = Callable[[ExitStack], Awaitable[None]]
 
+_REJOIN_S = 1.0
+
 
 def serve(
-    bind: Address, key: Key, *, workers: int, pool_port: int, advertise: str | None, gpu: GpuShare | None
+    bind: Address,
+    key: Key,
+    *,
+    workers: int,
+    pool_port: int,
+    advertise: str | None,
+    gpu: GpuShare | None,
+    metrics: Address | None,
+    drain_timeout_s: float,
 ) -> None:
+    parts = Parts()
+
     async def body(stack: ExitStack) -> None:
-        dispatcher = stack.enter_context(closing(Dispatcher(str(bind), key)))
+        dispatcher = parts.dispatcher = stack.enter_context(closing(Dispatcher(str(bind), key)))
         if workers:
             endpoint = str(Address(bind.host, pool_port))
-            pool = _open_pool(
+            pool = parts.pool = _open_pool(
                 stack, workers=workers, key=key, endpoint=endpoint, advertise=advertise or "", gpu=gpu
             )
             pool.register(dispatcher.connect_own_pool(pool.on_dispatcher_message))
+        await _monitor(stack, parts, metrics)
         address = Address(bind.host, dispatcher.listener.port)
-        log.info("serving at %s with %d workers; the key is in %s", address, workers, key.origin)
+        fields = {"event": "serving", "address": str(address), "workers": workers}
+        log.info(
+            "serving at %s with %d workers; the key is in %s", address, workers, key.origin, extra=fields
+        )
         await asyncio.Event().wait()
 
-    run(body)
+    run(body, lambda: _drain(parts.pool, drain_timeout_s))
 
 
 def work(
@@ -52,15 +70,60 @@ def work(
     bind: Address | None,
     advertise: str | None,
     gpu: GpuShare | None,
+    metrics: Address | None,
+    drain_timeout_s: float,
+    join_timeout_s: float,
 ) -> None:
-    bind = bind or Address(_own_host_towards(dispatcher), 0)
-    host = advertise or (_own_host_towards(dispatcher) if bind.host in WILDCARD_HOSTS else bind.host)
+    parts = Parts()
+
+    def open_pool(stack: ExitStack) -> Pool:
+        own = bind or Address(_own_host_towards(dispatcher), 0)
+        host = advertise or (_own_host_towards(dispatcher) if own.host in WILDCARD_HOSTS else own.host)
+        return _open_pool(stack, workers=workers, key=key, endpoint=str(own), advertise=host, gpu=gpu)
 
     async def body(stack: ExitStack) -> None:
-        pool = _open_pool(stack, workers=workers, key=key, endpoint=str(bind), advertise=host, gpu=gpu)
-        await stay_registered(pool, str(dispatcher), key)
+        await _monitor(stack, parts, metrics)
+        deadline = time.monotonic() + join_timeout_s
+        while True:
+            try:
+                parts.pool = parts.pool or open_pool(stack)
+                await stay_registered(parts.pool, str(dispatcher), key)
+            except UnreachableError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                log.warning("%s; trying again", error, extra={"event": "join_failed"})
+                await asyncio.sleep(_REJOIN_S)
 
-    run(body)
+    run(body, lambda: _drain(parts.pool, drain_timeout_s))
+
+
+@dataclass
+class Parts:
+    """What this process runs, so far."""
+
+    dispatcher: Dispatcher | None = None
+    pool: Pool | None = None
+
+
+async def _monitor(stack: ExitStack, parts: Parts, address: Address | None) -> None:
+    if address is not None:
+        from .monitor import Monitor  # A private pool would start more slowly for it.
+
+        await Monitor(parts).listen(address, stack)
+
+
+async def _drain(pool: Pool | None, timeout_s: float) -> None:
+    if pool is None or not timeout_s:
+        return
+    log.info("draining for up to %g s", timeout_s, extra={"event": "draining", "timeout_s": timeout_s})
+    try:
+        await asyncio.wait_for(pool.drain(), timeout_s)
+    except asyncio.TimeoutError:
+        log.warning(
+            "stopping with tasks unfinished; other pools get them", extra={"event": "drain_timed_out"}
+        )
+    else:
+        log.info("drained", extra={"event": "drained"})
 
 
 def _open_pool(
@@ -84,8 +147,11 @@ def _own_host_towards(dispatcher: Address) -> str:
     return f"[{host}]" if ipv6 else host
 
 
-def run(body: Body) -> None:
-    """Run `body` until it returns or a signal asks to stop, then undo what it put on the stack."""
+def run(body: Body, drain: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
+    """Run `body` until it returns or a signal asks to stop, then undo what it put on the stack.
+
+    The first SIGTERM lets `drain` finish first.
+    """
     _allow_many_descriptors()
 
     async def main() -> None:
@@ -93,16 +159,30 @@ def run(body: Body) -> None:
         task = asyncio.current_task()
         assert task is not None
         faults: list[BaseException] = []
+        draining: list[asyncio.Task[None]] = []
 
         def on_fault(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
             # A half-handled event could strand a trainer for ever, whereas it recovers from an exit.
             faults.append(context.get("exception") or RuntimeError(context["message"]))
             task.cancel()
 
+        def on_signal(number: int) -> None:
+            if number == signal.SIGTERM and drain is not None and not draining:
+                draining.append(loop.create_task(drain()))
+                draining[0].add_done_callback(on_drained)
+            else:
+                for each in (*draining, task):
+                    each.cancel()
+
+        def on_drained(drained: asyncio.Task[None]) -> None:
+            if not drained.cancelled():
+                drained.result()  # Its failure is a fault like any other.
+                task.cancel()
+
         loop.set_exception_handler(on_fault)
         for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if stop != signal.SIGHUP or signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
-                loop.add_signal_handler(stop, task.cancel)
+                loop.add_signal_handler(stop, on_signal, stop)
         with ExitStack() as stack, contextlib.suppress(asyncio.CancelledError):
             await body(stack)
         if faults:

@@ -3,6 +3,7 @@ import re
 import stat
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import zmq
@@ -41,6 +42,10 @@ def test_status_counts_pools_trainers_and_batches(cluster):
         )
     assert [(pool["workers"], pool["leased"], pool["batches"]) for pool in status["pools"]] == [(2, 0, 5)]
     assert [trainer["batches"] for trainer in status["trainers"]] == [5]
+    assert (status["version"], status["address"], status["batches"]) == (1, cluster.address, 5)
+    manual = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+    keys = {*status, *status["pools"][0], *status["trainers"][0]}
+    assert keys <= set(re.findall(r"`(\w+)`", manual))
 
 
 def test_a_peers_name_stays_text_in_the_status_and_the_log(cluster):
