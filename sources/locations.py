@@ -40,23 +40,23 @@ def locate(location: Location, options: StorageOptions) -> tuple[Storage, str]:
     try:
         import fsspec
 
-        from .remote import IN_FLIGHT, RemoteStorage
+        from .remote import RemoteStorage
+        from .s3 import S3_SCHEMES, S3Storage, with_s3_defaults
         from .web import WebStorage
     except ImportError as error:
         raise ImportError(f"reading {name} needs fsspec: install Feedline with its `s3` extra") from error
 
     settings = {"use_listings_cache": False, **(options or {})}
-    if scheme in ("s3", "s3a"):
-        # By default s3fs has 10 connections, and asks for an object's size before it reads all of it.
-        configured = {**fsspec.config.conf.get("s3", {}), **settings}.get("config_kwargs") or {}
-        settings = {"max_concurrency": 1, **settings}
-        settings["config_kwargs"] = {"max_pool_connections": IN_FLIGHT, **configured}
+    if scheme in S3_SCHEMES:
+        settings = with_s3_defaults(settings)
     try:
         filesystem, path = fsspec.url_to_fs(name, **settings)
     except ImportError as error:
         raise ImportError(f"cannot read {name}: {error}") from error
     if scheme in ("http", "https"):
         return WebStorage(filesystem), name
+    if scheme in S3_SCHEMES:
+        return S3Storage(filesystem), name
     return RemoteStorage(filesystem), path if "::" in name else name
 
 

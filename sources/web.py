@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import html
 import os
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .remote import Client, RemoteStorage, ranges_refused
+from .remote import RemoteStorage
+from .remote_client import Client, ranges_refused
+
+
+class WebClient(Client):
+    def _direct_headers(self) -> Mapping[str, str] | None:
+        options = {name: value for name, value in self.filesystem.storage_options.items() if value}
+        headers = options.pop("headers", {})
+        is_plain = not options and all(f"{name}{value}".isprintable() for name, value in headers.items())
+        return headers if is_plain and not {"host", "range"} & set(map(str.lower, headers)) else None
+
+    async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
+        url = self.filesystem.encode_url(name)
+        return None if url.user else str(url)
 
 
 class WebStorage(RemoteStorage):
+    _client_class = WebClient
+
     def join(self, folder: str, relative: str) -> str:
         return super().join(folder, quote(os.fsencode(relative)))
 

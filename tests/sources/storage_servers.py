@@ -1,6 +1,7 @@
 """Servers on loopback for the tests of remote sources. A test can have them misbehave."""
 
 import contextlib
+import gzip
 import http.server
 import os
 import re
@@ -24,6 +25,11 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         path = self.translate_path(self.path)
         if isinstance(fault, int):
             return self.send_error(fault)
+        if fault == "redirect":
+            self.send_response(302)
+            self.send_header("Location", f"{self.path}?moved")
+            self.send_header("Content-Length", 0)
+            return self.end_headers()
         if fault == "hang up":
             self.close_connection = True
             return None
@@ -31,9 +37,15 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             return getattr(super(), f"do_{self.command}")()
         with open(path, "rb") as file:
             data = file.read()
+        total = len(data)
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
             data = data[int(wanted[1]) : int(wanted[2]) + 1]
         self.send_response(200 if not wanted else 206 if data else 416)
+        if wanted:
+            self.send_header("Content-Range", f"bytes {wanted[1]}-{int(wanted[1]) + len(data) - 1}/{total}")
+        if fault == "compress":
+            data = gzip.compress(data)
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", len(data))
         self.send_header("ETag", f'"{os.stat(path).st_mtime_ns}"')
         self.end_headers()
@@ -64,9 +76,12 @@ def _serving(server):
         server.server_close()
 
 
-def web_server(folder):
-    """`interfere(request)` may return a status, "hang up", "cut short" or "ignore the range"."""
-    return _serving(_WebServer(("127.0.0.1", 0), partial(_Handler, directory=folder)))
+def web_server(folder, tls=None):
+    """`interfere(request)` may return a status, "hang up", "cut short", or another fault named above."""
+    server = _WebServer(("127.0.0.1", 0), partial(_Handler, directory=folder))
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
+    return _serving(server)
 
 
 def s3_server():

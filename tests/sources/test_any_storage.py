@@ -33,6 +33,7 @@ from feedline.sources import ImageFolder, RecordIO, TarShards
 from feedline.sources.locations import find_files
 
 remote = pytest.importorskip("feedline.sources.remote")
+client = pytest.importorskip("feedline.sources.remote_client")
 
 LAYOUTS = {
     "folder": ImageFolder,
@@ -114,7 +115,7 @@ def open_from(request, root):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_S", 0)
+    monkeypatch.setattr(client, "FIRST_PAUSE_S", 0)
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -181,6 +182,33 @@ def test_s3_is_listed_in_pages_and_read_once_a_sample_with_many_in_flight(open_f
     s3.requests.clear()
     assert contents(dataset) == IMAGES
     assert [method for method, _, _ in s3.requests] == ["GET"] * COUNT
+    assert all("X-Amz-Algorithm=AWS4" in path for _, path, _ in s3.requests)
+
+
+def test_s3_is_still_read_where_signed_urls_are_refused(s3):
+    options = {**s3.options, "key": "another"}  # Which gets a client of its own.
+    s3.interfere = lambda environ: (
+        "X-Amz-Signature" in environ["REQUEST_URI"] and ("403 Forbidden", "AccessDenied")
+    )
+    dataset = RecordIO("s3://data/indexed.rec", storage_options=options)
+    s3.requests.clear()
+    assert dataset[39][1] == 3 and len(s3.requests) == 1
+
+
+@pytest.mark.parametrize(("fault", "name"), [("redirect", "indexed.rec"), ("compress", "folder")])
+def test_answers_that_need_a_full_client_get_one(open_from, web, expected, fault, name):
+    dataset = open_from("web", name)
+    web.interfere = lambda request: None if request.path.endswith("?moved") else fault
+    assert batches(dataset) == expected
+
+
+def test_headers_and_passwords_go_with_every_request(web):
+    web.interfere = lambda request: None if request.headers["Authorization"] == "Basic YTpi" else 401
+    options = {"headers": {"Authorization": "Basic YTpi"}}
+    for url, given in [(web.url, options), (web.url.replace("//", "//a:b@"), None)]:
+        dataset = RecordIO(f"{url}/indexed.rec", storage_options=given)
+        web.requests.clear()
+        assert contents(dataset) == IMAGES and len(web.requests) == COUNT
 
 
 def test_a_scan_joins_blocks_and_is_not_repeated(web, monkeypatch):
@@ -218,8 +246,8 @@ def test_s3s_errors_are_tried_again(open_from, s3, no_pauses):
 
 
 def test_pauses_double_and_then_the_trouble_is_raised_as_no_samples_fault(open_from, web, monkeypatch):
-    dataset, pauses, sleep = open_from("web", "indexed.rec"), [], remote.asyncio.sleep
-    monkeypatch.setattr(remote.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    dataset, pauses, sleep = open_from("web", "indexed.rec"), [], client.asyncio.sleep
+    monkeypatch.setattr(client.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
     web.interfere = lambda request: 503
     with pytest.raises(ConnectionError, match=r"gave up on .*indexed\.rec after 8 tries.*503") as caught:
         dataset[0]
@@ -231,7 +259,7 @@ def test_pauses_double_and_then_the_trouble_is_raised_as_no_samples_fault(open_f
 
 def test_a_server_that_never_answers_times_out(open_from, web, no_pauses, monkeypatch):
     dataset, released = open_from("web", "folder"), threading.Event()
-    monkeypatch.setattr(remote, "READ_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(client, "READ_TIMEOUT_S", 0.01)
     web.interfere = lambda request: released.wait() and "hang up"
     try:
         with pytest.raises(TimeoutError, match="gave up"):
@@ -247,7 +275,7 @@ def test_a_refusal_is_raised_at_once_and_never_skipped(open_from, web, s3):
         server.requests.clear()
         with pytest.raises(ConnectionError, match=r"00\.jpg.*(Forbidden|AccessDenied)") as caught:
             dataset[0]
-        assert len(server.requests) == 1 and not is_samples_fault(caught.value)
+        assert len(server.requests) <= 2 and not is_samples_fault(caught.value)
 
 
 def test_a_missing_object_is_that_samples_fault(open_from, web):

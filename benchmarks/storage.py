@@ -1,0 +1,206 @@
+"""The training recipe from each kind of storage, beside MXNet and webdataset, and the size of an index."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import harness
+import imagenet
+import torch
+import webdataset
+from harness import MEAN, STD, WORKERS
+from imagenet import BATCH_SIZE
+
+import feedline.torch
+from feedline import sources, transforms
+from feedline.job.recognise import recognise
+from feedline.sources.recordio_format import RecordWriter, framed, image_record
+
+HERE = Path(__file__).resolve().parent
+PARTS = ("formats", "latency", "index")
+SHARDS = 8
+CACHE_BYTES_A_SAMPLE = 2 << 20  # Only what is used takes memory.
+RECIPE = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(224),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(MEAN, STD),
+    ]
+)
+
+
+def loader(dataset: Any, workers: int = WORKERS, **options: Any) -> Any:
+    return feedline.torch.DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers, **options)
+
+
+def warm(dataset: Any, cache: str) -> Any:
+    """A loader whose cache holds every image."""
+    cached = loader(dataset, cache=cache, cache_bytes=len(dataset) * CACHE_BYTES_A_SAMPLE)
+    for _ in range(2):
+        harness.run_epoch(cached)
+    if (hits := cached.stats()["cache_hits"]) != len(dataset):
+        raise SystemExit(f"the {cache} cache holds only {hits:,} of {len(dataset):,} images")
+    return cached
+
+
+def write_copies(folder: sources.ImageFolder, out: Path) -> None:
+    """The folder's files, unchanged, as RecordIO and as webdataset's own shards."""
+    per_shard = -(-len(folder) // SHARDS)
+    with (
+        open(out / "plain.rec", "wb") as records,
+        open(out / "plain.idx", "wb") as index,
+        webdataset.ShardWriter(str(out / "%d.tar"), maxcount=per_shard, verbose=0) as shards,
+    ):
+        writer = RecordWriter(records, index)
+        for key, (path, label) in enumerate(zip(folder.files, folder.labels.tolist(), strict=True)):
+            data = Path(path).read_bytes()
+            writer.write(key, image_record(data, label, key))
+            shards.write({"__key__": f"{key:08}", "jpg": data, "cls": label})
+
+
+@contextlib.contextmanager
+def helper(python: Path | str, script: str, *arguments: object) -> Iterator[subprocess.Popen[str]]:
+    command = [str(python), str(HERE / script), *map(str, arguments)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class MXNetIterator:
+    """Steps through `mxnet_records.py`, which reads every byte of each batch in its own process."""
+
+    def __init__(self, process: Any) -> None:
+        self._process = process
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        self._ask("reset")
+        while count := self._ask("next"):
+            yield torch.empty(count, 0)
+
+    def _ask(self, command: str) -> int:
+        print(command, file=self._process.stdin, flush=True)
+        return int(self._process.stdout.readline())
+
+
+def race_formats(root: Path, out: Path, mxnet_python: Path, rounds: int) -> None:
+    subprocess.run([sys.executable, "-m", "feedline", "pack", root, out / "packed.rec"], check=True)
+    folder = sources.ImageFolder(root, RECIPE)
+    stream = webdataset.WebDataset(sorted(map(str, out.glob("*.tar"))), shardshuffle=SHARDS).shuffle(1000)
+    stream = stream.decode("pil").to_tuple("jpg", "cls").map_tuple(imagenet.recipe("plain"), None)
+    with helper(mxnet_python, "mxnet_records.py", out / "plain.rec", BATCH_SIZE, WORKERS) as mxnet:
+        loaders = {
+            "Feedline, folder": loader(folder),
+            "Feedline, RecordIO": loader(sources.RecordIO(out / "plain.rec", RECIPE)),
+            "Feedline, tar shards": loader(sources.TarShards(out / "*.tar", RECIPE)),
+            "Feedline, packed file": loader(sources.RecordIO(out / "packed.rec", RECIPE)),
+            "Feedline, folder, warm encoded cache": warm(folder, "encoded"),
+            "Feedline, folder, warm decoded cache": warm(folder, "decoded"),
+            "MXNet ImageRecordIter": MXNetIterator(mxnet),
+            "webdataset, torch DataLoader": torch.utils.data.DataLoader(
+                stream, BATCH_SIZE, num_workers=WORKERS
+            ),
+        }
+        harness.race(f"Formats, {len(folder):,} images an epoch", loaders, rounds)
+
+
+def race_latency(out: Path, latency_ms: float, rounds: int) -> None:
+    local = sources.RecordIO(out / "plain.rec", RECIPE)
+    with helper(sys.executable, "slow_server.py", out, latency_ms) as server:
+        assert server.stdout is not None
+        remote = sources.RecordIO(f"{server.stdout.readline().strip()}/plain.rec", RECIPE)
+        loaders = {
+            "Local": loader(local),
+            "HTTP": loader(remote),
+            "HTTP, twice the workers": loader(remote, workers=2 * WORKERS),
+            "HTTP, warm encoded cache": warm(remote, "encoded"),
+        }
+        harness.race(f"RecordIO with {latency_ms:g} ms added to every read", loaders, rounds)
+
+
+def write_tiny_records(out: Path, count: int) -> Path:
+    record = framed(image_record(b"x", 1, 0))
+    (out / "tiny.rec").write_bytes(record * count)
+    with open(out / "tiny.idx", "w") as index:
+        index.writelines(f"{key}\t{key * len(record)}\n" for key in range(count))
+    return out / "tiny.rec"
+
+
+def write_tiny_shards(out: Path, count: int) -> list[Path]:
+    """One shard, named as often as it takes, so that it is scanned only once."""
+    per_shard = min(count, 10_000)
+    with open(out / "tiny.shard", "wb") as shard:
+        for name in (f"{key:08}.{field}" for key in range(per_shard) for field in ("cls", "jpg")):
+            member = tarfile.TarInfo(name)
+            member.size = 1
+            shard.write(member.tobuf() + b"1".ljust(512, b"\0"))
+        shard.write(bytes(1024))
+    return [out / "tiny.shard"] * (count // per_shard)
+
+
+def measure_index(title: str, name_bytes: int, make: Callable[[], Any]) -> None:
+    began = time.perf_counter()
+    count = len(make())
+    seconds = time.perf_counter() - began
+    tracemalloc.start()  # NumPy reports its arrays to it.
+    dataset = make()
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    buffers: list[pickle.PickleBuffer] = []
+    sent = len(pickle.dumps(recognise(dataset).dataset, 5, buffer_callback=buffers.append))
+    sent += sum(buffer.raw().nbytes for buffer in buffers)
+    sizes = " | ".join(f"{size / count - name_bytes:.1f}" for size in (held, sent, peak))
+    print(f"| {title} | {count:,} | {seconds:.1f} | {sizes} |", flush=True)
+
+
+def measure_indexes(out: Path, count: int) -> None:
+    print("\nBytes a sample, beyond the names\n")
+    print(
+        "| Source | samples | s to open | in the trainer | in a pool, for all its workers | peak on opening |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
+    records, shards = write_tiny_records(out, count), write_tiny_shards(out, count)
+    measure_index("RecordIO with its .idx", 0, lambda: sources.RecordIO(records))
+    measure_index("TarShards, scanned before", len("00000000.jpg"), lambda: sources.TarShards(shards))
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.set_defaults(rounds=3)
+    parser.add_argument("folder", type=Path, help="photographs, one class a subfolder")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--images", type=int, default=3200, help="the least length of an epoch")
+    parser.add_argument("--latency-ms", type=float, default=30)
+    parser.add_argument("--index-samples", type=int, default=10_000_000)
+    parser.add_argument("--mxnet-python", type=Path, default=HERE.parent / ".venv-mxnet/bin/python")
+    options = parser.parse_args()
+    if "formats" in options.parts and not options.mxnet_python.exists():
+        parser.error(f"{options.mxnet_python} does not exist: run `make test-gluon`, or pass --mxnet-python")
+
+    with harness.linked_folder(options.folder, options.images) as root, tempfile.TemporaryDirectory() as made:
+        out = Path(made)
+        os.environ["XDG_CACHE_HOME"] = made  # The indexes of these files are of no use afterwards.
+        write_copies(sources.ImageFolder(root), out)
+        if "formats" in options.parts:
+            race_formats(root, out, options.mxnet_python, options.rounds)
+        if "latency" in options.parts:
+            race_latency(out, options.latency_ms, options.rounds)
+        if "index" in options.parts:
+            measure_indexes(out, options.index_samples)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""One process's requests to one store: many in flight, each tried again while its trouble may pass."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import fsspec.asyn
+
+from .direct import BUSY_STATUSES, DirectReader, Span
+
+_Result = TypeVar("_Result")
+_Request = tuple[str, Callable[[], Awaitable[_Result]]]  # A file's name, and one try.
+
+IN_FLIGHT = 64  # Requests at once, from one process to one store.
+TRIES = 8
+FIRST_PAUSE_S = 0.1  # Each pause is about twice the one before.
+READ_TIMEOUT_S = 60.0
+PATIENCE_S = 120.0  # No try starts later than this after the first.
+
+MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+GONE = (404, 410)
+_PAST_THE_END = 416
+
+
+class Client:
+    """Requests run on fsspec's event loop, in its own thread."""
+
+    def __init__(self, filesystem: Any) -> None:
+        self.filesystem = filesystem
+        self._is_async = filesystem.async_impl and filesystem.loop is not None
+        self._loop = filesystem.loop if self._is_async else fsspec.asyn.get_loop()
+        self._threads = ThreadPoolExecutor(IN_FLIGHT, "feedline-storage")  # They start only if needed.
+        self._places = asyncio.Semaphore(IN_FLIGHT)
+        self._connecting, self._is_connected = asyncio.Lock(), False
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop does not keep them alive.
+        headers = self._direct_headers()
+        self._direct = None if headers is None else DirectReader(headers)
+        self._jitter = random.Random()  # The global generator's draws are the user's.
+
+    def path_of(self, name: str) -> str:
+        path: str = self.filesystem._strip_protocol(name)
+        return path
+
+    def start(self, requests: Sequence[_Request[_Result]]) -> list[Callable[[], _Result]]:
+        """Each result waits for one request's outcome."""
+        outcomes: list[Future[_Result]] = [Future() for _ in requests]
+
+        def begin() -> None:
+            for request, outcome in zip(requests, outcomes, strict=True):
+                task = self._loop.create_task(self._settle(request, outcome))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+
+        self._loop.call_soon_threadsafe(begin)
+        return [outcome.result for outcome in outcomes]
+
+    async def call(self, method: str, name: str, **options: Any) -> Any:
+        if self._is_async:
+            await self._connect()
+            return await getattr(self.filesystem, f"_{method}")(self.path_of(name), **options)
+        call = partial(getattr(self.filesystem, method), self.path_of(name), **options)
+        return await self._loop.run_in_executor(self._threads, call)
+
+    async def _connect(self) -> None:
+        """Requests that start together would each make a session, which takes s3fs 0.1 s."""
+        if not self._is_connected and hasattr(self.filesystem, "set_session"):
+            async with self._connecting:
+                await self.filesystem.set_session()
+                self._is_connected = True
+
+    async def read(self, name: str, span: Span) -> bytes:
+        if span and not span[1]:
+            return b""
+        if self._direct and (url := await self._direct_url(name, is_reused=span is not None)):
+            data = await self._direct.get(url, span, READ_TIMEOUT_S)
+            if data is not None:
+                return data
+        limits = {"start": span[0], "end": sum(span)} if span else {}
+        try:
+            body: bytes = await asyncio.wait_for(self.call("cat_file", name, **limits), READ_TIMEOUT_S)
+        except Exception as error:
+            if status_of(error) == _PAST_THE_END:
+                return b""
+            raise
+        if span and len(body) > span[1]:
+            raise ranges_refused(name)
+        return body
+
+    def _direct_headers(self) -> Mapping[str, str] | None:
+        """What a plain GET must carry, or None if the store or its settings need more than that."""
+        return None
+
+    async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
+        return None
+
+    async def _settle(self, request: _Request[_Result], outcome: Future[_Result]) -> None:
+        try:
+            outcome.set_result(await self._persist(*request))
+        except BaseException as error:  # Whatever it is, the thread that waits must hear of it.
+            outcome.set_exception(error)
+
+    async def _persist(self, name: str, request: Callable[[], Awaitable[_Result]]) -> _Result:
+        tries, deadline = 0, None
+        while True:
+            try:
+                async with self._places:
+                    deadline = deadline or time.monotonic() + PATIENCE_S
+                    return await request()
+            except Exception as error:
+                tries += 1
+                if lasting := _lasting_error(name, error):
+                    raise lasting from (error.__cause__ if lasting is error else error)
+                if tries >= TRIES or time.monotonic() > (deadline or 0):
+                    kind = (
+                        TimeoutError
+                        if isinstance(error, TimeoutError | asyncio.TimeoutError)
+                        else ConnectionError
+                    )
+                    raise kind(f"gave up on {name} after {tries} tries: {_describe(error)}") from error
+            await asyncio.sleep(FIRST_PAUSE_S * 2 ** (tries - 1) * self._jitter.uniform(0.5, 1.5))
+
+
+class UnfitServer(ConnectionError):
+    """It cannot serve a dataset, however often it is asked."""
+
+
+def ranges_refused(name: str) -> UnfitServer:
+    return UnfitServer(
+        f"the server of {name} ignores range requests: use one that takes them, or download the file"
+    )
+
+
+def _lasting_error(name: str, error: Exception) -> Exception | None:
+    """What to raise at once, if trying again cannot help."""
+    status = status_of(error)
+    if isinstance(error, FileNotFoundError) or status in GONE:
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    if isinstance(error, (*MISSING, UnfitServer)):
+        return error
+    if status is not None and (status >= 500 or status in BUSY_STATUSES):
+        return None
+    if "RequestTimeout" in repr(error.__cause__):
+        return None  # S3 gives this one the status 400.
+    refused = status is not None and status >= 400
+    misused = isinstance(error, PermissionError | ValueError | TypeError | NotImplementedError)
+    if refused or misused or "Credential" in type(error).__name__:
+        # Not a PermissionError: with an expired token every sample would fail, and none is at fault.
+        return ConnectionError(f"cannot read {name}: {_describe(error)}")
+    return None
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status, from where aiohttp, gcsfs or botocore keeps it."""
+    for each in (error, error.__cause__ or error):
+        fields = vars(each)
+        response = fields.get("response")
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        else:
+            status = fields.get("status", fields.get("code"))
+        if isinstance(status, int) and status >= 100:
+            return status
+    return None
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,98 @@
+import asyncio
+import itertools
+import shutil
+import ssl
+import subprocess
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from storage_servers import web_server
+
+from feedline.sources.direct import Connection, DirectReader
+
+HEAD = b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes 5-10/99\r\nContent-Length: 6\r\n\r\n"
+BODY = b"ab\r\n\r\n"
+
+
+def answer(reply, span=(5, 6), step=10**6):
+    """What a connection makes of `reply`, arriving `step` bytes at a time, and whether it stays open."""
+
+    async def exchange():
+        connection, rest = Connection(), reply
+        connection.connection_made(mock.Mock())
+        outcome = connection.ask(b"", span)
+        while rest and connection.is_open:
+            room = connection.get_buffer(-1)
+            count = min(step, len(room), len(rest))
+            assert count
+            room[:count], rest = rest[:count], rest[count:]
+            connection.buffer_updated(count)
+        if not outcome.done():
+            connection.connection_lost(None)
+        return await outcome, connection.is_open
+
+    return asyncio.run(exchange())
+
+
+@pytest.mark.parametrize("step", [1, 7, 10**6])
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (HEAD + BODY, (BODY, True)),
+        (HEAD.upper() + BODY, (BODY, True)),
+        (HEAD + BODY + b"more", (BODY, False)),
+        (HEAD.replace(b"1.1", b"1.0") + BODY, (BODY, False)),
+        (HEAD[:-2] + b"Connection: close\r\n\r\n" + BODY, (BODY, False)),
+        (HEAD + BODY[:-1], (0, False)),
+        (HEAD.replace(b"5-10", b"0-5") + BODY, (206, False)),
+        (HEAD.replace(b": 6", b": 5") + BODY, (206, False)),
+        (HEAD[:-2] + b"Transfer-Encoding: chunked\r\n\r\n" + BODY, (206, False)),
+        (HEAD.replace(b"206", b"200") + BODY, (200, False)),
+        (b"x" * 17000, (0, False)),
+    ],
+    ids=lambda value: "",
+)
+def test_only_the_bytes_asked_for_are_taken(reply, expected, step):
+    assert answer(reply, step=step) == expected
+
+
+def test_a_whole_file_may_outgrow_the_buffer():
+    body = bytes(range(256)) * 200
+    assert answer(b"HTTP/1.1 200 OK\r\nContent-Length: 51200\r\n\r\n" + body, None, 5000) == (body, True)
+
+
+@settings(deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, len(HEAD) - 5), st.binary(max_size=3)), max_size=3), st.integers(1, 99)
+)
+def test_no_damage_to_a_head_hangs_or_gives_a_body_of_another_size(changes, step):
+    head = bytearray(HEAD)
+    for place, value in changes:
+        head[place : place + 1] = value
+    outcome, _ = answer(bytes(head) + BODY, step=step)
+    assert isinstance(outcome, int) or len(outcome) == len(BODY)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes the certificate")
+def test_https_is_read_only_from_a_server_with_a_trusted_certificate(tmp_path, monkeypatch):
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+    names = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*command.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    (tmp_path / "file").write_bytes(data := bytes(range(256)) * 2000)
+
+    async def read(url):
+        reader = DirectReader({})
+        bodies = [await reader.get(url, span, 60) for span in [(3, 300_000), None, (0, 1)]]
+        for connection in itertools.chain(*reader._idle.values()):
+            connection.close()
+        return bodies
+
+    with web_server(tmp_path, tls) as server:
+        url = server.url.replace("http", "https") + "/file"
+        assert asyncio.run(read(url)) == [None] * 3 and not server.requests
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        assert asyncio.run(read(url)) == [data[3:300_003], data, data[:1]]
