@@ -136,8 +136,9 @@ class Conversation:
     def flush(self) -> None:
         """Call after each bout of events, so that many changes of pools cost one message."""
         changed, lost = self.pools.take_changes()
-        if changed or lost or self._lacks.shunned != set(self._reach.shunned):
-            self._reach = replace(self.pools.reach, shunned=tuple(sorted(self._lacks.shunned)))
+        reach = self._without_the_lacking(self.pools.reach)
+        if changed or lost or reach != self._reach:
+            self._reach = reach
             self._has_reached |= bool(self._reach.pools)
             self._tell(self._reach)
             for book in self._books.values():
@@ -147,8 +148,21 @@ class Conversation:
         if lost:
             self._upset_at = self._clock()
 
+    def _without_the_lacking(self, reach: m.Reach) -> m.Reach:
+        shunned = self._lacks.shunned
+        if not shunned:
+            return reach
+        if self._has_lanes and (self.pools.usable() - shunned or self._clock() - self._upset_at < _RETURN_S):
+            # A lane stays where it lands, so it waits for a better pool that is still on its way.
+            return replace(reach, pools=tuple(pool for pool in reach.pools if pool not in shunned))
+        return replace(reach, shunned=tuple(sorted(shunned)))
+
+    @property
+    def _has_lanes(self) -> bool:
+        return any(book.run.has_lanes for book in self._books.values())
+
     def tick(self) -> None:
-        self.pools.check(may_switch=not any(book.run.has_lanes for book in self._books.values()))
+        self.pools.check(may_switch=not self._has_lanes)
         if error := self.pools.hopeless():
             self._fail_all(error)
         for book in self._books.values():

@@ -1,12 +1,16 @@
 """Keeps what one machine lacks, a module or a file, from ending a job or changing its batches.
 
 An answer that ran into something missing is only a *doubt*, and its task goes to the other pools.
-It stands once they all miss the same, for then the fault is the dataset's.
+It stands once they all miss the same, for then the fault is the dataset's. Even so, no sample is
+skipped for want of something that the trainer's own machine has.
 """
 
 from __future__ import annotations
 
+import importlib.util
 import logging
+import os
+import sys
 from collections.abc import Set
 from dataclasses import dataclass, field
 
@@ -70,7 +74,7 @@ class Lacks:
             return doubt.arrival
         lacking = [answer for answer in doubt.answers.values() if answer.bad_samples != best.bad_samples]
         is_least = all(a.bad_samples is None or a.bad_samples > best.bad_samples for a in lacking)
-        if is_least and not doubt.answers.keys() <= self._caught:
+        if is_least and not doubt.answers.keys() <= self._caught and not _is_here(best.missing):
             for answer in lacking:
                 self._catch(answer)
             return doubt.arrival
@@ -89,9 +93,18 @@ class Lacks:
         missed_by = self._missed_by.setdefault(answer.missing, set())
         missed_by.add(pool.id)
         untried = pools - self.shunned - missed_by
-        if pools <= missed_by or (arrival.kind == m.ERROR and not untried):
+        is_nowhere = pools <= missed_by and not _is_here(answer.missing)
+        if is_nowhere or (arrival.kind == m.ERROR and not untried):
             self.shunned.clear()
             return None
         self.shunned = self.shunned | missed_by if untried else set(missed_by)
         log.warning("%s. The job goes to another pool", answer)
         return str(answer)
+
+
+def _is_here(missing: str) -> bool:
+    kind, _, name = missing.partition(" ")
+    if kind == "path":
+        return os.path.exists(name)
+    # Looking for a submodule would import its package.
+    return name in sys.modules or (name.isidentifier() and importlib.util.find_spec(name) is not None)

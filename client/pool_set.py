@@ -126,6 +126,8 @@ class PoolSet:
                 log.warning("going on without %s", entry.failure)
 
     def _is_hopeless(self, entry: _Entry) -> bool:
+        if isinstance(entry.link, RelayLink):  # It is answered, or else the pool is struck off the list.
+            return False
         return entry.failing_since is not None and self._clock() - entry.failing_since > _GIVE_UP_S
 
     def _is_gathering(self) -> bool:
@@ -136,13 +138,14 @@ class PoolSet:
         if entry.link is None:
             if self._clock() >= entry.retry_at:
                 self._attempt(entry, lambda: self._link(entry))
-        elif entry.relayed and entry.link.attached:
+        elif entry.relayed:
             self._knock(entry)
         else:
             self._attempt(entry, entry.link.check)
 
     def _link(self, entry: _Entry) -> None:
         entry.link = self._dialler.open(entry.info, relayed=entry.relayed)
+        entry.retry_at = self._clock() + _KNOCK_INTERVAL_S
         if not entry.link.remote:
             self._local[entry.link] = None
         entry.link.send(m.Attach(self._session))
@@ -161,7 +164,6 @@ class PoolSet:
     def _on_attached(self, entry: _Entry, link: Link) -> None:
         link.attached = self._gained = True
         entry.failing_since, entry.reported = None, False
-        entry.retry_at = self._clock() + _KNOCK_INTERVAL_S
         if entry.relayed and not self._dialler.always_relays and not self._told_of_relay:
             self._told_of_relay = True
             log.warning("batches come through the dispatcher, which is slower, from %s", entry.failure)

@@ -135,7 +135,7 @@ class Run:
         def unpack() -> Any:
             value = codec.decode(result.value, payload.memory() if isinstance(payload, Loan) else payload)
             if result.kind == m.ARRAYS:
-                value = adopt_arrays(framework, value, for_device=defers)
+                value = adopt_arrays(framework, value, for_device=defers, allocate=allocate)
             return finish(value) if finish and result.kind in (m.ARRAYS, m.VALUE) else value
 
         arrival = Arrival(unpack, kind=result.kind, size=result.value.extent)

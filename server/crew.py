@@ -91,7 +91,7 @@ class Crew:
 
     def start_one(self) -> bool:
         """Hand the first lease that can run to a worker, if there is one."""
-        if not self.template.ready or self.template.death:
+        if not self.template.can_start_workers:
             return False
         for place, lease in enumerate(self.queue):
             worker_id = self._worker_for(lease.task.lane)

@@ -24,6 +24,7 @@ from .loop import SocketWatcher
 log = logging.getLogger("feedline.server")
 
 _ADDRESSING = int(zmq.SNDMORE | zmq.NOBLOCK)
+_BAD_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 _BACKLOG = 4096  # After a restart every pool and trainer dials at once.
 _REFUSALS_LOGGED, _REFUSAL_PERIOD_S = 20, 60.0  # A refused peer may dial again many times a second.
 
@@ -59,9 +60,7 @@ class Listener:
             self._socket.backlog = _BACKLOG
             # ZeroMQ hangs up without a word, so it is left only what is far over the limit.
             self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
-            self._monitor = stack.enter_context(
-                self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
-            )
+            self._monitor = stack.enter_context(self._socket.get_monitor_socket(_BAD_HANDSHAKES))
             stack.callback(self._socket.disable_monitor)
             stack.callback(SocketWatcher(self._monitor, self._on_failed_handshake).close)
             try:
@@ -96,18 +95,23 @@ class Listener:
         self._log_refusal("a message", reason)
         self.send(peer, Refused(reason))
 
-    def _log_refusal(self, what: str, reason: str) -> None:
+    def _log_refusal(self, what: str, reason: str, level: int = logging.WARNING) -> None:
         if time.monotonic() - self._period_began > _REFUSAL_PERIOD_S:
             self._refusals, self._period_began = 0, time.monotonic()
         self._refusals += 1
         if self._refusals <= _REFUSALS_LOGGED:
             last = "; no more refusals are logged this minute" if self._refusals == _REFUSALS_LOGGED else ""
-            log.warning("refused %s: %s%s", what, reason, last, extra={"event": "refused", "reason": reason})
+            log.log(
+                level, "refused %s: %s%s", what, reason, last, extra={"event": "refused", "reason": reason}
+            )
 
     def _on_failed_handshake(self) -> None:
-        code = parse_monitor_message(self._monitor.recv_multipart())["value"]
-        has_no_key = code == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
-        self._log_refusal("a connection", "no key" if has_no_key else "wrong key")
+        failure = parse_monitor_message(self._monitor.recv_multipart())
+        if failure["event"] == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:  # Port probes do the same.
+            self._log_refusal("a connection", "no key was shown before it closed", logging.INFO)
+        else:
+            has_no_key = failure["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
+            self._log_refusal("a connection", "no key" if has_no_key else "wrong key")
 
     def _read_one(self) -> None:
         frames = receive_frames(self._socket)

@@ -149,7 +149,8 @@ class Scheduler:
         self._outbox.append(Send(peer, message))
 
     def _refuse(self, peer: Peer, message: m.Message) -> None:
-        self._send(peer, m.Refused(f"unexpected {type(message).__name__} message"))
+        stranger = "" if peer in self._peers else " from a peer that is new here, or was given up"
+        self._send(peer, m.Refused(f"unexpected {type(message).__name__} message{stranger}"))
 
     def _tell_trainers(self, message: m.Message) -> None:
         for trainer in self._trainers.values():

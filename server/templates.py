@@ -34,6 +34,11 @@ class Template:
         self._source: Process | None = None  # What workers are forked from, if anything.
         self._own: Process | None = None
 
+    @property
+    def can_start_workers(self) -> bool:
+        """Its process closes its socket a moment before `death` can say why."""
+        return self.ready and not self.death and (self._own is None or self._own.alive)
+
     def start_worker(self) -> Process:
         source = self._source if self._source and self._source.alive else None
         worker = Process(source)

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import os
 import socket
@@ -12,6 +13,7 @@ from feedline.protocol import segments, wire
 from feedline.protocol.addresses import Address
 from feedline.protocol.channel import Channel
 from feedline.protocol.errors import MalformedMessageError, VersionError
+from feedline.protocol.parts import PART_BYTES, PartCounter, send_in_parts
 
 
 def _values(annotation):
@@ -49,6 +51,39 @@ def test_every_message_arrives_as_it_was_sent(message):
 def test_a_malformed_message_is_refused(data):
     with pytest.raises(MalformedMessageError):
         wire.decode(data)
+
+
+@settings(deadline=None, max_examples=150, derandomize=True)
+@given(st.sampled_from(sorted(m.Message.types)).flatmap(_values), st.data())
+def test_a_damaged_message_is_refused_or_is_another_sound_one(message, data):
+    damaged = bytearray(wire.encode(message))
+    start = data.draw(st.integers(0, len(damaged) - 1))
+    damaged[start : start + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
+    with contextlib.suppress(MalformedMessageError, VersionError):
+        assert isinstance(wire.decode(damaged), m.Message)
+
+
+def test_a_files_name_that_is_not_unicode_arrives():
+    report = m.Report(missing=os.fsdecode(b"path /data/\xff.jpg"))
+    assert wire.decode(wire.encode(report)) == report
+
+
+@pytest.mark.parametrize("size", [0, 1, PART_BYTES, 2 * PART_BYTES + 1])
+def test_parts_add_up_to_the_whole(size):
+    whole, sent, counter = os.urandom(size), [], PartCounter()
+    send_in_parts(lambda *each: sent.append(each), m.Ping(), size, lambda n, at: whole[at : at + n])
+    assert sent.pop() == (m.Ping(), ())
+    joined = b""
+    for part, frames in sent:
+        if joined:
+            with pytest.raises(MalformedMessageError, match="missing"):
+                counter.finish()
+        assert counter.place(part, frames) == len(joined)
+        joined += frames[0]
+    with pytest.raises(MalformedMessageError, match="does not fit"):
+        counter.place(m.Part(size), [b"more"])
+    counter.finish()
+    assert joined == whole
 
 
 def test_another_version_is_named_whatever_follows_it():

@@ -2,13 +2,14 @@ import socket
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import pytest
 import zmq
 from cluster import FEEDLINE, eventually
 from service_datasets import Blocks, labels_of
 
 from feedline import DataLoader, ServiceError
-from feedline.protocol import connection, wire
+from feedline.protocol import connection, limits, wire
 from feedline.protocol import messages as m
 from feedline.protocol.keys import Key, find_key, write_new_key
 
@@ -108,3 +109,69 @@ def test_a_malformed_message_is_refused_and_service_goes_on(service):
         with pytest.raises(ServiceError, match="refused: not a Feedline message"):
             eventually(dialled.receive)
     assert first_batch(**service) == [0]
+
+
+def test_refusals_are_logged_with_their_cause_and_never_with_the_key(cluster):
+    server = cluster.serve(workers=1)
+    key = find_key(cluster.key_file)
+    with zmq.Context() as context:
+        with context.socket(zmq.DEALER) as keyless:
+            keyless.linger = 0
+            keyless.connect(cluster.address)
+            keyless.send(wire.encode(m.StatusRequest()))
+            cluster.await_line(server, "refused a connection: no key")
+            assert not keyless.poll(0)
+        for data, cause in [
+            (key.text().encode(), "not a Feedline message"),
+            (b"\x91" * 100_000, "not a Feedline message"),
+            (b"\x91\x63", "version mismatch"),
+            (wire.encode(m.Done(1)), "unexpected Done message"),
+            (bytes(limits.MAX_MESSAGE_BYTES + 1), "over the limit of 256 MiB"),
+        ]:
+            with closing(connection.Connection(context, cluster.address, key)) as dialled:
+                dialled.socket.send(data, copy=False)
+                with pytest.raises(ServiceError, match=cause):
+                    eventually(dialled.receive)
+            assert cause in server.log.read_text()
+    assert first_batch(**cluster.arguments) == [0]
+    assert key.secret.hex()[:16] not in server.log.read_text()
+
+
+def test_a_key_given_as_a_files_name_is_not_repeated(service):
+    text = service["key_file"].read_text().strip()
+    with pytest.raises(ServiceError, match="the key itself") as raised:
+        first_batch(address=service["address"], key_file=text)
+    assert text not in str(raised.value)
+
+
+def test_a_pool_refuses_a_job_over_the_limit_at_its_first_part(service):
+    key = find_key(service["key_file"])
+    with zmq.Context() as context:
+        with closing(connection.Connection(context, service["address"], key)) as dispatcher:
+            (pool,) = dispatcher.ask(m.Hello("session", "name")).pools
+        with closing(connection.Connection(context, f"tcp://127.0.0.1:{pool.port}", key)) as dialled:
+            dialled.send(m.Attach("session"))
+            dialled.send(m.Part(limits.MAX_JOB_BYTES + 1), [b"\0"])
+            with pytest.raises(ServiceError, match="over the limit of 256 GiB"):
+                eventually(lambda: dialled.receive() and None)
+    assert first_batch(**service) == [0]
+
+
+def vast(_):
+    return np.broadcast_to(np.uint8(0), limits.MAX_BATCH_BYTES + 1)
+
+
+def nested(depths):
+    value = None
+    for _ in range(depths[0]):
+        value = {"inner": value}
+    return value
+
+
+def test_a_batch_over_a_limit_is_refused_and_the_limit_named(on_workers):
+    with pytest.raises(ValueError, match="over the limit of 16 GiB"):
+        list(DataLoader([0], collate_fn=vast, **on_workers))
+    batches = iter(DataLoader([100_000, 200], collate_fn=nested, **on_workers))
+    with pytest.raises(ValueError, match=r"nested too deeply.*recursion limit \(1,000\)"):
+        next(batches)
+    assert next(batches) == nested([200])

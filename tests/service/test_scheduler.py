@@ -135,7 +135,9 @@ def test_a_lane_stays_on_one_pool_in_order_and_ends_with_it(world):
 
 def test_a_stranger_is_refused(world):
     world.tell("stranger", m.Task("run", 0, None, b""))
-    assert world.to_trainers == [m.Refused("unexpected Task message")]
+    assert world.to_trainers == [
+        m.Refused("unexpected Task message from a peer that is new here, or was given up")
+    ]
 
 
 @pytest.fixture

@@ -1,0 +1,216 @@
+"""Thousands of seeded fault schedules. To look into one: `World(seed).play()` under the same patches."""
+
+import logging
+import os
+from collections import Counter
+
+import pytest
+from simulated_network import Clock
+from simulated_service import Dispatcher, ImpatientRun, Pool, Session, WouldBlock
+
+from feedline import DataLoader
+from feedline.client import engine
+
+SCHEDULES = int(os.environ.get("SIMULATED_SCHEDULES", 2000))
+GROUPS = 4
+BATCHES, BATCH_SIZE = 8, 2
+DEADLINE_S = 600
+
+
+class Stream:
+    def __iter__(self):
+        raise AssertionError("simulated pools never open it")
+
+
+class Trainer:
+    def __init__(self, world):
+        self.world, dice = world, world.clock.dice
+        self.has_lanes, self.in_order = dice.random() < 0.2, dice.random() < 0.8
+        options = {"num_workers": 2, "prefetch_factor": dice.randint(1, 3), "address": "tcp://simulated"}
+        if self.has_lanes:
+            self.loader = DataLoader(Stream(), batch_size=None, **options)
+            self.wanted, self.in_order = list(range(BATCHES)), True
+        else:
+            samples = range(BATCHES * BATCH_SIZE)
+            self.loader = DataLoader(samples, BATCH_SIZE, in_order=self.in_order, **options)
+            batches = (samples[start : start + BATCH_SIZE] for start in samples[::BATCH_SIZE])
+            self.wanted = [[index for index in batch if index != world.poison] for batch in batches]
+        self.batches = iter(self.loader)
+        self.session = world.sessions[-1]
+        self.session.wake = self.step
+        self.done = False
+        self.step()
+
+    def step(self):
+        if self.done:
+            return
+        try:
+            batch = next(self.batches)
+        except WouldBlock:
+            self.session.blocked = True
+            return
+        except RuntimeError as error:
+            # An error in place of a wrong batch, and only while no pool that has the data could be used.
+            assert "lacks the path" in str(error) and self.world.may_run_out_of_pools, error
+            self.world.seen.add("error")
+            self.leave()
+            return
+        assert batch == self.wanted[0] if self.in_order else batch in self.wanted
+        self.wanted.remove(batch)
+        if self.wanted:
+            self.world.clock.after(self.world.clock.dice.choice((0, 0, 0, 0.1, 0.5)), self.step)
+        else:
+            self.leave()
+
+    def leave(self):
+        self.done = True
+        self.batches.close()
+        self.loader.close()
+
+
+class World:
+    current = None
+
+    def __init__(self, seed):
+        World.current = self
+        self.clock = Clock(seed)
+        dice = self.dice = self.clock.dice
+        self.dispatcher = Dispatcher(self.clock)
+        self.sessions, self.pools, self.lanes, self.faults, self.seen = [], {}, {}, [], set()
+        self.poison = dice.randrange(BATCHES * BATCH_SIZE) if dice.random() < 0.2 else None
+        self.may_run_out_of_pools = False
+        self.add_pool(workers=2)
+        for _ in range(dice.randint(0, 2)):
+            self.add_pool(dice.randint(1, 2), lacking=dice.random() < 0.15)
+        self.trainers = [Trainer(self) for _ in range(dice.choice((1, 1, 2)))]
+        kinds = [getattr(self, name) for name in sorted(vars(World)) if name.startswith("fault_")]
+        for _ in range(dice.randint(0, 4)):
+            self.clock.after(dice.random() * dice.choice((1, 2, 12)), self.strike, dice.choice(kinds))
+
+    def play(self):
+        while not all(trainer.done for trainer in self.trainers):
+            assert self.clock.now < DEADLINE_S, "an epoch hangs"
+            self.clock.step()
+        status = self.dispatcher.scheduler.status()
+        self.seen |= {name for name in ("hedges", "retries") if getattr(status, name)}
+        while self.dispatcher.scheduler.status().trainers or any(p.specs for p in self.living()):
+            assert self.clock.now < DEADLINE_S, "a trainer that has left still holds something"
+            self.clock.after(1, lambda: None)
+            self.clock.step()
+
+    def living(self):
+        return [pool for pool in self.pools.values() if pool.alive]
+
+    def add_pool(self, workers, **options):
+        name = f"pool{len(self.pools)}"
+        self.pools[name] = Pool(self, name, workers, firewalled=self.dice.random() < 0.15, **options)
+
+    def note_start(self, pool, task):
+        """A lane's tasks run in order, once, on one pool."""
+        if task.lane is not None:
+            home, last = self.lanes.get((task.run, task.lane), (pool, task.number - 2))
+            assert (home, last) == (pool, task.number - 2)
+            self.lanes[task.run, task.lane] = pool, task.number
+
+    def strike(self, fault):
+        if pools := self.living():
+            self.faults.append(fault.__name__)
+            fault(self.dice.choice(pools))
+
+    def replace_later(self):
+        self.may_run_out_of_pools = True
+        self.clock.after(self.dice.choice((0, 3, 30)), self.add_pool, 2)
+
+    def fault_kill_worker(self, pool):
+        if pool.running and self.faults.count("fault_kill_worker") < 3:
+            pool.kill_worker(self.dice.choice(list(pool.running)), -self.dice.randint(1, 99))
+
+    def fault_hang_worker(self, pool):
+        leases = [key for key, lease in pool.running.items() if lease.task.lane is None]
+        if leases and "hang" not in self.seen:  # One leaves some pool a worker that can take over.
+            self.seen.add("hang")
+            pool.hung.add(lease := self.dice.choice(leases))
+            if lease in pool.cancelled:
+                self.clock.after(10, pool.kill_worker, lease)
+
+    def fault_kill_pool(self, pool):
+        pool.kill()
+        self.replace_later()
+
+    def fault_drain_pool(self, pool):
+        pool.drain()
+        self.replace_later()
+
+    def fault_freeze_pool(self, pool):
+        self.may_run_out_of_pools |= self.clock.now < 0.1
+        duration_s = self.dice.uniform(1, 6)
+        for end in pool.ends:
+            end.stall(duration_s)
+            end.other.stall(duration_s)
+
+    def fault_cut_pools_connection(self, pool):
+        self.may_run_out_of_pools = True
+        self.dice.choice([end for end in pool.ends if end.open] or pool.ends).cut()
+
+    def fault_partition_pool_from_trainers(self, pool):
+        pool.firewalled = True
+        for end in pool.ends:
+            if end is not pool.uplink:
+                end.cut()
+        self.clock.after(self.dice.choice((5, 20, DEADLINE_S)), setattr, pool, "firewalled", False)
+
+    def fault_cut_trainers_connection(self, _):
+        self.dice.choice(self.sessions).uplink.cut()
+
+    def fault_delay_a_connection(self, pool):
+        self.may_run_out_of_pools |= self.clock.now < 0.1  # It may not have joined yet.
+        end = self.dice.choice([*pool.ends, *(session.uplink for session in self.sessions)])
+        self.dice.choice((end, end.other)).stall(self.dice.uniform(1, 9))
+
+    def fault_restart_dispatcher(self, _):
+        self.may_run_out_of_pools = True
+        self.dispatcher.restart(self.dice.choice((0, 2)))
+
+    def fault_kill_trainer(self, _):
+        if len(self.trainers) > 1:
+            self.trainers[1].session.uplink.cut()
+            self.trainers[1].leave()
+
+    def fault_add_pool(self, _):
+        self.add_pool(1, lacking=self.dice.random() < 0.5)
+
+
+@pytest.fixture
+def simulated(monkeypatch, caplog):
+    def new_session(target, *, tcp, backend):
+        World.current.sessions.append(Session(World.current, backend))
+        return World.current.sessions[-1]
+
+    pack, shipments = engine.pack, []
+
+    def pack_once(job, **options):
+        """Only its codec is used."""
+        if not shipments:
+            shipments.append(pack(job, **options))
+        return shipments[0]
+
+    monkeypatch.setattr(engine, "Session", new_session)
+    monkeypatch.setattr(engine, "SharedService", lambda address, key_file: None)
+    monkeypatch.setattr(engine, "Run", ImpatientRun)
+    monkeypatch.setattr(engine, "pack", pack_once)
+    caplog.set_level(logging.ERROR, "feedline")
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_every_batch_comes_once_and_in_order_whatever_fails(simulated, group):
+    seen = Counter()
+    for seed in range(group, SCHEDULES, GROUPS):
+        world = World(seed)
+        try:
+            world.play()
+        except BaseException as error:
+            raise AssertionError(f"seed {seed}, at {world.clock.now:.2f} s, after {world.faults}") from error
+        seen.update(world.seen | set(world.faults))
+    assert {"hang", "hedges", "retries", "relay"} <= seen.keys()
+    assert {name for name in vars(World) if name.startswith("fault_")} <= seen.keys()
+    assert seen["error"] < SCHEDULES / GROUPS / 20
