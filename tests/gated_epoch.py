@@ -123,6 +123,16 @@ def undisturbed(kind="map", transform=add_noise):
     return trainer.finish()
 
 
+def lineage(worker):
+    """The worker and those that it comes from, by role. One that was started afresh has only its pool."""
+    line = [worker]
+    while "feedline.server.worker" in " ".join(line[-1].cmdline()):
+        line.append(line[-1].parent())
+    assert line[-1] in psutil.Process().children(recursive=True), "never pick a process that is not ours"
+    roles = ("worker", "template", "importer") if len(line) == 4 else ("worker",)
+    return dict(zip(roles, line, strict=False), pool=line[-1])
+
+
 class GatedEpoch:
     """`trainer` is a Trainer, or a puppet of one."""
 
@@ -145,7 +155,7 @@ class GatedEpoch:
         eventually(lambda: self.trainer.pools() == count)
 
     def held_worker(self, pool=None):
-        """A worker that is in the middle of a batch. Its parents are its template, importer and pool."""
+        """A worker that is in the middle of a batch."""
 
         def held():
             with contextlib.suppress(psutil.NoSuchProcess):

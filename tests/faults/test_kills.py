@@ -1,0 +1,98 @@
+"""Each part is killed with a batch half made, and the epoch's bytes stay those of an undisturbed one."""
+
+import os
+import signal
+
+import pytest
+from cluster import eventually, is_gone
+from gated_epoch import GatedEpoch, Trainer, lineage, undisturbed
+from puppet import Puppet
+
+
+def kill_in_turn(epoch, parts):
+    for part in parts:
+        epoch.advance()
+        worker = epoch.held_worker()
+        lineage(worker)[part].kill()
+        eventually(lambda worker=worker: is_gone(worker))
+
+
+@pytest.mark.parametrize(
+    ("kind", "transport"), [("map", "auto"), ("map", "tcp"), ("stream", "tcp"), ("match_torch", "auto")]
+)
+def test_no_death_in_a_service_changes_a_byte(cluster, tmp_path, monkeypatch, kind, transport):
+    expected = undisturbed(kind)
+    monkeypatch.setenv("FEEDLINE_TRANSPORT", transport)
+    dispatcher = cluster.serve(workers=0)
+    cluster.add_pool(workers=2)
+    epoch = GatedEpoch(Trainer(), tmp_path, kind=kind, num_workers=2, **cluster.arguments)
+    kill_in_turn(epoch, ["worker", "template", "pool"])
+    pool = cluster.add_pool(workers=2)
+    kill_in_turn(epoch, ["importer"])
+
+    epoch.advance()
+    epoch.held_worker()
+    dispatcher.kill()
+    dispatcher.wait()
+    dispatcher = cluster.serve(workers=0)
+
+    epoch.advance()
+    epoch.held_worker()
+    for process in (dispatcher, pool):
+        process.kill()
+        process.wait()
+    cluster.serve(workers=2)
+    assert epoch.finish() == expected
+
+
+@pytest.mark.parametrize("kind", ["map", "stream", "match_torch"])
+def test_no_death_in_a_private_pool_changes_a_byte(tmp_path, kind):
+    expected = undisturbed(kind)
+    epoch = GatedEpoch(Trainer(), tmp_path, kind=kind, num_workers=2)
+    kill_in_turn(epoch, ["worker", "template", "pool", "importer"])
+    assert epoch.finish() == expected
+
+
+def test_draws_from_torchs_generator_are_made_again_too(tmp_path):
+    from torch_noise import add_torch_noise
+
+    epoch = GatedEpoch(Trainer(), tmp_path, transform=add_torch_noise, num_workers=2)
+    kill_in_turn(epoch, ["worker"])
+    assert epoch.finish() == undisturbed(transform=add_torch_noise)
+
+
+def test_a_terminated_pool_finishes_its_batches_before_it_leaves(cluster, tmp_path):
+    cluster.serve(workers=0)
+    leaving = cluster.add_pool()
+    epoch = GatedEpoch(Trainer(), tmp_path, **cluster.arguments)
+    epoch.advance()
+    worker = epoch.held_worker()
+    leaving.send_signal(signal.SIGTERM)
+    eventually(lambda: cluster.status().pools[0].draining)
+    assert not is_gone(worker)
+
+    epoch.open_next_stretch()
+    assert leaving.wait(60) == 0
+    epoch.trainer.take(1)  # With no pool left, only the one that drained can have made it.
+    status = cluster.status()
+    assert (status.retries, status.pools_lost) == (0, 0)
+    cluster.add_pool()
+    assert epoch.finish() == undisturbed()
+
+
+def shared_memory_of(process):
+    folder = f"/proc/{process.pid}/fd"
+    return [link for name in os.listdir(folder) if "memfd:" in (link := os.path.realpath(f"{folder}/{name}"))]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="reads /proc")
+def test_a_killed_trainer_gives_its_worker_to_another_and_its_slots_back(cluster, tmp_path):
+    server = cluster.serve(workers=1)
+    doomed = GatedEpoch(Puppet(cluster, Trainer), tmp_path / "doomed", **cluster.arguments)
+    doomed.advance()
+    worker = doomed.held_worker()
+    assert any("batch" in name for name in shared_memory_of(server))
+    living = GatedEpoch(Trainer(), tmp_path / "living", **cluster.arguments)
+    doomed.trainer.process.kill()
+    assert living.finish() == undisturbed()
+    eventually(lambda: is_gone(worker) and not any("batch" in name for name in shared_memory_of(server)))
