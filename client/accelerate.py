@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
+from .keywords import KEPT_IF_GIVEN
 from .torch_loader import DataLoader
 
 _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
@@ -19,7 +20,10 @@ def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
     """
     if accelerator.use_stateful_dataloader and any(isinstance(one, DataLoader) for one in objects):
         raise ValueError("use_stateful_dataloader=True asks for torchdata's loader in place of Feedline's")
-    if any(isinstance(one, DataLoader) and one._ranks() for one in objects) and accelerator.num_processes > 1:
+    if (
+        any(isinstance(one, DataLoader) and one._resolved_ranks() for one in objects)
+        and accelerator.num_processes > 1
+    ):
         raise ValueError(
             "Accelerate would divide a loader's batches between the ranks, and its rank and world_size "
             "do so already: leave them out, or leave the loader out of prepare and give it a device"
@@ -37,7 +41,7 @@ def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
 def _rebuild(sharded: data.DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:
     """Accelerate decides the data and its batching. Everything else is as the user asked."""
     arguments = {
-        name: getattr(original, name)
+        name: original._keyword(name) if name in KEPT_IF_GIVEN else getattr(original, name)
         for name in inspect.signature(DataLoader).parameters
         if name not in _BATCHING
     }

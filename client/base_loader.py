@@ -149,7 +149,7 @@ class BaseLoader(Resumable):
         job, finish, send = self._delivered(self._job_to_run(), finish)
         self._worker_backend(job, on_service=False)  # "auto" says why it takes the CPU.
         iterator = InProcessIterator(compiled(job), epoch, finish, send, self._engine.keeper)
-        self._started(epoch)
+        self._note_epoch_started(epoch)
         return iterator
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
@@ -161,7 +161,7 @@ class BaseLoader(Resumable):
         iterator = self._engine.start(
             job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
         )
-        self._started(epoch)
+        self._note_epoch_started(epoch)
         return iterator
 
     def _worker_backend(self, job: Job, *, on_service: bool) -> Backend:

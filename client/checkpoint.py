@@ -88,9 +88,11 @@ class Checkpoint:
             Identity(*(read[name] for name in ("seed", "dataset_length", "order", "workers", "shard"))),
             read["epoch"],
             OrderState(**read["samplers"] | {"rollover": list(read["samplers"]["rollover"])}),
-            *(read[name] for name in ("base_seed", "key", "shared_seed")),
-            progress=progress,
-            lanes=tuple(Place(*lane) for lane in read["lanes"]),
+            read["base_seed"],
+            read["key"],
+            read["shared_seed"],
+            progress,
+            tuple(Place(*lane) for lane in read["lanes"]),
         )
         checkpoint._check_consistent()
         return checkpoint

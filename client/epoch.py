@@ -46,6 +46,7 @@ class Record:
     origin: OrderState | Walk  # The walk, until its first pull has settled what it began from.
     latest: Moment
     previous: Moment  # One batch earlier.
+    unplaced: set[int]  # The lanes' own set, which is kept up to date.
     finished: bool = False
 
     def checkpoint(self, *, one_behind: bool) -> Checkpoint:
@@ -82,7 +83,7 @@ class Epoch:
         self.on_yield: Callable[[int], None] | None = None  # Told how many batches have been yielded.
         self.to_discard = 0  # Batches that had been yielded, and can be passed only by loading them.
         start = Moment(Progress(), tuple(lanes.places) if lanes else ())
-        self.record = Record(identity, number, seeds, walk, start, start)
+        self.record = Record(identity, number, seeds, walk, start, start, lanes.unplaced if lanes else set())
         self._bookmark = bookmark
         self._overtaken: deque[Entry] = deque()  # Before a resume. They come first.
         self._outstanding: dict[int, Entry] = {}  # By their orders' ids: with padding, positions may repeat.

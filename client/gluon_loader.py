@@ -109,7 +109,7 @@ class DataLoader(BaseLoader):
             self.refresh()
 
     def __len__(self) -> int:
-        return self._sampling().steps()
+        return self._sampling_now().steps()
 
     def __iter__(self) -> Iterator[Any]:
         batches, self._iter = self._iter, None
@@ -125,7 +125,9 @@ class DataLoader(BaseLoader):
     def refresh(self) -> None:
         """Start loading the next epoch now, in place of one that was started ahead."""
         self.clean()
-        if not self._in_process and self._loaded is None:  # Dropping it again would lose a checkpoint.
+        if (
+            not self._in_process and self._checkpoint_to_resume is None
+        ):  # Dropping it again would lose a checkpoint.
             meter = self._bookmark.meter
             self._iter = self._start()
             self._bookmark.meter = meter
@@ -214,11 +216,13 @@ class DataLoader(BaseLoader):
         self._worker_backend(self._job(), on_service=False)  # "auto" says why it takes the CPU.
         iterator = ThreadIterator(compiled(self._job()), epoch, pacing, self._engine.keeper)
         self._on_threads.add(iterator)
-        self._started(epoch)
+        self._note_epoch_started(epoch)
         return iterator
 
-    def _sampling(self) -> Sampling:
-        return gluon_sampling(self._batch_sampler, ranks=self._ranks(), per_rank=self._has_batch_size)
+    def _sampling_now(self) -> Sampling:
+        return gluon_sampling(
+            self._batch_sampler, ranks=self._resolved_ranks(), per_rank=self._has_batch_size
+        )
 
     def _draw_seeds(self, number: int, walk: Walk, kept_seed: int | None) -> Seeds:
         # Gluon's loader draws no seed, so NumPy's generator is read and left where it is.

@@ -210,8 +210,6 @@ class ServiceIterator(EpochIterator):
 
     def restart(self, epoch: Epoch) -> None:
         """Begin an epoch on the same workers. As under torch, they finish what they were given first."""
-        if epoch.lanes is not None and self.epoch.lanes is not None:
-            epoch.lanes.unplaced |= self.epoch.lanes.unplaced
         self.epoch = epoch
         self._stale.update(self._outstanding)
         self._outstanding.clear()
@@ -292,6 +290,8 @@ class ServiceIterator(EpochIterator):
             self._post(number, order, lane)
         except Exception:
             self.epoch.take(order)
+            if lanes is not None and lanes.queue:
+                lanes.queue.pop()
             raise
         self._outstanding[number] = order, lane
 

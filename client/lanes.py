@@ -35,10 +35,11 @@ class Lanes:
         self._planned.extend(queue)
         self.live = [lane for lane in self.live if lane not in retired]
         self._lenient = lenient
-        self.unplaced = {lane for lane, place in enumerate(self.places) if place != Place()}
+        self.unplaced.update(lane for lane, place in enumerate(self.places) if place != Place())
 
     def lose_processes(self) -> None:
-        self.unplaced, self._lenient = set(range(len(self.places))), False
+        self.unplaced.update(range(len(self.places)))
+        self._lenient = False
 
     @property
     def retired(self) -> tuple[int, ...]:
@@ -63,8 +64,9 @@ class Lanes:
         """The order as it is to be sent."""
         if lane not in self.unplaced:
             return order
-        self.unplaced.remove(lane)
         place, history = self.places[lane], self._histories[lane]
+        if not place.ended:  # Or its stream is not opened, and has its state to come with the next epoch.
+            self.unplaced.remove(lane)
         self.replaying[lane] = place.tasks_since if self._stream else len(history)
         start = place if self._stream else self._anchors[lane]
         return order._replace(resume=Resume(start, place.checksum, tuple(history), self._lenient))

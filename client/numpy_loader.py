@@ -104,7 +104,7 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
 
     def __len__(self) -> int:
         if not self._is_stream():
-            return self._sampling().steps()
+            return self._sampling_now().steps()
         length = self._IterableDataset_len_called = len(self.dataset)
         return length if self.batch_size is None else batch_count(length, self.batch_size, self.drop_last)
 

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..job.generators import States, global_generators, states_of
 from ..job.lanes import Place
 from ..job.seeding import derive
 from ..job.spec import Job
-from .checkpoint import Checkpoint, Identity
+from .checkpoint import FORMAT, Checkpoint, Identity
 from .epoch import Bookmark, Epoch, Seeds
 from .keywords import integer
 from .lanes import Lanes
-from .lightning import LightningsView, lightnings_view
+from .lightning import consumed_by_lightning, is_lightning_loading, state_left_by_lightning
 from .order_state import OrderParts, nested_samplers, tell_epoch
 from .ranks import Ranks, launched_as, resolve_ranks, shard_of
 from .sampling import STREAM, Sampling
@@ -25,7 +26,8 @@ from .walk import Keys, Walk
 class Resumable:
     _next_epoch = 0
     _told_epoch: int | None = None
-    _loaded: Checkpoint | None = None  # Until an epoch has started from it.
+    _checkpoint_to_resume: Checkpoint | None = None  # Until an epoch has started from it.
+    _globals_at_load: States  # Those that were not as the checkpoint has them.
     _bookmark: Bookmark
 
     # What a face supplies
@@ -41,7 +43,7 @@ class Resumable:
         """The user's objects that decide the order, outermost first."""
         raise NotImplementedError
 
-    def _sampling(self) -> Sampling:
+    def _sampling_now(self) -> Sampling:
         raise NotImplementedError
 
     def _draw_seeds(self, number: int, walk: Walk, kept_seed: int | None) -> Seeds:
@@ -51,7 +53,7 @@ class Resumable:
     def _shared_seed(self, seed: int, number: int) -> int | None:
         return None
 
-    def _generator(self) -> Any:
+    def _generator_argument(self) -> Any:
         return None
 
     def _lane_workers(self) -> int | None:
@@ -72,25 +74,27 @@ class Resumable:
         self._next_epoch = self._told_epoch = integer("epoch", epoch)
         if (record := self._bookmark.record) is not None:
             self._bookmark.record = replace(record, finished=True)
-        if (loaded := self._loaded) is not None and loaded.epoch != self._next_epoch:
-            self._loaded = loaded.moved_to(self._next_epoch)
+        if (loaded := self._checkpoint_to_resume) is not None and loaded.epoch != self._next_epoch:
+            self._checkpoint_to_resume = loaded.moved_to(self._next_epoch)
         tell_epoch((*self._samplers(), self._job().dataset), epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was yielded, as a JSON-safe value for `load_state_dict`."""
-        loaded, record = self._loaded, self._bookmark.record
+        loaded, record = self._checkpoint_to_resume, self._bookmark.record
         if loaded is not None and loaded.progress is not None:
             return loaded.to_dict()
         if loaded is None and record is not None and not record.finished:
-            view = lightnings_view() or LightningsView(False, False)
-            if not (view.epoch_is_over and record.latest.progress.batches):
-                return record.checkpoint(one_behind=view.holds_a_batch).to_dict()
-        sampling = self._sampling()
+            consumed = consumed_by_lightning()
+            if not (consumed.whole_epoch and record.latest.progress.batches):
+                return record.checkpoint(one_behind=consumed.all_but_one).to_dict()
+        sampling = self._sampling_now()
         parts = self._order_parts(sampling)
         generators = parts.generator_states(with_globals=True)
-        if loaded is not None:  # Its samplers are restored, and may have been told something since.
-            return replace(loaded, samplers=parts.state(generators | loaded.samplers.generators)).to_dict()
-        identity, kept_seed = self._identity(sampling), self._kept_seed()
+        if loaded is not None:  # Its samplers are restored, and may have been told an epoch since.
+            saved = loaded.samplers
+            now = parts.state(generators | self._generators_to_borrow(loaded))
+            return replace(loaded, samplers=replace(now, states=saved.states)).to_dict()
+        identity, kept_seed = self._checkpoint_identity(sampling), self._kept_seed()
         lanes = self._carried_lanes(identity, kept_seed)
         return Checkpoint(
             identity, self._next_epoch, parts.state(generators), kept_seed, lanes=lanes
@@ -98,14 +102,16 @@ class Resumable:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on where `state_dict` was taken. A misfit is a ValueError."""
-        checkpoint, sampling = Checkpoint.from_dict(state_dict), self._sampling()
-        identity, lenient = self._identity(sampling), lightnings_view() is not None
+        checkpoint, sampling = Checkpoint.from_dict(state_dict), self._sampling_now()
+        identity, lenient = self._checkpoint_identity(sampling), is_lightning_loading()
         is_sharded = shard_of(nested_samplers(sampling.source).values()) is not None
         objection = checkpoint.objection(identity, sampling.global_size(), is_sharded=is_sharded)
         if objection is None:
             checkpoint = replace(checkpoint.adapted_to(identity, is_sharded=is_sharded), lenient=lenient)
             self._order_parts(sampling).restore(checkpoint.samplers)
             self._told_epoch = checkpoint.samplers.told
+            saved, now = checkpoint.samplers.generators, states_of(global_generators())
+            self._globals_at_load = {name: state for name, state in now.items() if state != saved.get(name)}
         elif lenient:  # Nobody asked for it, and the rest of the run's checkpoint may be what is wanted.
             warnings.warn(
                 f"the loader begins an epoch afresh, as its state does not fit: {objection}", stacklevel=2
@@ -113,7 +119,7 @@ class Resumable:
         else:
             raise ValueError(f"this loader cannot go on from that checkpoint: {objection}")
         self._drop_kept_work()
-        self._loaded = None if objection else checkpoint
+        self._checkpoint_to_resume = None if objection else checkpoint
         self._next_epoch, self._bookmark.record = checkpoint.epoch, None
 
     def stats(self) -> Stats:
@@ -126,12 +132,20 @@ class Resumable:
         """Let go of whatever the next `iter()` would have gone on with."""
         raise NotImplementedError
 
+    def _load_what_lightning_left(self) -> None:
+        """It is about to begin an epoch, even if the last was cut short."""
+        state = state_left_by_lightning(self)
+        if isinstance(state, Mapping) and state.get("format") == FORMAT:
+            self.load_state_dict(state)
+            if (loaded := self._checkpoint_to_resume) is not None and loaded.progress is not None:
+                self._checkpoint_to_resume = loaded.moved_to(loaded.epoch + 1)
+
     @property
     def _seed(self) -> int | None:
         seed: int | None = self._keyword("seed")
         return seed
 
-    def _ranks(self) -> Ranks | None:
+    def _resolved_ranks(self) -> Ranks | None:
         return resolve_ranks(*map(self._keyword, ("rank", "world_size", "tail")))
 
     def _epoch_key(self, *parts: int) -> int:
@@ -143,18 +157,21 @@ class Resumable:
         return derive(*parts)
 
     def _new_epoch(self, kept_seed: int | None = None) -> Epoch:
-        """Call `_started` once it has an iterator."""
-        loaded, seed, sampling = self._loaded, self._seed, self._sampling()
+        """Call `_note_epoch_started` once it has an iterator."""
+        loaded, seed, sampling = self._checkpoint_to_resume, self._seed, self._sampling_now()
         number = self._next_epoch if loaded is None else loaded.epoch
         self._next_epoch = number + 1
-        identity, parts = self._identity(sampling), self._order_parts(sampling)
+        identity, parts = self._checkpoint_identity(sampling), self._order_parts(sampling)
         in_mid_epoch = loaded is not None and loaded.progress is not None
         if loaded is not None and in_mid_epoch:
             parts.restore(loaded.samplers)
         keys = None if seed is None else Keys(derive(seed, number, "order"), self._epoch_key(seed, number))
         on_error = self._keyword("on_error")
         needs_spares = on_error != "raise" and not sampling.covers(identity.dataset_length)
-        walk = Walk(sampling, parts, keys, loaded and loaded.samplers, needs_spares=needs_spares)
+        saved = loaded.samplers if loaded else None
+        if loaded is not None and not in_mid_epoch:
+            saved = replace(loaded.samplers, generators=self._generators_to_borrow(loaded))
+        walk = Walk(sampling, parts, keys, saved, needs_spares=needs_spares)
         if seed is not None and keys is not None:
             seeds = Seeds(keys.draws, keys.draws, self._shared_seed(seed, number))
             if not in_mid_epoch:
@@ -168,15 +185,23 @@ class Resumable:
         if identity.workers is not None:
             places = loaded.lanes if loaded else self._carried_lanes(identity, kept_seed)
             lanes = Lanes(max(identity.workers, 1), places, stream=sampling.kind == STREAM)
+            if places and loaded is None and self._bookmark.record is not None:
+                lanes.unplaced |= self._bookmark.record.unplaced
         meter = Meter(number, on_error, self._keyword("max_error_share"))
         epoch = Epoch(identity, number, seeds, walk, lanes, meter, self._bookmark)
         if loaded is not None:
             epoch.resume(loaded)
         return epoch
 
-    def _started(self, epoch: Epoch) -> None:
+    def _generators_to_borrow(self, loaded: Checkpoint) -> States:
+        """Between epochs: the global generators that the trainer has neither restored, seeded nor used."""
+        now, saved = states_of(global_generators()), loaded.samplers.generators
+        untouched = [name for name, state in self._globals_at_load.items() if state == now[name]]
+        return {name: saved[name] for name in untouched if name in saved}
+
+    def _note_epoch_started(self, epoch: Epoch) -> None:
         """Only now is a checkpoint spent, so that an `iter()` which fails can be tried again."""
-        self._loaded = None
+        self._checkpoint_to_resume = None
         epoch.announce()
 
     def _carried_lanes(self, identity: Identity, kept_seed: int | None) -> tuple[Place, ...]:
@@ -187,7 +212,7 @@ class Resumable:
         places = (place.next_pass() for place in record.latest.lanes)
         return tuple(place if identity.seed is None else place._replace(generators=None) for place in places)
 
-    def _identity(self, sampling: Sampling) -> Identity:
+    def _checkpoint_identity(self, sampling: Sampling) -> Identity:
         shard = None
         if sampling.ranks is None:
             shard = shard_of(nested_samplers(sampling.source).values()) or launched_as() or (0, 1)
@@ -197,7 +222,7 @@ class Resumable:
     def _order_parts(self, sampling: Sampling) -> OrderParts:
         seeded = self._seed is not None
         return OrderParts(
-            sampling, self._job().dataset, self._generator(), seeded=seeded, told=self._told_epoch
+            sampling, self._job().dataset, self._generator_argument(), seeded=seeded, told=self._told_epoch
         )
 
 

@@ -95,7 +95,9 @@ class DataLoader(TorchShapedLoader, data.DataLoader[_Sample_co]):  # type: ignor
             self.prefetch_factor = prefetch_factor
 
     def __len__(self) -> int:
-        return data.DataLoader.__len__(self) if self._ranks() is None else self._sampling().steps()
+        return (
+            data.DataLoader.__len__(self) if self._resolved_ranks() is None else self._sampling_now().steps()
+        )
 
     def check_worker_number_rationality(self) -> None:
         if service_address(self.address) is None:

@@ -63,8 +63,9 @@ class TorchShapedLoader(BaseLoader):
         return self.sampler if self.batch_sampler is None else self.batch_sampler
 
     def __iter__(self) -> BatchIterator:
-        if self._loaded is not None:
-            return ResumingIterator(self._next_iterator, self._sampling().steps)
+        self._load_what_lightning_left()
+        if self._checkpoint_to_resume is not None:
+            return ResumingIterator(self._next_iterator, self._sampling_now().steps)
         return self._next_iterator()
 
     def _next_iterator(self) -> BatchIterator:
@@ -74,7 +75,7 @@ class TorchShapedLoader(BaseLoader):
         if isinstance(iterator, ServiceIterator) and iterator.usable:
             epoch = self._new_epoch(iterator.base_seed)
             iterator.restart(epoch)
-            self._started(epoch)
+            self._note_epoch_started(epoch)
         else:
             iterator = self._iterator = self._get_iterator()
         return iterator  # type: ignore[no-any-return]
@@ -127,17 +128,17 @@ class TorchShapedLoader(BaseLoader):
         parts = (self.batch_sampler, getattr(self.batch_sampler, "sampler", None), self.sampler)
         return {id(part): part for part in parts if part is not None}.values()
 
-    def _sampling(self) -> Sampling:
+    def _sampling_now(self) -> Sampling:
         batched = self.batch_sampler is not None
         return torch_sampling(
             self._index_sampler,
             batched=batched,
             stream=self._is_stream(),
-            ranks=self._ranks(),
+            ranks=self._resolved_ranks(),
             per_rank=self.batch_size is not None or not batched,
         )
 
-    def _generator(self) -> Any:
+    def _generator_argument(self) -> Any:
         return self.generator
 
     def _lane_workers(self) -> int | None:

@@ -22,7 +22,7 @@ from .sampling import RANGE, SAMPLER, SHUFFLE, STREAM, Sampling
 SPARES = 256
 
 _AS_IT_IS = nullcontext()
-_END = object()
+_END: Any = object()
 
 
 class Entry(NamedTuple):
@@ -152,7 +152,7 @@ class Walk:
     def _scope(self, position: int) -> AbstractContextManager[None]:
         if self._keys and self.sampling.kind == SAMPLER and self.sampling.may_draw:
             return globals_seeded(derive(self._keys.draws, "sampler", position))
-        return self.borrowed
+        return self.borrowed if self.sampling.kind == SAMPLER or not position else _AS_IT_IS
 
     def _draw(self, size: int, is_first: bool) -> Any:
         if not self.sampling.batched:

@@ -10,7 +10,7 @@ import dataclasses
 import marshal
 import sys
 import zlib
-from collections.abc import Mapping
+from collections import UserDict
 from typing import Any
 
 import numpy as np
@@ -35,10 +35,12 @@ def checksum(value: Any, running: int, depth: int = 0) -> int:
         return _of_array(np.asarray(value), running, depth)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _of_tensor(value, running, depth)
-    if isinstance(value, Mapping):  # In any order, which may follow strings' hashes.
-        total = sum(checksum(pair, 0, depth + 1) for pair in value.items())
-        return checksum(total, running)
-    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+    if isinstance(value, dict | UserDict):  # In any order, which may follow strings' hashes.
+        pairs = (
+            value.data.items() if isinstance(value, UserDict) else value.items()
+        )  # The former may be lazy.
+        return checksum(sum(checksum(pair, 0, depth + 1) for pair in pairs), running)
+    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
         # Asking for the pixels of one that is still unread would decode it, and defeat `draft`.
         return checksum((value.mode, value.size), running)
     if dataclasses.is_dataclass(kind):
@@ -59,8 +61,8 @@ def _of_sequence(values: Any, running: int, depth: int) -> int:
 
 def _of_tensor(tensor: Any, running: int, depth: int) -> int:
     try:
-        array = tensor.numpy()
-    except (TypeError, RuntimeError):  # Sparse, on a GPU, in a graph, or of a type that NumPy lacks.
+        array = np.from_dlpack(tensor)  # `numpy()` would forbid the tensor ever to be resized.
+    except Exception:  # Sparse, on a GPU, in a graph, or of a type that NumPy lacks.
         return checksum((str(tensor.dtype), tensor.dim()), running)
     return _of_array(array, running, depth)
 

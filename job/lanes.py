@@ -48,6 +48,8 @@ class Place(NamedTuple):
     ended: bool = False
 
     def after(self, mark: Mark) -> Place:
+        if self.ended:
+            return self
         if mark.snapshot is not None:
             return Place(*mark.snapshot, 0, mark.checksum, mark.ended)
         generators = self.generators if mark.opening is None else mark.opening
@@ -148,9 +150,7 @@ class Lane:
         if not place.items:
             self._set_generators(place.generators)
             self._opening = self._moved_generators()
-        if place.ended:
-            self._reader.load_dataset_state(place.states)
-        elif self._job.stream:
+        if self._job.stream and not place.ended:
             with self._scope("stream", 0):
                 self._reader.open(shared_seed, place.items, place.states)
         if place.items:  # Only now, as opening the stream may draw.

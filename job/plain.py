@@ -42,8 +42,8 @@ def _tagged(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
         name = "array" if isinstance(value, np.ndarray) else "scalar"
         return [name, as_text(value.tobytes()), value.dtype.str, list(value.shape)]
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return ["tensor", *_tagged(value.detach().cpu().numpy())[1:]]
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        return ["tensor", *_tagged(value.detach().to("cpu", copy=True).numpy())[1:]]
     raise TypeError(f"a {type(value).__name__} has no JSON-safe form")
 
 

@@ -36,21 +36,18 @@ class StreamReader:
         owners = {"dataset": dataset, "iterator": None if self._stream is dataset else self._stream}
         return {name: owner for name, owner in owners.items() if has_own_state(owner)}
 
-    def load_dataset_state(self, states: dict[str, Any] | None) -> None:
-        if states and "dataset" in states:
-            self._loaded = from_plain(states["dataset"])
-            self._job.dataset.load_state_dict(self._loaded)
-
     def open(self, shared_seed: int | None, items: int = 0, states: dict[str, Any] | None = None) -> None:
         """Begin a pass, or go on after `items` from the states that were taken there."""
         self._stream, self.items, self.checksum = None, items, None if items else 0
         if shared_seed is not None and isinstance(self._job.worker_init_fn, PipeSetup):
             self._job.worker_init_fn.seed(shared_seed)
-        self.load_dataset_state(states)
+        if states and "dataset" in states:
+            self._loaded = from_plain(states["dataset"])
+            self._job.dataset.load_state_dict(self._loaded)
         self._stream = stream = iter(self._job.dataset)
         name = "dataset" if stream is self._job.dataset else "iterator"  # The former may just have rewound.
         if items and states and name in states:
-            stream.load_state_dict(from_plain(states[name]))  # type: ignore[attr-defined]
+            stream.load_state_dict(from_plain(states[name]))
 
     def read(self, order: Order) -> list[Any]:
         """Empty at the stream's end."""

@@ -1,0 +1,116 @@
+"""The stored form of a checkpoint. checkpoints-v1.json is never rewritten: every release must open it."""
+
+import collections
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import resume_datasets as sets
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from resume_datasets import Rows, resumed, rows, saved, take
+
+import feedline.torch
+from feedline import DataLoader
+from feedline.job.checksums import checksum
+from feedline.job.plain import from_plain, to_plain
+
+STORED = Path(__file__).with_name("checkpoints-v1.json")
+LOADERS = {
+    "seeded": lambda: DataLoader(Rows(20), 3, True, seed=7),
+    "between epochs": lambda: DataLoader(Rows(6), 3, True, seed=7),
+    "ranks": lambda: DataLoader(Rows(20), 2, True, seed=7, rank=1, world_size=2),
+    "unseeded": lambda: feedline.torch.DataLoader(Rows(20), 3, True, num_workers=1),
+    "sampler": lambda: DataLoader(Rows(20), 3, sampler=sets.DrawsAsItGoes(20), seed=7),
+    "stateful sampler": lambda: DataLoader(Rows(20), 3, sampler=sets.KeepsItsPlace(20), seed=7),
+    "stream": lambda: DataLoader(sets.Stream(5, 9), 2, num_workers=2, seed=7),
+    "stateful stream": lambda: DataLoader(sets.CountingStream(9), 2, seed=7),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_checkpoint_of_version_1_gives_the_batches_that_it_gave(name):
+    stored = json.loads(STORED.read_text())[name]
+    assert rows(resumed(LOADERS[name](), stored["state"])) == stored["batches"]
+
+
+def test_a_checkpoint_passes_through_torchs_safe_loading(tmp_path):
+    first = LOADERS["stateful sampler"]()
+    batches = iter(first)
+    take(batches, 2)
+    torch.save(first.state_dict(), tmp_path / "state")
+    assert rows(
+        resumed(LOADERS["stateful sampler"](), torch.load(tmp_path / "state", weights_only=True))
+    ) == rows(batches)
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda state: [state], "this list is not from a Feedline loader"),
+        (lambda state: {"_num_yielded": 3}, "this dict is not from a Feedline loader"),
+        (lambda state: state | {"version": 2}, "has version 2.*upgrade"),
+        (lambda state: state | {"epoch": "3"}, r"damaged: state\['epoch'\]"),
+        (lambda state: state | {"samplers": {}}, r"damaged: state\['samplers'\]\['epochs'\]"),
+        (lambda state: state | {"lanes": [[0]]}, r"damaged: state\['lanes'\]"),
+        (
+            lambda state: state | {"progress": state["progress"] | {"position": -1}},
+            r"damaged: state\['progress'\]",
+        ),
+    ],
+)
+def test_what_is_not_a_checkpoint_is_refused(damage, reason):
+    loader = LOADERS["seeded"]()
+    take(loader, 1)
+    with pytest.raises(ValueError, match=reason):
+        loader.load_state_dict(damage(saved(loader)))
+
+
+leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.just("$")
+states = st.recursive(
+    leaves,
+    lambda inner: st.one_of(
+        st.lists(inner),
+        st.tuples(inner, inner),
+        st.dictionaries(leaves, inner),
+        st.lists(inner).map(collections.deque),
+    ),
+    max_leaves=8,
+)
+
+
+def through_json(value):
+    return from_plain(json.loads(json.dumps(to_plain(value), allow_nan=False)))
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(states)
+def test_a_users_state_keeps_its_values_and_types(state):
+    assert repr(through_json(state)) == repr(state)
+
+
+def test_a_users_state_may_hold_arrays_tensors_and_sets():
+    arrays = [np.arange(6, dtype=">u2").reshape(2, 3).T, np.empty((0, 2)), np.array(["ab"]), np.float32(1.5)]
+    state = [
+        *arrays,
+        np.array(3),
+        torch.arange(4)[::2],
+        torch.tensor(True),
+        {1, 2},
+        collections.deque([1], 3),
+    ]
+    assert repr(through_json(state)) == repr(state)
+
+
+def test_the_checksum_sees_one_changed_value_anywhere():
+    def sample():
+        return {"image": torch.zeros(3, 99, 101), "ids": [1, 2], "more": (np.zeros(3), "text", np.int64(1))}
+
+    changed = [sample() for _ in range(6)]
+    changed[0]["image"][1, 50, 50] = changed[1]["image"][2, 98, 100] = changed[2]["more"][0][2] = 1
+    changed[3]["ids"].reverse()
+    changed[4]["more"] = (np.zeros(3), "text", np.int64(2))
+    assert len({checksum([each], 0) for each in changed}) == 6
+    assert checksum(dict(reversed(sample().items())), 0) == checksum(sample(), 0)

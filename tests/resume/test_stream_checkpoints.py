@@ -1,0 +1,186 @@
+"""state_dict() and load_state_dict() for streams."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+import resume_datasets as sets
+import torch
+from resume_datasets import Journal, resumed, rows, saved, take
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+import feedline.torch
+from feedline import DataLoader
+from feedline.transforms.randomness import current_draws
+
+STATEFUL = [sets.CountingStream, sets.SkippingStream, sets.StreamOfCursors]
+
+
+def epochs_and_states(loader, count):
+    """States by the epoch and step that come next. A step of None is before `iter()`."""
+    epochs, states = [], {}
+    for epoch in range(count):
+        states[epoch, None] = saved(loader)
+        batches, seen = iter(loader), []
+        states[epoch, 0] = saved(loader)
+        for batch in batches:
+            seen.append(batch.tolist())
+            states[epoch, len(seen)] = saved(loader)
+        epochs.append(seen)
+    return epochs, states
+
+
+def drawn_for_the_batch(batch):
+    return batch + current_draws().uniform("test", 1)[0, 0]
+
+
+@pytest.mark.parametrize("length", [6, 7])
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("kind", [sets.Stream, *STATEFUL])
+def test_in_process_every_state_goes_on_with_the_next_batch_twice_over(kind, seed, length):
+    def make():
+        return DataLoader(kind(length, draws=seed is not None or kind is sets.Stream), 2, seed=seed)
+
+    epochs, states = epochs_and_states(make(), 3)
+    for (epoch, step), state in states.items():
+        second, expected = resumed(make(), state), epochs[epoch][step:]
+        assert take(second, min(len(expected), 1)) == expected[:1]
+        third = resumed(make(), saved(second))
+        assert rows(third) == expected[1:]
+        if epoch < 2 and (seed is not None or kind is not sets.Stream):
+            assert rows(third) == epochs[epoch + 1]
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("kind", [sets.Stream, sets.CountingStream])
+def test_uneven_workers_go_on_in_their_turns_with_their_draws(kind, seed):
+    def make():
+        return DataLoader(kind(3, 12), 2, num_workers=2, seed=seed, batch_transform=drawn_for_the_batch)
+
+    [epoch], states = epochs_and_states(make(), 1)
+    for step in (1, 3, 5):
+        second = resumed(make(), states[0, step])
+        assert take(second, 1) + rows(resumed(make(), saved(second))) == epoch[step:]
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_a_stream_with_its_own_state_reads_nothing_again(anywhere, kind, tmp_path):
+    def make(journal=None):
+        return DataLoader(kind(9, 9, journal=journal), 2, seed=0, **anywhere)
+
+    [epoch], states = epochs_and_states(make(), 1)
+    journal = Journal(tmp_path / "read")
+    assert rows(resumed(make(journal), states[0, 3])) == epoch[3:]
+    assert sorted(journal.read()) == sorted(row[0] for batch in epoch[3:] for row in batch)
+
+
+@pytest.mark.parametrize("kind", [sets.Stream, sets.CountingStream, sets.SkippingStream])
+def test_persistent_workers_take_their_state_into_later_epochs(kind):
+    def make():
+        return DataLoader(kind(3, 6), 2, num_workers=2, persistent_workers=True)
+
+    epochs, states = epochs_and_states(make(), 3)
+    for step in (None, 1, 5):
+        second = resumed(make(), states[1, step])
+        assert [rows(second), rows(second)] == [epochs[1][step:], epochs[2]]
+
+
+def test_out_of_order_each_item_still_comes_once():
+    def make():
+        return DataLoader(sets.Stream(5, 20), 2, num_workers=2, in_order=False, seed=0)
+
+    first = make()
+    batches = take(first, 6) + rows(resumed(make(), saved(first)))
+    assert sorted(batches) == sorted(rows(make()))
+
+
+def test_a_shuffled_datapipe_goes_on():
+    def make():
+        pipe = IterableWrapper(range(20)).shuffle().sharding_filter()
+        return feedline.torch.DataLoader(pipe, 2, shuffle=True, num_workers=2)
+
+    [epoch], states = epochs_and_states(make(), 1)
+    assert rows(resumed(make(), states[0, 3])) == epoch[3:]
+
+
+def test_a_replay_passes_the_errors_that_were_raised_before(anywhere):
+    def make():
+        return DataLoader(sets.Stream(8, 8, bad=[0], draws=False), 2, **anywhere)
+
+    first = make()
+    batches = iter(first)
+    with pytest.raises(ValueError, match="bad row"):
+        next(batches)
+    take(batches, 2)
+    assert rows(resumed(make(), saved(first))) == rows(batches)
+
+
+class Lines:
+    def __init__(self, path):
+        self.path = path
+
+    def __iter__(self):
+        return (np.array(float(line)) for line in self.path.read_text().split())
+
+
+def test_a_stream_that_has_changed_is_an_error_and_yields_nothing(anywhere, tmp_path):
+    (path := tmp_path / "lines").write_text("1 2 3 4 5 6 7 8")
+    first, second = (DataLoader(Lines(path), 3, **anywhere) for _ in range(2))
+    take(first, 2)
+    path.write_text("1 9 3 4 5 6 7 8")
+    batches = iter(resumed(second, saved(first)))
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match=r"gave other items.*Give it state_dict\(\)"):
+            next(batches)
+
+
+def test_checking_a_streams_items_leaves_them_as_they_are():
+    class Growing:
+        def __iter__(self):
+            buffer = torch.ones(1)
+            for size in range(1, 4):
+                yield buffer.resize_(10**size)
+
+    assert list(DataLoader(Growing(), None, collate_fn=len)) == [10, 100, 1000]
+
+
+def test_a_state_with_no_json_form_is_left_for_a_replay():
+    class Locked(sets.SkippingStream):
+        def state_dict(self):
+            return {"done": self.done, "lock": threading.Lock()}
+
+    [epoch], states = epochs_and_states(DataLoader(Locked(8), 2, seed=0), 1)
+    assert rows(resumed(DataLoader(Locked(8), 2, seed=0), states[0, 2])) == epoch[2:]
+
+
+def test_a_costly_state_is_taken_seldom_and_the_rest_is_replayed(monkeypatch):
+    monkeypatch.setattr("feedline.job.own_state._CHEAP_S", -1)
+    monkeypatch.setattr("feedline.job.own_state.time.monotonic", iter([0, 5, *[1] * 99]).__next__)
+    [epoch], states = epochs_and_states(DataLoader(sets.CountingStream(10), 2, seed=0), 1)
+    monkeypatch.undo()
+    assert states[0, 4]["lanes"][0][1] == {"dataset": {"done": 2, "passes": 0}}
+    assert rows(resumed(DataLoader(sets.CountingStream(10), 2, seed=0), states[0, 4])) == epoch[4:]
+
+
+def test_a_stream_changes_its_workers_or_batch_size_only_between_epochs():
+    _, states = epochs_and_states(DataLoader(sets.Stream(4), 2, seed=0), 2)
+    for options, reason in [({"num_workers": 1}, "with num_workers=0"), ({"batch_size": 3}, "batches of 2")]:
+        loader = DataLoader(sets.Stream(4), **{"batch_size": 2, "seed": 0} | options)
+        with pytest.raises(ValueError, match=reason):
+            loader.load_state_dict(states[0, 1])
+        assert sum(map(len, resumed(loader, states[1, None]))) == 4
+
+
+def test_another_ranks_state_skips_as_many_of_this_ranks_batches(monkeypatch):
+    class ByRank(sets.SkippingStream):
+        def numbers(self):
+            return range(int(os.environ["RANK"]), 16, 2)
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    _, states = epochs_and_states(DataLoader(ByRank(), 2), 1)
+    monkeypatch.setenv("RANK", "1")
+    second = resumed(DataLoader(ByRank(), 2), states[0, 2])
+    assert sets.indices([next(iter(second))]) == [[9, 11]]
+    assert sets.indices(resumed(DataLoader(ByRank(), 2), saved(second))) == [[13, 15]]
