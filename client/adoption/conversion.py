@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from typing import Any, TypeVar
+
+from ..keywords import ALWAYS_KEPT, KEPT_IF_GIVEN
 
 _Loader = TypeVar("_Loader")
 
@@ -31,10 +32,11 @@ def converted(kind: type[_Loader], loader: Any, options: dict[str, Any]) -> _Loa
     is_gluon = kind._framework == "mxnet"  # type: ignore[attr-defined]
     known = _known_class(loader, is_gluon)
     arguments = _gluon_arguments(loader) if is_gluon else _torch_arguments(loader)
-    if known.__module__.endswith("_loader"):  # Feedline's own, which has more.
-        parameters = inspect.signature(known).parameters.values()
-        added = {one.name for one in parameters if one.kind is one.KEYWORD_ONLY} - arguments.keys()
-        arguments |= {name: getattr(loader, name) for name in added}
+    if known.__module__.startswith("feedline."):
+        arguments |= {name: getattr(loader, name) for name in ALWAYS_KEPT}
+        arguments |= {name: loader._keyword(name) for name in KEPT_IF_GIVEN}
+        if not is_gluon:
+            arguments["match_torch"] = loader.match_torch
     return kind(**_without_what_is_replaced(arguments, options) | options)
 
 

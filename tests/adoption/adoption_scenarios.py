@@ -208,7 +208,7 @@ def the_datasets_own_error():
         try:
             seen.append(next(batches)[0].tolist())
         except KeyError as error:
-            seen.append(str(error).splitlines()[0])
+            seen.append(str(error).splitlines()[-1])
     loader.dataset.broken = False
     return seen, drain(loader)
 

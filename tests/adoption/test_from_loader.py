@@ -55,7 +55,10 @@ def test_the_workers_settings_are_kept_and_options_replace_them():
 
 
 def test_a_seed_takes_over_the_shuffle_and_survives_a_second_conversion():
-    converted = DataLoader.from_loader(data.DataLoader(NUMBERS, 4, shuffle=True), seed=5)
+    class Subclass(DataLoader):
+        rank = "its own"
+
+    converted = Subclass.from_loader(data.DataLoader(NUMBERS, 4, shuffle=True), seed=5)
     for_numpy = feedline.DataLoader.from_loader(converted)
     assert batches(converted) == batches(for_numpy) == batches(DataLoader(NUMBERS, 4, shuffle=True, seed=5))
     assert type(next(iter(for_numpy))) is np.ndarray
