@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from contextlib import ExitStack
 from http import HTTPStatus
 from itertools import chain
@@ -20,6 +22,7 @@ log = logging.getLogger("feedline.server")
 
 _WINDOW_S = 30.0
 _SAMPLE_INTERVAL_S = 5.0
+_PAGE_LIFE_S = 1.0  # Making one holds up the dispatcher, so no scraper may have it made at will.
 _OK = web.Response(HTTPStatus.OK, b"ok\n")
 
 
@@ -27,6 +30,7 @@ class Monitor:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._rates = Rates(_WINDOW_S)
+        self._page, self._page_made_at = b"", -math.inf
 
     async def listen(self, address: Address, stack: ExitStack) -> None:
         routes = {"/metrics": self._metrics, "/healthz": lambda: _OK, "/readyz": self._readiness}
@@ -50,6 +54,11 @@ class Monitor:
         return _OK
 
     def _metrics(self) -> web.Response:
+        if time.monotonic() - self._page_made_at > _PAGE_LIFE_S:
+            self._page, self._page_made_at = self._new_page(), time.monotonic()
+        return web.Response(HTTPStatus.OK, self._page, metrics.CONTENT_TYPE)
+
+    def _new_page(self) -> bytes:
         pool, families = self._parts.pool, []
         if self._parts.dispatcher is not None:
             status = self._parts.dispatcher.status()
@@ -57,4 +66,4 @@ class Monitor:
             families.append(metrics.of_dispatcher(status, self._rates))
         if pool is not None:
             families.append(metrics.of_own_pool(pool.status(), joined=pool.joined))
-        return web.Response(HTTPStatus.OK, metrics.render(chain(*families)), metrics.CONTENT_TYPE)
+        return metrics.render(chain(*families))

@@ -212,6 +212,18 @@ def test_top_redraws_a_terminal_and_puts_it_back(watched, leave):
                 top.kill()
 
 
+def test_top_outlasts_its_dispatcher(cluster):
+    server = cluster.serve(workers=0)
+    top = cluster.start(
+        [*FEEDLINE, "top", cluster.address, "--interval=0.1", f"--key-file={cluster.key_file}"]
+    )
+    cluster.await_line(top, "Feedline at")
+    server.kill()
+    cluster.await_line(top, "Trying again")
+    cluster.serve(workers=1)
+    cluster.await_line(top, "no trainer waits")
+
+
 def test_top_prints_plain_updates_into_a_file(watched):
     flags = "--updates=2", "--interval=0.1", f"--key-file={watched.key_file}"
     top = watched.start([*FEEDLINE, "top", watched.address, *flags])
