@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-CONTEXT, WINDOWS = 1024, 60_000
+CONTEXT, WINDOWS = 1024, 16_000
 
 
 class TokenStream(torch.utils.data.IterableDataset):
