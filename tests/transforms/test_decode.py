@@ -159,7 +159,7 @@ def test_a_download_that_stopped_in_a_file_of_zeros_is_an_error(back_end, name):
 @pytest.mark.parametrize("name", odd_files())
 def test_every_kind_of_file_is_an_error_when_cut_short(back_end, name):
     data = odd_files()[name]
-    with pytest.raises(OSError):  # noqa: PT011  Each of Pillow's decoders has its own words.
+    with pytest.raises(OSError):  # Each of Pillow's decoders has its own words.
         decode_image(data[: len(data) * 3 // 4])
 
 

@@ -39,6 +39,20 @@ void write_items(const Image& in, const void* table, bool planar, void* destinat
   }
 }
 
+// A thread mostly sees one table, and often with one image at a time, so it remembers the last.
+Table32 with_formulas(const uint32_t* items, size_t channels) {
+  thread_local uint32_t last_items[3 * 256];
+  thread_local Table32 last;
+  if (channels != 3) return {items, {}};
+  if (std::memcmp(items, last_items, sizeof last_items) != 0) {
+    std::memcpy(last_items, items, sizeof last_items);
+    for (size_t channel = 0; channel < 3; ++channel)
+      last.formulas[channel] = ValueFormula::behind(items + 256 * channel);
+  }
+  last.items = items;
+  return last;
+}
+
 void write_out(const Image& in, const Format& format, const Level& level, const Destination& out) {
   const size_t* size = out.shape + format.planar;
   const size_t channels = out.shape[format.planar ? 0 : 2];
@@ -47,7 +61,7 @@ void write_out(const Image& in, const Format& format, const Level& level, const 
     throw std::invalid_argument("the kernels made an image of another shape than their steps declared");
   if (!format.table) return void(std::memcpy(out.data, in.data, in.bytes()));
   if (format.item_size == 4 && format.planar)
-    return level.write_planes32(in, static_cast<const uint32_t*>(format.table),
+    return level.write_planes32(in, with_formulas(static_cast<const uint32_t*>(format.table), channels),
                                 static_cast<uint32_t*>(out.data));
   switch (format.item_size) {
     case 1:

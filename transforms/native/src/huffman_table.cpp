@@ -40,11 +40,11 @@ void HuffmanTable::fill_signed(SignedSymbol* table) const {
     unsigned code = first_code_[length];
     for (unsigned index = first_symbol_[length]; index < first_symbol_[length + 1]; ++index, ++code) {
       const Symbol symbol = symbols_[index];
-      const uint8_t bits = symbol.bits() <= kMostSignedBits ? symbol.bits() : 0, advance = symbol.advance();
       const unsigned without_code = -(code << (symbol.bits() - length));
-      table = std::fill_n(table, half,
-                          SignedSymbol{bits, advance, uint16_t(without_code - symbol.magnitude_mask())});
-      table = std::fill_n(table, half, SignedSymbol{bits, advance, uint16_t(without_code)});
+      for (const unsigned offset : {without_code - symbol.magnitude_mask(), without_code}) {
+        const uint32_t packed = symbol.advance() << 24 | (offset & 0xFFFF) << 8 | symbol.bits();
+        table = std::fill_n(table, half, SignedSymbol{symbol.bits() <= kMostSignedBits ? packed : 0});
+      }
     }
   }
   std::fill(table, end, SignedSymbol{});

@@ -25,10 +25,13 @@ struct Symbol {
   }
 };
 
-// The same, found by the first magnitude bit too, which is the sign. No bits: none.
+// The same, found by the first magnitude bit too, which is the sign. All zero: none.
 struct SignedSymbol {
-  uint8_t bits, advance;
-  uint16_t offset;  // Added to all the bits, code and magnitude, it leaves the value in the lowest 16.
+  uint32_t packed;  // The count of bits is lowest, where a shift takes it as it is.
+
+  unsigned advance() const { return packed >> 24; }
+  // Added to all the bits, code and magnitude, it leaves the value in the lowest 16.
+  unsigned offset() const { return packed >> 8; }
 };
 
 // As many whole AC codes as fit in a look-up, for stepping over coefficients that nobody wants.

@@ -13,6 +13,11 @@ ALWAYS_INLINE uint64_t window_at(const uint8_t* bytes, size_t position) {
   return big_endian_word(bytes + position / 8) << position % 8;
 }
 
+// Keeps the compiler from working ahead on a lane, which takes more registers than there are.
+ALWAYS_INLINE void settle(uint64_t& window, size_t& state) {
+  asm volatile("" : "+r"(window), "+r"(state)::"memory");
+}
+
 }  // namespace
 
 LaneReader::LaneReader(const CodedScan& scan, McuWindow window)
@@ -69,7 +74,7 @@ template <size_t kCount>
 ALWAYS_INLINE size_t LaneReader::run(Lane* lanes) {
   uint64_t windows[kCount];  // The next bits, and below them a 1 that shows how many have been shifted out.
   State states[kCount];
-  JCOEF values[kCount];
+  size_t values[kCount];
   size_t stopped;
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) {
@@ -91,27 +96,28 @@ ALWAYS_INLINE size_t LaneReader::run(Lane* lanes) {
     for (int code = 0; code < kCodesPerWindow; ++code) {
 #pragma GCC unroll 8
       for (size_t i = 0; i < kCount; ++i) {
+        settle(windows[i], states[i].packed);
         // A value is stored a turn late. Where a processor may not guess that loads miss earlier stores, as
         // in many virtual machines, a store whose address is still being looked up holds up every lane.
-        coefficients_[states[i].coefficient()] = values[i];
-        const SignedSymbol& symbol = tables_[states[i].table_start() + (windows[i] >> (64 - kTableBits))];
-        const size_t bits = symbol.bits;
-        if (RARELY(!bits) || RARELY(states[i].packed == lanes[i].end.packed)) {
+        coefficients_[states[i].coefficient()] = JCOEF(values[i]);
+        const SignedSymbol symbol = tables_[states[i].table_start() + (windows[i] >> (64 - kTableBits))];
+        if (RARELY(!symbol.packed) || RARELY(states[i].packed == lanes[i].end.packed)) {
           stopped = i;
           goto stop;
         }
-        values[i] = JCOEF((windows[i] >> (-bits & 63)) + symbol.offset);
-        windows[i] <<= bits & 63;
-        states[i] = states[i].after(moves_[states[i].place() + symbol.advance]);
+        values[i] = (windows[i] >> (-symbol.packed & 63)) + symbol.offset();
+        windows[i] <<= symbol.packed & 63;
+        states[i] = states[i].after(symbol.advance(), moves_);
       }
     }
   }
 stop:
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) {
+    settle(windows[i], states[i].packed);
     lanes[i].position += unsigned(__builtin_ctzll(windows[i]));
     lanes[i].state = states[i];
-    coefficients_[states[i].coefficient()] = values[i];
+    coefficients_[states[i].coefficient()] = JCOEF(values[i]);
   }
   return stopped;
 }
@@ -133,7 +139,7 @@ bool LaneReader::take_any_code(Lane& lane) {
   const Symbol symbol = scan_.tables[lane.state.table_start() >> kTableBits].any_symbol(window);
   if (!symbol.packed) return false;
   lane.position += symbol.bits();
-  lane.state = lane.state.after(moves_[lane.state.place() + symbol.advance()]);
+  lane.state = lane.state.after(symbol.advance(), moves_);
   coefficients_[lane.state.coefficient()] = JCOEF(symbol.value(window));
   return true;
 }

@@ -35,17 +35,25 @@ class LaneReader final : public McuReader {
 
   // Where a lane is, in one register. A place counts the coefficients of an MCU's block that lie behind.
   struct State {
-    static State of(uint64_t coefficient, uint64_t place, uint64_t table) {
-      return {coefficient << 32 | place << 16 | table << HuffmanTable::kSignedBits};
-    }
-    size_t coefficient() const { return packed >> 32; }      // In the band: what the last code was for.
-    size_t place() const { return uint32_t(packed) >> 16; }  // In `moves_`.
-    size_t table_start() const { return uint16_t(packed); }  // In `tables_`, for the next code.
-    // A move is a state whose coefficient counts from the start of the last code's block.
-    State after(State move) const { return {(packed & ~uint64_t(0) << 38) + move.packed}; }
+    static constexpr int kTableShift = HuffmanTable::kSignedBits, kCoefficientShift = kTableShift + 3;
+    static constexpr size_t kPlaceMask = (1 << kTableShift) - 1;
 
-    uint64_t packed;
+    static State of(size_t coefficient, size_t place, size_t table) {
+      return {coefficient << kCoefficientShift | table << kTableShift | place};
+    }
+    // In the band: what the last code was for.
+    size_t coefficient() const { return packed >> kCoefficientShift; }
+    // In `tables_`: for the next code.
+    size_t table_start() const { return packed & 7 << kTableShift; }
+    // A move is a state whose coefficient counts from the start of the last code's block.
+    State after(size_t advance, const State* moves) const {
+      return {(packed & -size_t(DCTSIZE2 << kCoefficientShift)) +
+              moves[(packed + advance) & kPlaceMask].packed};
+    }
+
+    size_t packed;
   };
+  static_assert(D_MAX_BLOCKS_IN_MCU * kPlaces <= State::kPlaceMask && CodedScan::kMostTables <= 8);
 
   struct Lane {
     State state, end;

@@ -5,6 +5,7 @@
 
 #include "image.h"
 #include "taps.h"
+#include "value_formula.h"
 
 namespace feedline {
 
@@ -17,6 +18,12 @@ struct Planes {
   alignas(32) uint8_t red[kPixels], green[kPixels], blue[kPixels];
 };
 
+// What each level of each channel becomes, as 4-byte items.
+struct Table32 {
+  const uint32_t* items;  // (channels, 256)
+  std::optional<ValueFormula> formulas[3];
+};
+
 struct Level {
   const char* name;
   // Lays the weights out in `packed` as `resample_row` wants them.
@@ -25,8 +32,8 @@ struct Level {
   void (*resample_row)(const uint8_t* in, uint8_t* out, int channels, const Taps& taps, const Buffer& packed);
   // The vertical pass: makes output row `y` from the rows of `in`. Both need kSlack.
   void (*blend_rows)(const Image& in, uint8_t* out, const Taps& taps, int y);
-  // Looks each value up in `table` (channels, 256) and writes planes of 4-byte items. Needs no slack.
-  void (*write_planes32)(const Image& in, const uint32_t* table, uint32_t* out);
+  // Looks each value up in `table` and writes planes. Needs no slack.
+  void (*write_planes32)(const Image& in, const Table32& table, uint32_t* out);
   // Between `count` packed pixels and planes. Neither needs slack.
   void (*split_rgb)(const uint8_t* in, Planes& out, size_t count);
   void (*join_rgb)(const Planes& in, uint8_t* out, size_t count);

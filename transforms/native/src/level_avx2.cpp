@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#define AVX2 __attribute__((target("avx2")))
+#define AVX2 __attribute__((target("avx2,fma")))
 
 namespace feedline {
 namespace {
@@ -154,16 +154,39 @@ void blend_rows(const Image& in, uint8_t* out, const Taps& taps, int y) {
   }
 }
 
+// Streams values from `first` on, while reading 32 bytes stays inside the image. Returns where it stopped.
+AVX2 size_t stream_by_formula(const Image& in, size_t channel, ValueFormula formula, size_t first,
+                              uint32_t* out) {
+  const __m256i spread = _mm256_add_epi32(_mm256_setr_epi32(0, 3, 6, 9, 0, 3, 6, 9),
+                                          _mm256_set1_epi32(int(0x80808000 + channel)));
+  const __m256 unit = _mm256_set1_ps(formula.unit), remainder = _mm256_set1_ps(formula.unit_remainder);
+  const __m256 mean = _mm256_set1_ps(formula.mean), deviation = _mm256_set1_ps(formula.deviation);
+  const uint8_t* const pixels = in.data;
+  size_t i = first;
+#pragma GCC unroll 2
+  for (const size_t count = in.pixel_count(); i + 11 <= count; i += 8) {
+    const __m256 levels =
+        _mm256_cvtepi32_ps(_mm256_shuffle_epi8(load_halves(pixels + 3 * i, pixels + 3 * i + 12), spread));
+    const __m256 scaled = _mm256_fmadd_ps(levels, unit, _mm256_mul_ps(levels, remainder));
+    _mm256_stream_ps(reinterpret_cast<float*>(out + i),
+                     _mm256_div_ps(_mm256_sub_ps(scaled, mean), deviation));
+  }
+  return i;
+}
+
 // The result is read much later, so it is written around the cache. One plane at a time is nearly
 // three times as fast as all at once, and plain loads beat a gather.
 template <size_t kChannels>
-AVX2 void stream_planes(const Image& in, const uint32_t* table, uint32_t* out) {
+AVX2 void stream_planes(const Image& in, const Table32& tables, uint32_t* out) {
   const size_t pixels = in.pixel_count();
+  const uint32_t* table = tables.items;
   for (size_t channel = 0; channel < kChannels; ++channel, table += 256, out += pixels) {
     const uint8_t* values = in.data + channel;
     const auto item = [=](size_t i) { return int(table[values[i * kChannels]]); };
     size_t i = 0;
     for (; i < pixels && reinterpret_cast<uintptr_t>(out + i) % 32; ++i) out[i] = item(i);
+    if (kChannels == 3 && tables.formulas[channel])
+      i = stream_by_formula(in, channel, *tables.formulas[channel], i, out);
     for (; i + 8 <= pixels; i += 8)
       _mm256_stream_si256(reinterpret_cast<__m256i*>(out + i),
                           _mm256_setr_epi32(item(i), item(i + 1), item(i + 2), item(i + 3), item(i + 4),
@@ -173,9 +196,9 @@ AVX2 void stream_planes(const Image& in, const uint32_t* table, uint32_t* out) {
   _mm_sfence();
 }
 
-void write_planes32(const Image& in, const uint32_t* table, uint32_t* out) {
+void write_planes32(const Image& in, const Table32& table, uint32_t* out) {
   constexpr size_t kFewestStreamed = 4096;  // Small planes would be mostly partial cache lines.
-  if (in.pixel_count() < kFewestStreamed) return write_planes(in, table, out);
+  if (in.pixel_count() < kFewestStreamed) return write_planes(in, table.items, out);
   in.channels == 3 ? stream_planes<3>(in, table, out) : stream_planes<1>(in, table, out);
 }
 

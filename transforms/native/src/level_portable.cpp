@@ -43,14 +43,18 @@ void blend_rows(const Image& in, uint8_t* __restrict out, const Taps& taps, int 
   }
 }
 
+void write_planes32(const Image& in, const Table32& table, uint32_t* out) {
+  write_planes(in, table.items, out);
+}
+
 void split_rgb(const uint8_t* in, Planes& out, size_t count) { split_pixels(in, out, 0, count); }
 
 void join_rgb(const Planes& in, uint8_t* out, size_t count) { join_pixels(in, out, 0, count); }
 
 }  // namespace
 
-const Level kPortable = {"portable", [](const Taps&, int, Buffer&) {}, resample_row,
-                         blend_rows, write_planes<uint32_t>,           split_rgb,
-                         join_rgb};
+const Level kPortable = {
+    "portable", [](const Taps&, int, Buffer&) {}, resample_row, blend_rows, write_planes32, split_rgb,
+    join_rgb};
 
 }  // namespace feedline

@@ -1,0 +1,42 @@
+#include "value_formula.h"
+
+#include <cstring>
+#include <initializer_list>
+
+namespace feedline {
+namespace {
+
+template <typename To, typename From>
+To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+float nudged(double value, int steps) { return same_bits<float>(same_bits<uint32_t>(float(value)) + steps); }
+
+bool gives(const ValueFormula& formula, const uint32_t* table) {
+  for (int level = 0; level < 256; ++level)
+    if (same_bits<uint32_t>(formula(float(level))) != table[level]) return false;
+  return true;
+}
+
+}  // namespace
+
+std::optional<ValueFormula> ValueFormula::behind(const uint32_t* table) {
+  constexpr float kUnit = float(1.0 / 255), kRemainder = float(1.0 / 255 - kUnit);
+  const double first = same_bits<float>(table[0]), last = same_bits<float>(table[255]);
+  const double deviation = 1 / (last - first), mean = (0 - first) * deviation;
+  if (!(std::abs(deviation) < 1e30 && std::abs(mean) < 1e30)) return {};
+  // The table's ends have been rounded, so the true values are only near.
+  for (const int mean_steps : {0, 1, -1, 2, -2})
+    for (const int deviation_steps : {0, 1, -1, 2, -2})
+      for (const float remainder : {kRemainder, 0.0f}) {
+        const ValueFormula formula = {kUnit, remainder, nudged(mean, mean_steps),
+                                      nudged(deviation, deviation_steps)};
+        if (gives(formula, table)) return formula;
+      }
+  return {};
+}
+
+}  // namespace feedline
