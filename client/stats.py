@@ -31,7 +31,7 @@ class Trip(Protocol):
     transfer_s: float
     finish_s: float
     retried: int
-    hedged: int
+    hedged: bool
 
 
 class Stats(dict[str, Any]):

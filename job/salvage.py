@@ -30,7 +30,7 @@ class Attempt:
     """What the caller adds to one try at a task."""
 
     restart: Callable[[], None] = lambda: None  # Puts the generators back as they were when it began.
-    tell: Callable[[int | None], None] | None = None  # Told each suspect before it is loaded, then None.
+    tell: Callable[[int | None], object] | None = None  # Told each suspect before it is loaded, then None.
     crashes: Mapping[int, str] = field(default_factory=dict)  # Suspects known to kill the process, and how.
 
 
