@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -28,11 +29,11 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "preset": Recipe("A preset class around a v2 Compose, with MixUp in the collate function", 2.5, 1600),
-    "timm_loader": Recipe("timm's `create_loader` with RandAugment", 2, 1200),
-    "hand_written": Recipe("A hand-written dataset that opens files with Pillow", 1.8, 1600),
-    "multi_crop": Recipe("Two large and six small crops, with a custom Pillow step", 2, 400),
-    "segmentation": Recipe("A segmentation dataset, with masks in a v2 Compose", 1, 600),
+    "preset": Recipe("A preset class around a v2 Compose, with MixUp in the collate function", 2.5, 1200),
+    "timm_loader": Recipe("timm's `create_loader` with RandAugment", 2, 1000),
+    "hand_written": Recipe("A hand-written dataset that opens files with Pillow", 1.8, 1200),
+    "multi_crop": Recipe("Two large and six small crops, with a custom Pillow step", 2, 200),
+    "segmentation": Recipe("A segmentation dataset, with masks in a v2 Compose", 1, 400),
     "tokens": Recipe("A token stream over a memmap", 1, 1),
 }
 LAUNCHERS = {"plain": [sys.executable], "feedline": [sys.executable, "-m", "feedline", "run"]}
@@ -72,9 +73,8 @@ def run(launcher: list[str], name: str, folder: Path, epochs: int) -> list[Lap]:
                     break
             if len(laps) == epochs:
                 break
-        for each in [process, *process.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
+        child.send_signal(signal.SIGINT)
+        child.communicate()
     if len(laps) < epochs:
         raise SystemExit(f"{' '.join(command)} did not run as it should")
     return laps

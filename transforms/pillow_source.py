@@ -66,6 +66,10 @@ class OneImage:
 
 
 def pillow_image_of(pixels: Array) -> Image.Image:
+    if pixels.shape[2] == 3 and pixels.dtype == np.uint8 and pixels.flags.c_contiguous:
+        image = Image.new("RGB", pixels.shape[1::-1], None)  # `fromarray` would first paint it black.
+        image.frombytes(pixels.data)
+        return image
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 

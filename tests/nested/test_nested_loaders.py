@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -117,6 +118,17 @@ def test_in_process_the_users_own_objects_are_used_and_nothing_of_theirs_changes
     with pytest.raises(ZeroDivisionError):
         list(DataLoader(dataset))
     assert library() == before
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(v1.Compose, "__call__"), (Image.Image, "convert"), (JpegImagePlugin.JpegImageFile, "convert")],
+)
+def test_a_library_method_that_the_user_replaced_is_called(owner, name, photographs):
+    calls, original = [], getattr(owner, name)
+    with mock.patch.object(owner, name, lambda *given: calls.append(1) or original(*given)):
+        images_of(ByHand(photographs, training()))
+    assert len(calls) == 8
 
 
 def test_other_threads_run_as_written_meanwhile(photographs, decodes):

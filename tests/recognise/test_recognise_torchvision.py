@@ -155,7 +155,7 @@ def test_changes_between_epochs_are_seen(folder):
 
 def test_unchanged_samples_are_not_indexed_again(folder):
     dataset = image_folder(folder, evaluation())
-    first, second = (recognise(dataset).dataset.members[0].images.paths for _ in range(2))
+    first, second = (recognise(dataset).dataset.members[0].images.source.paths for _ in range(2))
     assert first is second
 
 

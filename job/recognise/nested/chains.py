@@ -79,7 +79,7 @@ class Chains:
             image = leaves[place](image)
             place += 1
             # A step of the user's may have changed those that follow it.
-            if chain.options.changed():
+            if chain.values[place - 1] is None and place < len(leaves) and chain.options.changed():
                 return _as_written(leaves[place:], image)
         return image
 

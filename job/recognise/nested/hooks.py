@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ....transforms.undecoded import is_native
@@ -24,9 +25,10 @@ _lock = threading.Lock()
 
 
 class _Hook:
-    def __init__(self, owner: type, name: str, function: Callable[..., Any]) -> None:
-        self._owner, self._name, self._function = owner, name, function
-        self._original = vars(owner).get(name)
+    """It is put only over `original`, and so never over a replacement of the user's. None: inherited."""
+
+    def __init__(self, owner: type, name: str, function: Callable[..., Any], original: object) -> None:
+        self._owner, self._name, self._function, self._original = owner, name, function, original
         self._users = 0
 
     def put(self) -> None:
@@ -52,7 +54,8 @@ class Nesting:
         self._hooks: list[_Hook] = []
         if is_native():
             with _lock:
-                self._hooks = [_CONVERSION, *filter(None, map(_compose_hook, COMPOSES))]
+                self._hooks = list(filter(None, map(_compose_hook, COMPOSES)))
+            self._hooks += [_CONVERSION] * is_own_method(Image.Image, "convert")
 
     def __call__(self) -> AbstractContextManager[None]:
         return _Hooked(self._hooks, self._chains if self._hooks else None)
@@ -85,7 +88,7 @@ def _convert(file: JpegImageFile, *arguments: Any, **options: Any) -> Any:
     return super(JpegImageFile, file).convert(*arguments, **options)
 
 
-_CONVERSION = _Hook(JpegImageFile, "convert", _convert)
+_CONVERSION = _Hook(JpegImageFile, "convert", _convert, None)
 _compose_hooks: dict[str, _Hook] = {}
 
 
@@ -93,7 +96,8 @@ def _compose_hook(path: str) -> _Hook | None:
     module, _, name = path.rpartition(".")
     owner = getattr(sys.modules.get(module), name, None)
     if path not in _compose_hooks and owner is not None and is_own_method(owner, COMPOSES[path]):
-        _compose_hooks[path] = _Hook(owner, COMPOSES[path], _compiling(vars(owner)[COMPOSES[path]]))
+        original = vars(owner)[COMPOSES[path]]
+        _compose_hooks[path] = _Hook(owner, COMPOSES[path], _compiling(original), original)
     return _compose_hooks.get(path)
 
 

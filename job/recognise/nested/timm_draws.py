@@ -6,7 +6,7 @@ import copy
 import random
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from PIL import ImageFilter
 from .... import transforms
 from ....transforms.pillow_source import emit_in_pillow
 from ....transforms.program import Program, Size
+from ....transforms.randomness import Draws
 from ....transforms.reference import warp
 from ....transforms.reference.adjustment import Adjustment
 from ....transforms.steps.arguments import height_and_width, interpolation_name
@@ -137,14 +138,19 @@ class _Warped(StandIn):
     """timm's warps run on this as written, and call these two."""
 
     def transform(self, size: Any, method: Any, matrix: Any, *, resample: Any, fillcolor: Any) -> _Warped:  # type: ignore[override]
-        sampling = sampling_parameters(self.program, interpolation_name(resample), fillcolor)
-        self.program.emit(warp.warp, size[1], size[0], *matrix, *sampling)
+        self.program.emit(warp.warp, size[1], size[0], *matrix, *_sampling(resample, fillcolor))
         return self
 
     def rotate(self, degrees: float, *, resample: Any, fillcolor: Any) -> _Warped:  # type: ignore[override]
-        sampling = sampling_parameters(self.program, interpolation_name(resample), fillcolor)
+        sampling = _sampling(resample, fillcolor)
         emit_rotation(self.program, sampling, np.array([degrees], np.float64), where=np.ones(1, np.bool_))
         return self
+
+
+@lru_cache
+def _sampling(resample: Any, fill: tuple[int, ...]) -> tuple[float, ...]:
+    rgb = Program(np.ones(1, np.int64), np.ones(1, np.int64), Draws(0, ()))
+    return sampling_parameters(rgb, interpolation_name(resample), fill)
 
 
 def _adjust(name: str, image: _Warped, *arguments: float, **sampling: object) -> _Warped:
@@ -210,7 +216,8 @@ def _policy(original: Any, **operations: Any) -> Translation:
 
 def _rand_augment(original: Any) -> Translation:
     weights = copy.deepcopy(original.choice_weights)
-    return _policy(original, ops=list(map(_emitting, original.ops)), choice_weights=weights)
+    operations = np.array(list(map(_emitting, original.ops)), object)  # NumPy would convert a list each time.
+    return _policy(original, ops=operations, choice_weights=weights)
 
 
 def _auto_augment(original: Any) -> Translation:

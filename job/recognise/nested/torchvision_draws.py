@@ -7,7 +7,7 @@ import math
 import random
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType
 from typing import Any
 
@@ -62,7 +62,7 @@ def redrawn_container(original: Any, step: Step, branches: Sequence[Sequence[Ste
 
     def choose() -> Sequence[Step]:
         if isinstance(step, transforms.RandomApply):
-            skips = torch.rand(1) >= p if v2 else p < torch.rand(1)
+            skips = _uniform() >= _as_float32(p) if v2 else _uniform() > _as_float32(p)
             return () if skips else branches[0]
         if v2:
             return branches[int(torch.multinomial(torch.tensor(p), 1))]
@@ -73,7 +73,18 @@ def redrawn_container(original: Any, step: Step, branches: Sequence[Sequence[Ste
 
 
 def _happens(original: Any) -> bool:
-    return bool(sys.modules["torch"].rand(1) < original.p)
+    return _uniform() < _as_float32(original.p)
+
+
+def _uniform() -> float:
+    drawn: float = sys.modules["torch"].rand(1).item()
+    return drawn
+
+
+@lru_cache
+def _as_float32(p: float) -> float:
+    """torchvision compares a tensor with it, which rounds it so, and costs more than the draw."""
+    return float(np.float32(p))
 
 
 def _v2_parameters(original: Any, program: Program) -> dict[str, Any]:
