@@ -8,13 +8,13 @@ import pytest
 from host_device import HostDevice
 from kernel_cases import stacked
 from PIL import Image, UnidentifiedImageError
-from sample_images import SAMPLINGS, encode, jpeg, odd_files, pillow_pixels, scene
+from sample_images import SAMPLINGS, encode, jpeg, odd_files, pillow_pixels, scene, with_orientation
 
 from feedline import transforms as t
 from feedline.transforms.cuda.device import DeviceMemoryError
 from feedline.transforms.cuda.jpeg_header import plain_jpeg_size
 from feedline.transforms.cuda.renderer import Renderer
-from feedline.transforms.inputs import Files, Inputs
+from feedline.transforms.inputs import Decoder, Files, Inputs
 from feedline.transforms.plan import Plan
 
 WINDOW = [t.RandomCrop(24), t.RandomHorizontalFlip()]
@@ -160,3 +160,11 @@ def test_files_are_read_side_by_side_by_threads_that_closing_ends(host_device, t
     stacked(renderer.stack_on_host, WINDOW, Inputs(on_disk(tmp_path, [encode(scene(40, 56))] * 6)))
     renderer.close()
     assert [reader.is_alive() for reader in readers] == [False] * 3
+
+
+@pytest.mark.parametrize("exif_rotation", [False, True])
+def test_only_files_that_are_to_be_turned_are_left_to_the_cpu(device, exif_rotation):
+    watched = Watched(device)
+    files = [memoryview(with_orientation(scene(40, 56), code)) for code in range(1, 9)]
+    assert_as_on_the_cpu(device, WINDOW, Inputs(files, decoder=Decoder(exif_rotation=exif_rotation)))
+    assert watched.made == (1 if exif_rotation else 8)
