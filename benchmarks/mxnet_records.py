@@ -4,18 +4,21 @@ Arguments: a .rec file, the batch size and the threads. It answers each line, `r
 """
 
 import sys
+from collections import deque
+from typing import Any
 
 import feedline.gluon  # noqa: F401  It makes MXNet importable.
 from feedline.job.frameworks.mxnet_memory import bytes_of, mx
 
 
-def main() -> None:
-    path, batch_size, threads = sys.argv[1:]
-    batches = mx.io.ImageRecordIter(
+def reader(path: str, batch_size: int, part: int, parts: int) -> Any:
+    return mx.io.ImageRecordIter(
         path_imgrec=path,
         path_imgidx=path.removesuffix(".rec") + ".idx",
-        batch_size=int(batch_size),
-        preprocess_threads=int(threads),
+        batch_size=batch_size,
+        preprocess_threads=1,
+        part_index=part,
+        num_parts=parts,
         shuffle=True,
         data_shape=(3, 224, 224),
         random_resized_crop=True,
@@ -28,11 +31,24 @@ def main() -> None:
         **{"mean_r": 123.675, "mean_g": 116.28, "mean_b": 103.53},
         **{"std_r": 58.395, "std_g": 57.12, "std_b": 57.375},
     )
+
+
+def main() -> None:
+    path, batch_size, threads = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    # One iterator would take threads for only half the cores, so each thread is an iterator of its own.
+    readers = [reader(path, batch_size, part, threads) for part in range(threads)]
+    turns: deque[Any] = deque()
     for command in sys.stdin:
         count = 0
         if command == "reset\n":
-            batches.reset()
-        elif (batch := next(batches, None)) is not None:
+            for each in readers:
+                each.reset()
+            turns = deque(readers)
+        while command == "next\n" and turns and not count:
+            if (batch := next(turns[0], None)) is None:
+                turns.popleft()
+                continue
+            turns.rotate(-1)
             images = batch.data[0]
             images.wait_to_read()
             bytes_of(images).view("uint64").sum()

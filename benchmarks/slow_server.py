@@ -5,6 +5,7 @@ It shares the cores with the loader, as real storage would not, so it does as li
 
 import asyncio
 import mmap
+import os
 import re
 import sys
 from functools import cache
@@ -40,7 +41,7 @@ class Connection(asyncio.Protocol):
         if body and (wanted := re.search(r"Range: bytes=(\d+)-(\d+)", request)):
             start, total, body = int(wanted[1]), len(body), body[int(wanted[1]) : int(wanted[2]) + 1]
             status = f"206 Partial Content\r\nContent-Range: bytes {start}-{start + len(body) - 1}/{total}"
-        head = f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+        head = f"HTTP/1.1 {status}\r\nETag: {os.getpid()}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
         if not self._transport.is_closing():
             self._transport.writelines([head, body] if method == "GET" else [head])
 

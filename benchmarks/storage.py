@@ -10,13 +10,14 @@ import sys
 import tarfile
 import tempfile
 import time
-import tracemalloc
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import harness
 import imagenet
+import psutil
 import torch
 import webdataset
 from harness import MEAN, STD, WORKERS
@@ -118,6 +119,7 @@ def race_formats(root: Path, out: Path, mxnet_python: Path, rounds: int) -> None
 
 
 def race_latency(out: Path, latency_ms: float, rounds: int) -> None:
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores is the point.
     local = sources.RecordIO(out / "plain.rec", RECIPE)
     with helper(sys.executable, "slow_server.py", out, latency_ms) as server:
         assert server.stdout is not None
@@ -152,29 +154,24 @@ def write_tiny_shards(out: Path, count: int) -> list[Path]:
 
 
 def measure_index(title: str, name_bytes: int, make: Callable[[], Any]) -> None:
-    began = time.perf_counter()
-    count = len(make())
-    seconds = time.perf_counter() - began
-    tracemalloc.start()  # NumPy reports its arrays to it.
+    resident, began = psutil.Process().memory_info().rss, time.perf_counter()
     dataset = make()
-    held, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    seconds, count = time.perf_counter() - began, len(dataset)
+    held = psutil.Process().memory_info().rss - resident
     buffers: list[pickle.PickleBuffer] = []
     sent = len(pickle.dumps(recognise(dataset).dataset, 5, buffer_callback=buffers.append))
     sent += sum(buffer.raw().nbytes for buffer in buffers)
-    sizes = " | ".join(f"{size / count - name_bytes:.1f}" for size in (held, sent, peak))
+    sizes = " | ".join(f"{size / count - name_bytes:.1f}" for size in (held, sent))
     print(f"| {title} | {count:,} | {seconds:.1f} | {sizes} |", flush=True)
 
 
 def measure_indexes(out: Path, count: int) -> None:
     print("\nBytes a sample, beyond the names\n")
-    print(
-        "| Source | samples | s to open | in the trainer | in a pool, for all its workers | peak on opening |"
-    )
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Source | samples | s to open | resident in the trainer | in a pool, for all its workers |")
+    print("|---|--:|--:|--:|--:|")
     records, shards = write_tiny_records(out, count), write_tiny_shards(out, count)
     measure_index("RecordIO with its .idx", 0, lambda: sources.RecordIO(records))
-    measure_index("TarShards, scanned before", len("00000000.jpg"), lambda: sources.TarShards(shards))
+    measure_index("TarShards, one shard repeated", len("00000000.jpg"), lambda: sources.TarShards(shards))
 
 
 def main() -> None:

@@ -32,9 +32,9 @@ class EncodedDataset(ImageDataset):
             raise IndexError(f"index {row} is out of range for {count} images")
         row %= count
         data = bytes(self._encoded.read(np.array([row]))[0]())
-        return self._load(row, data), self._label(row)
+        return _load(self, row, data), self._stored_label(row)
 
-    def _label(self, row: int) -> Any:
+    def _stored_label(self, row: int) -> Any:
         label = self.labels[row]
         if self._has_class_labels():
             return int(label)
@@ -43,20 +43,22 @@ class EncodedDataset(ImageDataset):
     def _has_class_labels(self) -> bool:
         return self._integer_labels
 
-    def _load(self, row: int, data: bytes) -> Any:
-        transform = self.image_transform
-        if transform is None:
-            return self._decode(row, data)
-        if self.exif_rotation or not (is_fusable(transform) or type(transform).__call__ is Compose.__call__):
-            return transform(self._decode(row, data))
-        try:
-            return transform(data)  # Feedline's own transforms decode only the window that they crop.
-        except Exception:
-            self._decode(row, data)  # Raises instead if the file is at fault, rather than a step.
-            raise
 
-    def _decode(self, row: int, data: bytes) -> Any:
-        try:
-            return decode_image(data, exif_rotation=self.exif_rotation)
-        except Exception as error:  # Pillow's decoders raise many types.
-            raise OSError(f"cannot decode {self._encoded.name(row)}: {error}") from error
+def _load(dataset: EncodedDataset, row: int, data: bytes) -> Any:
+    transform = dataset.image_transform
+    if transform is None:
+        return _decode(dataset, row, data)
+    if dataset.exif_rotation or not (is_fusable(transform) or type(transform).__call__ is Compose.__call__):
+        return transform(_decode(dataset, row, data))
+    try:
+        return transform(data)  # Feedline's own transforms decode only the window that they crop.
+    except Exception:
+        _decode(dataset, row, data)  # Raises instead if the file is at fault, rather than a step.
+        raise
+
+
+def _decode(dataset: EncodedDataset, row: int, data: bytes) -> Any:
+    try:
+        return decode_image(data, exif_rotation=dataset.exif_rotation)
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise OSError(f"cannot decode {dataset._encoded.name(row)}: {error}") from error

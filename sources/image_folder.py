@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -71,6 +72,8 @@ class ImageFolder(EncodedDataset):
             labels, names = listed.labels, listed.classes
             storage, folder = _folder_of(name, listed, image_root, storage, storage_options)
             paths = [_resolve(storage, folder, path) for path in listed.paths]
+            if isinstance(storage, LocalStorage):
+                paths = [path if path.isascii() else _as_on_disk(path) for path in paths]
             _require_files(storage, name, listed, paths, endings)
         elif (image_root, path_column, label_column) != (None, None, None):
             raise ValueError(
@@ -139,6 +142,14 @@ def _resolve(storage: Storage, folder: str, path: str) -> str:
     if isinstance(storage, LocalStorage) and path.startswith(("/", "~/")):
         return os.path.expanduser(path)
     return storage.join(folder, path.removeprefix("./").lstrip("/"))
+
+
+def _as_on_disk(path: str) -> str:
+    """macOS takes an accented letter as one character or two, and other systems only as it was written."""
+    forms = [unicodedata.normalize(form, path) for form in ("NFC", "NFD")]
+    if set(forms) == {path}:
+        return path
+    return next(filter(os.path.lexists, [path, *forms]), path)
 
 
 def _require_files(

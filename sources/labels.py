@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ def labels_from_text(
     numbers = [text for text in texts if _NUMBER.fullmatch(text)]
     are_numbers = len(numbers) == len(texts)
     if classes is not None and not (are_numbers and _only_name_numbers(classes, texts)):
+        if twins := _spelt_alike(sorted(set(texts) - set(classes)), classes):
+            raise refusal(twins[0], f"the label {twins[0]!a} is nearly the class {twins[1]!a}: correct one")
         return _by_name(texts, codes, classes)
     if not are_numbers:
         if odd := next(filter(_NUMBER_WITH_COMMAS.fullmatch, texts), None):
@@ -62,6 +65,9 @@ def labels_from_text(
             name = next(text for text in texts if not _NUMBER.fullmatch(text))
             fault = f"the label {name!r} is not a number, though {numbers[0]!r} is"
             raise refusal(name, f"{fault}: correct it, or pass classes=[...] if all are names")
+        if twins := _spelt_alike(texts, texts):
+            fault = f"the labels {twins[0]!a} and {twins[1]!a} are nearly the same"
+            raise refusal(twins[0], f"{fault}: correct one, or pass classes=[...] if they are two classes")
         return _by_name(texts, codes, sorted(texts))
 
     values = [int(text) if _INTEGER.fullmatch(text) else float(text) for text in texts]
@@ -73,6 +79,16 @@ def labels_from_text(
         if value % 1 or not 0 <= value < len(classes):
             raise refusal(text, f"the label {text} is not the number of one of the {len(classes)} classes")
     return Labelled(labels[codes], classes, None)
+
+
+def _spelt_alike(texts: Sequence[str], classes: Sequence[str]) -> tuple[str, str] | None:
+    """A text and a class that differ only in case, spacing, a last full stop or Unicode's form."""
+
+    def plain(text: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", text).casefold().removesuffix(".").split())
+
+    names = {plain(name): name for name in reversed(classes)}
+    return next(((text, name) for text in texts if (name := names.get(plain(text), text)) != text), None)
 
 
 def _only_name_numbers(classes: list[str], texts: Sequence[str]) -> bool:

@@ -57,22 +57,23 @@ def sizes_between(offsets: _Numbers, file_size: int) -> NDArray[np.uint32]:
 
 
 def _parse_index(name: str, data: bytes) -> tuple[_Numbers, _Numbers]:
-    def column(number: int) -> _Numbers:
+    def columns(*numbers: int) -> _Numbers:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Of an empty file.
             warnings.simplefilter("error", DeprecationWarning)  # Older NumPy would round 1.5.
             text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace")
-            return np.loadtxt(text, np.int64, comments=None, usecols=number, ndmin=1)
+            return np.loadtxt(text, np.int64, comments=None, usecols=numbers, ndmin=2).T
 
+    with suppress(ValueError, DeprecationWarning):
+        keys, offsets = columns(0, 1)
+        return keys, offsets
     try:
-        offsets = column(1)
+        [offsets] = columns(1)
     except (ValueError, DeprecationWarning) as error:
         raise ValueError(
             f"{name} is not a RecordIO index, with a key, a tab and an offset on each line ({error}): "
             "remove it, and the .rec file is scanned instead"
         ) from None
-    with suppress(ValueError, DeprecationWarning):
-        return column(0), offsets
     return np.full_like(offsets, -1), offsets  # MXNet also allows words as keys.
 
 

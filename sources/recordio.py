@@ -104,8 +104,10 @@ class RecordIO(EncodedDataset):
         """Whether `labels` has been read or assigned, and so may differ from what the records say."""
         return "labels" in vars(self)
 
-    def _label(self, row: int) -> Any:
-        return super()._label(row) if self._holds_labels() else self._records.labels(np.array([row]))[0]
+    def _stored_label(self, row: int) -> Any:
+        return (
+            super()._stored_label(row) if self._holds_labels() else self._records.labels(np.array([row]))[0]
+        )
 
     def _read_labels(self) -> Arrays:
         form, pieces = self._records.form, []

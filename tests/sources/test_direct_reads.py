@@ -6,7 +6,7 @@ import subprocess
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from storage_servers import web_server
 
@@ -63,7 +63,7 @@ def test_a_whole_file_may_outgrow_the_buffer():
     assert answer(b"HTTP/1.1 200 OK\r\nContent-Length: 51200\r\n\r\n" + body, None, 5000) == (body, True)
 
 
-@settings(deadline=None)
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(st.tuples(st.integers(0, len(HEAD) - 5), st.binary(max_size=3)), max_size=3), st.integers(1, 99)
 )

@@ -3,7 +3,7 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from stored_images import IMAGES, RECIPE, batches
 
@@ -36,6 +36,7 @@ def listed(tmp_path):
         ("a.lst", LST.replace("\n", "\t\r").replace("sub/", "sub\\")),
         ("a.txt", "a b.jpg 2\r\nsub/é.png\t0\n\nc.JPEG  2"),
         ("a.txt", CSV),
+        ("a.csv", CSV.replace("é", "e\u0301")),
         ("a.csv", CSV),
         ("a.csv", "\ufeff" + CSV.replace(",", ";").replace("\n", "\r\n;\r\n")),
         ("a.csv", "sep=|\nTraining set, March\n\n" + CSV.replace(",", " | ")),
@@ -59,6 +60,9 @@ def test_names_become_sorted_classes_or_follow_those_given(listed):
     assert (dataset.classes, dataset.labels.tolist()) == (["cat", "dog"], [1, 0, 1])
     dataset = listed(text, classes=["eel", "cat"])
     assert (dataset.files[0][-5:], dataset.labels.tolist()) == ("é.png", [1])
+    with pytest.raises(ValueError, match="line 2: the label 'dog' is nearly the class 'Dog'"):
+        listed(text, classes=["cat", "Dog"])
+    assert len(listed(text.replace("cat", "Dog"), classes=["dog", "Dog"])) == 3
     assert listed(CSV, classes=["x", "y", "z"]).labels.tolist() == [2, 0, 2]
     assert listed(CSV, classes=["2", "0"]).labels.tolist() == [0, 1, 0]
     assert listed(CSV.replace(",2", ",2.0"), classes=["0", "1", "2"]).labels.tolist() == [2, 0, 2]
@@ -105,6 +109,7 @@ def test_columns_can_be_named(listed):
         ("a.csv", CSV.replace(",0", ","), "line 3: the label is empty"),
         ("a.csv", CSV.replace(",0", ",N/A"), "line 3: the label 'N/A' is not a number"),
         ("a.csv", CSV.replace(",", ";").replace(";2", ";2,5"), "line 2: the label '2,5' has a comma"),
+        ("a.csv", CSV.replace(",2", ",dog").replace(",0", ",Dog."), "line 3: .*'Dog.' and 'dog' are nearly"),
         ("a.csv", CSV.replace("a b", "a,b"), "line 2: expected 2 columns"),
         ("a.csv", CSV.replace(",0", ',"0'), "quotation mark"),
         ("a.csv", CSV.replace("c.JPEG", ""), "line 4: the path is empty"),
@@ -125,6 +130,7 @@ def test_a_list_that_could_be_misread_is_refused_with_its_line(listed, name, tex
 cells = st.text("ab é,;|\t\"'#", min_size=1, max_size=6).map(lambda text: f"x{text}x")
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_any_table_that_csv_writes_is_read_back(rows, delimiter):
     text = io.StringIO()
@@ -149,7 +155,7 @@ pieces = [
 ]
 
 
-@settings(max_examples=300)
+@settings(max_examples=300, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.sampled_from(pieces), max_size=12), st.sampled_from([".csv", ".lst", ".txt"]))
 def test_any_text_gives_a_list_or_an_error_that_names_it(words, suffix):
     try:

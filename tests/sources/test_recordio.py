@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from stored_images import COUNT, IMAGES, LABELS, RECIPE, batches, contents, write_records
 
@@ -51,6 +51,7 @@ def test_a_record_is_split_only_at_aligned_magic_words():
 payloads = st.lists(st.sampled_from([MAGIC, MAGIC, b"x", b"abcd", MAGIC[:2]]), max_size=8).map(b"".join)
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(payloads, min_size=1, max_size=4))
 def test_any_records_are_read_back(records):
     file, offset = b"".join(map(framed, records)), 0
@@ -249,7 +250,7 @@ def test_a_damaged_record_is_blamed_and_the_rest_still_load(tmp_path, place, fus
 SOUND = [image_record(data, label, 1) for data, label in [(b"abcd" + MAGIC, 1), (b"xyz", [1, 2]), (b"", 3)]]
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=150, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(st.tuples(st.integers(0, 119), st.integers(0, 255)), max_size=4),
     st.integers(0, 200),

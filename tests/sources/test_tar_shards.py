@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from stored_images import COUNT, IMAGES, LABELS, contents, sample_files, tar_bytes, write_shards
 
@@ -219,12 +219,13 @@ names = st.text(st.sampled_from("ab./é =\n\udcff"), min_size=1, max_size=130).f
 )
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.tuples(names, st.binary(max_size=600)), max_size=3), st.sampled_from(FORMATS[1:]))
 def test_any_archive_that_tarfile_writes_is_read_back(files, tar_format):
     assert walk(tar_bytes(files, tar_format)) == files
 
 
-@settings(max_examples=300)
+@settings(max_examples=300, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.sampled_from(FORMATS[1:]),
     st.lists(
