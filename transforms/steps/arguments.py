@@ -91,7 +91,7 @@ def split_fill(fill: FillLike) -> tuple[Levels, dict[str, float]]:
     by_name: dict[Any, Any] = {getattr(kind, "__name__", kind): level for kind, level in fill.items()}
     if unknown := by_name.keys() - {"Mask", "others", *_IMAGE_TYPES}:
         raise ValueError(f"the keys of fill are Mask, an image's type and 'others', not {unknown.pop()!r}")
-    others = by_name.get("others")
+    others: Any = by_name.get("others")
     of_images = [by_name[name] for name in _IMAGE_TYPES if name in by_name] or [others]
     if any(level != of_images[0] for level in of_images):
         raise ValueError(f"all types of image must have one fill, but fill is {fill!r}")
