@@ -1,4 +1,4 @@
-"""The dispatcher's CPU time for a task, over real CURVE sockets, as simulated pools and trainers multiply."""
+"""The dispatcher's CPU time a task, over real CURVE sockets, as simulated pools and trainers multiply."""
 
 from __future__ import annotations
 

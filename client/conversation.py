@@ -152,10 +152,14 @@ class Conversation:
         shunned = self._lacks.shunned
         if not shunned:
             return reach
-        if self._has_lanes and (self.pools.usable() - shunned or self._clock() - self._upset_at < _RETURN_S):
+        if self._has_lanes and (self.pools.usable() - shunned or self._expects_pools_back):
             # A lane stays where it lands, so it waits for a better pool that is still on its way.
             return replace(reach, pools=tuple(pool for pool in reach.pools if pool not in shunned))
         return replace(reach, shunned=tuple(sorted(shunned)))
+
+    @property
+    def _expects_pools_back(self) -> bool:
+        return self._clock() - self._upset_at < _RETURN_S
 
     @property
     def _has_lanes(self) -> bool:
@@ -163,7 +167,7 @@ class Conversation:
 
     def tick(self) -> None:
         self.pools.check(may_switch=not self._has_lanes)
-        if error := self.pools.hopeless():
+        if not self._expects_pools_back and (error := self.pools.hopeless()):
             self._fail_all(error)
         for book in self._books.values():
             self._hedge(book)

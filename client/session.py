@@ -176,7 +176,7 @@ class Session:
             self._answers_when_lost = self._talk.answers
             log.warning("%s; connecting again", error)
         if (
-            time.monotonic() - self._lost_at > self._reconnect_s
+            time.monotonic() - self._lost_at >= self._reconnect_s
             or self._fruitless_connections > _MAX_FRUITLESS_CONNECTIONS
         ):
             raise error

@@ -130,10 +130,9 @@ class _NetworkOutlet(Outlet):
             self.close()
 
     def _deliver(self, batch: m.Batch, slot: Slot) -> None:
-        # As copies, so the slot may be rewritten while ZeroMQ still sends them.
-        read = functools.partial(os.pread, slot.descriptor)
-        send_in_parts(self._send, batch, batch.result.value.extent, read)
-        self.slots.put_back(slot)
+        size = batch.result.value.extent
+        with self.slots.sending(slot, size) as read:
+            send_in_parts(self._send, batch, size, read)
 
     def on_message(self, message: m.Message, frames: Sequence[Frame]) -> None:
         if isinstance(message, m.Part):

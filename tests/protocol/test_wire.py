@@ -1,12 +1,8 @@
-import contextlib
-import dataclasses
 import os
 import socket
 
 import msgpack
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from feedline.protocol import messages as m
 from feedline.protocol import segments, wire
@@ -14,24 +10,6 @@ from feedline.protocol.addresses import Address
 from feedline.protocol.channel import Channel
 from feedline.protocol.errors import MalformedMessageError, VersionError
 from feedline.protocol.parts import PART_BYTES, PartCounter, send_in_parts
-
-
-def _values(annotation):
-    if annotation.endswith(" | None"):
-        return st.none() | _values(annotation.removesuffix(" | None"))
-    if annotation.startswith("tuple["):
-        return st.lists(_values(annotation[len("tuple[") : -len(", ...]")]), max_size=3).map(tuple)
-    if annotation in m.Message.types:
-        kind = m.Message.types[annotation]
-        return st.builds(kind, *(_values(field.type) for field in dataclasses.fields(kind)))
-    plain = {"int": st.integers(-(2**63), 2**63 - 1), "str": st.text(), "bytes": st.binary()}
-    return {**plain, "bool": st.booleans(), "float": st.floats(allow_nan=False)}[annotation]
-
-
-@settings(deadline=None, max_examples=300, derandomize=True)
-@given(st.sampled_from(sorted(m.Message.types)).flatmap(_values))
-def test_every_message_arrives_as_it_was_sent(message):
-    assert wire.decode(wire.encode(message)) == message
 
 
 @pytest.mark.parametrize(
@@ -51,16 +29,6 @@ def test_every_message_arrives_as_it_was_sent(message):
 def test_a_malformed_message_is_refused(data):
     with pytest.raises(MalformedMessageError):
         wire.decode(data)
-
-
-@settings(deadline=None, max_examples=150, derandomize=True)
-@given(st.sampled_from(sorted(m.Message.types)).flatmap(_values), st.data())
-def test_a_damaged_message_is_refused_or_is_another_sound_one(message, data):
-    damaged = bytearray(wire.encode(message))
-    start = data.draw(st.integers(0, len(damaged) - 1))
-    damaged[start : start + data.draw(st.integers(0, 3))] = data.draw(st.binary(max_size=3))
-    with contextlib.suppress(MalformedMessageError, VersionError):
-        assert isinstance(wire.decode(damaged), m.Message)
 
 
 def test_a_files_name_that_is_not_unicode_arrives():

@@ -50,7 +50,7 @@ class Dispatcher:
 
 
 class Pool:
-    """Keeps to the protocol as a real one does. A batch is the list of its indices, or a lane task's number."""
+    """Keeps to the protocol as a real one does. A batch is its indices, or a lane task's number."""
 
     def __init__(self, world, name, workers, *, firewalled=False, lacking=False):
         self.world, self.clock = world, world.clock

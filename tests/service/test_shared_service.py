@@ -3,13 +3,17 @@ import os
 import re
 import signal
 
+import numpy as np
 import psutil
 import pytest
 from cluster import eventually, is_gone, script_command
 from service_datasets import Blocks, Crashing, KillsWhenLoaded, Traced, labels_of
 
-from feedline import DataLoader
+from feedline import DataLoader, ServiceError
 from feedline.client import iterators
+from feedline.client.dialling import SocketDialler
+from feedline.client.links import RelayLink
+from feedline.protocol.errors import UnreachableError
 
 
 @pytest.fixture(params=["auto", "tcp", "relay"])
@@ -148,6 +152,50 @@ def test_a_pool_that_cannot_be_reached_is_relayed_and_named_with_the_fix(cluster
         assert labels_of(loader) == list(range(8))
         assert "by relay" in loader.explain()
     assert re.search(r"through the dispatcher.*tcp://127\.0\.0\.2:\d+.*--advertise", caplog.text)
+
+
+def test_a_relay_is_left_when_the_direct_way_opens(service, monkeypatch):
+    def shut(self, pool, *, relayed):
+        if not relayed:
+            raise UnreachableError("its port is shut")
+        return as_usual(self, pool, relayed=True)
+
+    as_usual = SocketDialler.open
+    monkeypatch.setenv("FEEDLINE_TRANSPORT", "tcp")
+    monkeypatch.setattr("feedline.client.pool_set._KNOCK_INTERVAL_S", 0)
+    monkeypatch.setattr(SocketDialler, "open", shut)
+    with DataLoader(Blocks(40), batch_size=4, **service) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        assert "by relay" in loader.explain()
+        monkeypatch.setattr(SocketDialler, "open", as_usual)
+        eventually(lambda: "by encrypted TCP" in loader.explain())
+        assert labels_of([first, *batches]) == list(range(40))
+
+
+def test_a_job_and_batches_of_many_parts_arrive_whole(service, transport):
+    samples = np.random.default_rng(0).integers(0, 256, (24, 700_001), np.uint8)
+    with DataLoader(list(samples), batch_size=3, prefetch_factor=4, **service) as loader:
+        assert np.array_equal(np.concatenate(list(loader)), samples)
+
+
+def test_time_on_the_network_is_told_whatever_the_pools_clock_reads():
+    now = iter([0.0, 0.0, 10.001, 11.251])
+    link = RelayLink(None, "session", 0, None, None, lambda: next(now))
+    assert link.age_of(5010.0) == 0
+    assert link.age_of(5011.0) == pytest.approx(0.25, abs=1e-3)
+
+
+def test_a_service_that_stays_away_is_given_up_when_the_variable_says(cluster, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_RECONNECT_TIMEOUT", "soon")
+    server = cluster.serve(workers=0)
+    with pytest.raises(ValueError, match=r"FEEDLINE_RECONNECT_TIMEOUT must be .* not 'soon'"):
+        iter(DataLoader(Blocks(4), **cluster.arguments))
+    monkeypatch.setenv("FEEDLINE_RECONNECT_TIMEOUT", "0")
+    batches = iter(DataLoader(Blocks(4), **cluster.arguments))
+    server.kill()
+    with pytest.raises(ServiceError, match="was lost"):
+        next(batches)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])

@@ -4,7 +4,7 @@ import heapq
 import os
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import psutil
@@ -16,7 +16,9 @@ from feedline import DataLoader
 from feedline.client import stragglers
 from feedline.client.recycling import Recycler
 from feedline.client.tenant import tenant_name
+from feedline.protocol import segments
 from feedline.server.shares import Shares
+from feedline.server.slots import Slots
 
 
 def time_given(workers, task_s, *, wants=lambda tenant, now: True, since_s=0, until_s=1000):
@@ -48,7 +50,7 @@ def test_an_idle_tenants_time_goes_to_others_and_is_not_owed_back():
 
 
 class Ticketed(Blocks):
-    """Past the first, a sample leaves a file in `folder` named for its tenant, and waits until that is gone."""
+    """Past the first, a sample leaves a file named for its tenant, and waits until that is gone."""
 
     def __init__(self, folder, tenant):
         super().__init__(99, 1)
@@ -157,3 +159,18 @@ def test_memory_is_recycled_only_after_its_last_view_is_gone():
     assert other.ctypes.data != address
     del view
     assert allocate(size).ctypes.data == address
+
+
+def test_a_slot_is_not_rewritten_while_a_frame_of_it_waits_to_be_sent():
+    with closing(Slots(lambda slot_id: None)) as slots:
+        slot, size = slots.take(), 2 << 20
+        segments.grow(slot.descriptor, size)
+        with slots.sending(slot, size) as read:
+            frame = read(100, size - 100)
+        del read
+        other = slots.take()
+        assert other is not slot
+        slots.drop(other)
+        del frame
+        assert slots.take() is slot
+        slots.drop(slot)
