@@ -11,6 +11,7 @@ def _own_configuration(tmp_path_factory):
         for name in set(os.environ) - {"FEEDLINE_BACKEND", "FEEDLINE_VECTOR_LEVEL"}:
             if name.startswith("FEEDLINE_"):
                 patch.delenv(name)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Each process would compile Feedline again.
         patch.setenv("XDG_CONFIG_HOME", os.fspath(tmp_path_factory.mktemp("config")))
         patch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path_factory.mktemp("cache")))
         yield
