@@ -17,10 +17,25 @@ import numpy as np
 import numpy.typing as npt
 
 _SIMPLE = {type(None), bool, int, float, str, bytes}
+_INTEGERS = int, np.integer
+_SEQUENCES = list, tuple
+_ARRAYS = np.ndarray, np.generic
+_DICTS = dict, UserDict
 _MARSHAL_VERSION = 2  # The last that ignores which objects are identical.
 _READ_WHOLE_BYTES = 1 << 14
 _BLOCK_WORDS = 512
 _MAX_DEPTH = 16
+_SAMPLES_READ = 8
+
+
+def checksum_of_samples(samples: list[Any], running: int) -> int:
+    """Of a large batch, only some spread through it: reading all could take longer than collating them.
+
+    An item that has come, gone or moved shifts those after it, and the last is always read.
+    """
+    if len(samples) > _SAMPLES_READ and type(samples[0]) not in _SIMPLE:
+        samples = [len(samples), *samples[:: len(samples) // -_SAMPLES_READ]]
+    return checksum(samples, running)
 
 
 def checksum(value: Any, running: int, depth: int = 0) -> int:
@@ -29,17 +44,17 @@ def checksum(value: Any, running: int, depth: int = 0) -> int:
         return zlib.crc32(marshal.dumps(value, _MARSHAL_VERSION), running)
     if depth > _MAX_DEPTH:
         return running
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return _of_sequence(value, running, depth)
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _ARRAYS):
         return _of_array(np.asarray(value), running, depth)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _of_tensor(value, running, depth)
-    if isinstance(value, dict | UserDict):  # In any order, which may follow strings' hashes.
+    if isinstance(value, _DICTS):  # In any order, which may follow strings' hashes.
         pairs = (
             value.data.items() if isinstance(value, UserDict) else value.items()
         )  # The former may be lazy.
-        return checksum(sum(checksum(pair, 0, depth + 1) for pair in pairs), running)
+        return checksum(sum(checksum(each, checksum(key, 0), depth + 1) for key, each in pairs), running)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
         # Asking for the pixels of one that is still unread would decode it, and defeat `draft`.
         return checksum((value.mode, value.size), running)
@@ -52,7 +67,7 @@ def _of_sequence(values: Any, running: int, depth: int) -> int:
     kinds = set(map(type, values))
     if kinds <= _SIMPLE:
         return zlib.crc32(marshal.dumps(list(values), _MARSHAL_VERSION), running)
-    if all(issubclass(kind, int | np.integer) for kind in kinds):
+    if all(issubclass(kind, _INTEGERS) for kind in kinds):
         return _of_sequence(list(map(int, values)), running, depth)
     for value in values:
         running = checksum(value, running, depth + 1)

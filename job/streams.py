@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from .blame import blame_on
-from .checksums import checksum
+from .checksums import checksum_of_samples
 from .datapipes import PipeSetup
 from .own_state import has_own_state
 from .plain import from_plain
@@ -60,7 +60,7 @@ class StreamReader:
                 self._stream, self.items = iter(self._job.dataset), 0
                 samples = self._take(wanted, order.key)
         if self.checksum is not None:
-            self.checksum = checksum(samples, self.checksum)
+            self.checksum = checksum_of_samples(samples, self.checksum)
         return [] if self._job.drop_last and len(samples) < wanted else samples
 
     def _take(self, wanted: int, key: int) -> list[Any]:

@@ -14,7 +14,7 @@ from resume_datasets import Rows, resumed, rows, saved, take
 
 import feedline.torch
 from feedline import DataLoader
-from feedline.job.checksums import checksum
+from feedline.job.checksums import checksum, checksum_of_samples
 from feedline.job.plain import from_plain, to_plain
 
 STORED = Path(__file__).with_name("checkpoints-v1.json")
@@ -114,3 +114,10 @@ def test_the_checksum_sees_one_changed_value_anywhere():
     changed[4]["more"] = (np.zeros(3), "text", np.int64(2))
     assert len({checksum([each], 0) for each in changed}) == 6
     assert checksum(dict(reversed(sample().items())), 0) == checksum(sample(), 0)
+
+
+@pytest.mark.parametrize("size", [8, 9, 64])
+def test_the_checksum_sees_an_item_come_or_go_anywhere_in_a_batch(size):
+    items = [np.array(number) for number in range(size + 1)]
+    whole = checksum_of_samples(items[:size], 0)
+    assert all(checksum_of_samples(items[:at] + items[at + 1 :], 0) != whole for at in range(size))
