@@ -63,6 +63,12 @@ Bytes window_of(Source& stored, const JpegFile& file, int channels, const uint8_
   return pixels;
 }
 
+// The format forbids this, and libjpeg reads it differently in different parts of a file.
+bool pads_a_stuffed_byte(const Bytes& file) {
+  const uint8_t padded[] = {0xFF, 0xFF, 0};
+  return std::search(file.begin(), file.end(), std::begin(padded), std::end(padded)) != file.end();
+}
+
 void check(const Bytes& file, const uint8_t* choices) {
   const int channels = choices[5] % 4 ? 3 : 1;
   const Plain header(file);
@@ -74,6 +80,7 @@ void check(const Bytes& file, const uint8_t* choices) {
     });
   };
   std::optional<Bytes> whole = unless_declined([&] { return Plain(file).decode(channels); });
+  if (pads_a_stuffed_byte(file)) whole.reset();
   const std::optional<Bytes> window = decode_window(file);
   if (whole && window && !header.is_cmyk()) {
     PixelSource source({whole->data(), header.height(), header.width(), channels});
