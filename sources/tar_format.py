@@ -1,4 +1,4 @@
-"""Walks the files in a tar archive of ustar, GNU or PAX form, several times faster than `tarfile`."""
+"""Walks the files in a tar archive of ustar, GNU or PAX form, twice as fast as `tarfile`."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -95,6 +96,8 @@ class TarShards(EncodedDataset):
         if not len(members):
             raise ValueError(f"there are no samples in {', '.join(found.files[:3])}")
         labels, names, kept = labels_from_text(*_label_texts(indexes), names, members.name)
+        del indexes
+        _return_freed_memory()
         self._members = members if kept is None else members.select(kept)
         self._integer_labels = labels.dtype == np.int64
         self.files, self.exif_rotation = found.files, exif_rotation
@@ -106,6 +109,12 @@ class TarShards(EncodedDataset):
 
     def __repr__(self) -> str:
         return f"<TarShards of {len(self)} images in {len(self.files)} shards, from {self.root}>"
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the shards' own small indexes, which are as large together as the joined one."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def _fields(image: str | None, label: str | None) -> Fields:
