@@ -34,6 +34,8 @@ SLEEP_S = 0.002
 # From the peak of a process's second quarter to the median of its last. A pool's figures rise and fall
 # with its workers, so its descriptors are also compared when it is idle, before and after.
 ALLOWED_GROWTH = {"MB": 8, "descriptors": 8, "threads": 4, "descendants": 4}
+# Two importers linger, and pyzmq opens seven descriptors for good on its first send without a copy.
+IDLE_DESCRIPTORS = 12
 SETTLING_S = 30  # Longer than a pool keeps a template that nobody uses.
 
 
@@ -160,7 +162,7 @@ def report_growth(histories: dict[str, list[dict[str, float]]]) -> list[str]:
 
 
 def report_idle_growth(pool: psutil.Process, before: int) -> list[str]:
-    limit, deadline = before + ALLOWED_GROWTH["descriptors"], time.monotonic() + SETTLING_S
+    limit, deadline = before + IDLE_DESCRIPTORS, time.monotonic() + SETTLING_S
     while (after := pool.num_fds()) > limit and time.monotonic() < deadline:
         time.sleep(0.5)
     print(f"\nIdle, the pool had {before} descriptors before, and {after} after.")

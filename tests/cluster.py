@@ -65,6 +65,7 @@ class Cluster:
         log = self.folder / f"{len(self.processes)}.log"
         if on is not None:
             command = on.command(command, self.folder)
+            options["start_new_session"] = True  # The machine ends it, whatever becomes of this process.
         with log.open("w") as output:
             process = psutil.Popen(command, stdout=output, stderr=output, cwd=self.folder, **options)
         process.log = log

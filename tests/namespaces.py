@@ -15,6 +15,13 @@ from pathlib import Path
 import psutil
 
 _MAX_MACHINES = 250
+# Runs only once `unshare` has made a new network namespace. It clears that one if its maker is killed.
+_HOLD = """
+echo; read -r _
+for process in /proc/[0-9]*; do
+    if [ $process != /proc/$$ ] && [ $process/ns/net -ef /proc/$$/ns/net ]; then kill -9 ${process#/proc/}; fi
+done
+"""
 
 
 class NoNamespacesError(Exception):
@@ -37,7 +44,10 @@ class _Namespace:
         elif os.geteuid():
             unshare.append("--map-root-user")
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self._holder = subprocess.Popen([*unshare, "sh", "-c", "echo; exec cat"], text=True, **pipes)
+        # In a session of its own, it outlasts a Ctrl-C, and the machine can still be cleared.
+        self._holder = subprocess.Popen(
+            [*unshare, "sh", "-c", _HOLD], text=True, start_new_session=True, **pipes
+        )
         self.pid = self._holder.pid
         if not self._holder.stdout.readline():
             raise NoNamespacesError(self._holder.communicate()[1].strip())
@@ -98,6 +108,7 @@ class Machine:
     def processes(self):
         """All that were started on this machine, and their descendants."""
         ours, found = os.readlink(f"/proc/{self._namespace.pid}/ns/net"), []
+        assert ours != os.readlink("/proc/self/ns/net"), "these would not be ours to kill"
         for pid in set(psutil.pids()) - {self._namespace.pid}:
             with contextlib.suppress(OSError, psutil.Error):
                 process = psutil.Process(pid)

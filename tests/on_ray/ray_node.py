@@ -28,8 +28,8 @@ parameters = RayParams(
 )
 if host == head:
     parameters.update(gcs_server_port=6379)
-    # A lost node is noticed in about 5 s, in place of a minute or more.
-    patience = {"initial_delay_ms": 0, "period_ms": 500, "timeout_ms": 2000, "failure_threshold": 3}
+    # A node that refuses connections is given up in seconds, and one that is only slow is not.
+    patience = {"initial_delay_ms": 10_000, "period_ms": 500, "timeout_ms": 60_000, "failure_threshold": 5}
     parameters.update(_system_config={f"health_check_{name}": value for name, value in patience.items()})
 else:
     parameters.update(gcs_address=f"{head}:6379")

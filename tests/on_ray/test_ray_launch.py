@@ -203,6 +203,8 @@ def test_the_epoch_survives_the_loss_of_each_process_each_actor_and_a_node(ray_c
     epoch.held_worker()
     (lost,) = ray_cluster.running("worker").values()
     lost.power_off()
+    epoch.await_pools(0)
+    lost.plug_in()  # Empty now. Ray would wait minutes on a silent machine.
     assert epoch.finish() == undisturbed()
     assert list(ray_cluster.running("worker").values()) not in ([], [lost])
 
