@@ -35,7 +35,9 @@ def decode(data: bytes | bytearray | memoryview) -> Message:
     try:
         check_message(len(data))
         version, *rest = msgpack.unpackb(data, use_list=False, unicode_errors=_ANY_TEXT)
-        if _reader(int)(version) == VERSION:
+        if type(version) is not int:
+            raise TypeError
+        if version == VERSION:
             name, fields = rest
             kind: Any = Message.types[name]
             message: Message = _reader(kind)(fields)
@@ -67,9 +69,7 @@ def _reader(kind: Any) -> _Reader:
         read_present = _reader(arguments[0])
         return lambda value: None if value is None else read_present(value)
     if issubclass(kind, Message):
-        hints = typing.get_type_hints(kind)
-        readers = [_reader(hint) for name, hint in hints.items() if name != "types"]
-        return lambda fields: kind(*[read(field) for read, field in zip(readers, fields, strict=True)])
+        return _message_reader(kind)
 
     def read_plain(value: Any) -> Any:
         if type(value) is not kind and (kind, type(value)) != (float, int):
@@ -77,3 +77,21 @@ def _reader(kind: Any) -> _Reader:
         return value
 
     return read_plain
+
+
+def _message_reader(kind: type[Message]) -> _Reader:
+    fields = [
+        (name, hint, _reader(hint)) for name, hint in typing.get_type_hints(kind).items() if name != "types"
+    ]
+
+    def read_message(values: Any) -> Message:
+        # Past the frozen constructor, and with no call for a plain field: a dispatcher does little else.
+        message = object.__new__(kind)
+        attributes = vars(message)
+        if type(values) is not tuple:
+            raise TypeError(f"expected fields, got {type(values).__name__}")
+        for (name, hint, read), value in zip(fields, values, strict=True):
+            attributes[name] = value if type(value) is hint else read(value)
+        return message
+
+    return read_message

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,6 +30,7 @@ class Dispatcher:
         self._pools_heard_at: dict[Peer, float] = {}
         self._own_pool: Sender | None = None
         self._closed = False
+        self._unsent: list[tuple[Peer, m.Message, Sequence[Frame]]] = []
         self._loop = asyncio.get_running_loop()
         self.listener = Listener(endpoint, key, self._on_message, unacknowledged_s=_PEER_VANISHED_S)
         self._began = self._looked_at = time.monotonic()
@@ -74,23 +74,27 @@ class Dispatcher:
             log.info("pool %r joined with %d workers", name, workers, extra=fields)
 
     def _handle(self, peer: Peer, event: m.Message | None) -> None:
-        outbox = deque(self._scheduler.handle(peer, event))
-        while outbox:
-            peer, message = outbox.popleft()
-            if isinstance(message, m.Refused):
-                self.listener.refuse(peer, message.reason)
-            elif not self._send(peer, message):
-                self._loop.call_soon(self._lose, peer, "its connection closed")
+        for receiver, message in self._scheduler.handle(peer, event):
+            if type(message) is m.Refused:
+                self.listener.refuse(receiver, message.reason)
+            else:
+                self._send(receiver, message)
 
-    def _send(self, peer: Peer, message: m.Message, frames: Sequence[Frame] = ()) -> bool:
-        if peer == _OWN_POOL and self._own_pool is not None:
-            self._loop.call_soon(self._own_pool, message, frames)
-            return True
-        return self.listener.send(peer, message, frames)
+    def _send(self, peer: Peer, message: m.Message, frames: Sequence[Frame] = ()) -> None:
+        """Messages leave together, or each would wake ZeroMQ's thread for itself."""
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent.append((peer, message, frames))
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for peer, message, frames in () if self._closed else unsent:
+            if peer == _OWN_POOL and self._own_pool is not None:
+                self._own_pool(message, frames)
+            elif not self.listener.send(peer, message, frames):
+                self._lose(peer, "its connection closed")
 
     def _lose(self, peer: Peer, why: str) -> None:
-        if self._closed:
-            return
         gone = self._scheduler.known_as(peer)
         if isinstance(gone, Pool):
             fields = {"event": "pool_lost", "pool": gone.info.name, "reason": why}
@@ -105,8 +109,7 @@ class Dispatcher:
     def _look_for_the_gone(self) -> None:
         # A trainer may stall for as long as it likes, so only a closed connection counts against it.
         for peer in self._scheduler.peers:
-            if not self._send(peer, m.Ping()):
-                self._loop.call_soon(self._lose, peer, "its connection closed")
+            self._send(peer, m.Ping())
         now = time.monotonic()
         if now - self._looked_at > OWN_PAUSE_S:
             self._pools_heard_at = dict.fromkeys(self._pools_heard_at, now)

@@ -113,10 +113,10 @@ class Listener:
             has_no_key = failure["value"] == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH
             self._log_refusal("a connection", "no key" if has_no_key else "wrong key")
 
-    def _read_one(self) -> None:
+    def _read_one(self) -> bool:
         frames = receive_frames(self._socket)
         if frames is None:
-            return
+            return False
         peer = bytes(frames[0])
         try:
             message = wire.decode(frames[1])
@@ -124,6 +124,7 @@ class Listener:
             self.refuse(peer, str(error))
         else:
             self._on_message(peer, message, frames[2:])
+        return True
 
     def _authenticate(self) -> None:
         version, request, _, address, _, mechanism, *credentials = self._zap.recv_multipart()

@@ -19,9 +19,9 @@ _MESSAGES_PER_TURN = 256
 
 
 class SocketWatcher:
-    """Calls `read_one` for as long as a ZeroMQ socket has messages."""
+    """Calls `read_one` for as long as a ZeroMQ socket has messages, or it returns True."""
 
-    def __init__(self, watched: Socket, read_one: Callable[[], None]) -> None:
+    def __init__(self, watched: Socket, read_one: Callable[[], bool | None]) -> None:
         self._socket = watched
         self._read_one = read_one
         self._loop = asyncio.get_running_loop()
@@ -37,12 +37,13 @@ class SocketWatcher:
             self._loop.call_soon(self._drain)
 
     def _drain(self) -> None:
-        self._due = True
+        self._due, has_read = True, None
         for _ in range(_MESSAGES_PER_TURN):
-            if self._socket.closed or not is_readable(self._socket):
+            # Asking costs more than a read that finds nothing does once.
+            if self._socket.closed or not (has_read or is_readable(self._socket)):
                 self._due = False
                 return
-            self._read_one()
+            has_read = self._read_one()
         self._loop.call_soon(self._drain)
 
     def close(self) -> None:

@@ -45,6 +45,10 @@ class Scheduler:
     def handle(self, peer: Peer, message: m.Message | None) -> list[Send]:
         """The one way in. None says that the peer has vanished."""
         match self._peers.get(peer), message:
+            case Trainer() as trainer, m.Task() if message.run in trainer.runs:
+                self._submit(trainer.runs[message.run], message)
+            case Pool() as pool, m.Done():
+                self._finish(pool, message.lease)
             case _, None | m.Goodbye():
                 self._remove(peer, vanished=message is None)
             case Trainer() as trainer, m.Message():
@@ -106,8 +110,6 @@ class Scheduler:
         match message:
             case m.Task() | m.Hedge() | m.Withdraw() | m.Close() if message.run not in trainer.runs:
                 pass  # It was abandoned meanwhile.
-            case m.Task():
-                self._submit(trainer.runs[message.run], message)
             case m.Hedge():
                 self._hedge(trainer.runs[message.run], message)
             case m.Withdraw():
@@ -128,8 +130,6 @@ class Scheduler:
 
     def _hear_pool(self, pool: Pool, message: m.Message) -> None:
         match message:
-            case m.Done():
-                self._finish(pool, message.lease)
             case m.Lost():
                 self._retry(pool, message)
             case m.PoolStatus():
