@@ -29,6 +29,7 @@ from .streams import StreamReader
 
 if TYPE_CHECKING:
     from .devices.station import Station
+    from .read_ahead import ReadAhead
 
 _PLAIN_ATTEMPT = Attempt()
 
@@ -68,6 +69,7 @@ class Fetcher:
     def __init__(self, job: Job, lane: int = 0, station: Station | None = None) -> None:
         self.report = Report()  # On the latest batch.
         self.stream = StreamReader(job, lane)
+        self.ahead: ReadAhead | None = None
         self._job = job
         self._station = station
         self._renderer = station.renderer if station else None
@@ -161,10 +163,12 @@ class Fetcher:
             defer=defer,
             renderer=self._renderer,
             keep_on_device=self._station is not None and self._job.batch_transform is not None,
+            shares=self.ahead and self.ahead.take(key, indices, positions),
         )
 
     def _read_fused(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
-        return self._job.dataset.samples(indices, key, positions, renderer=self._renderer)
+        shares = self.ahead and self.ahead.take(key, indices, positions)
+        return self._job.dataset.samples(indices, key, positions, self._renderer, shares)
 
     def _read_in_bulk(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
         with scope_of(self._job, key, positions[0] if positions else 0):

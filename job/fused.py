@@ -22,6 +22,8 @@ from .routes import Route, sampled_rows
 if TYPE_CHECKING:
     from ..transforms.cuda.renderer import Renderer
 
+Shares = list[tuple[Member, Picks]]
+
 
 @dataclass(frozen=True, eq=False)
 class FusedDataset:
@@ -51,6 +53,7 @@ class FusedDataset:
         defer: bool,
         renderer: Renderer | None = None,
         keep_on_device: bool = False,
+        shares: Shares | None = None,
     ) -> list[Any]:
         """An array for each field, large ones in `allocate`'s memory. With `defer`, maybe a Deferred.
 
@@ -62,7 +65,7 @@ class FusedDataset:
         if isinstance(first, TableMember) and len(self.members) == 1 and _are_blocks(indices):
             return first.blocks([self.route.locate(block)[1] for block in indices])
 
-        shares = self._share_out(indices, key, positions)
+        shares = shares or self.share_out(indices, key, positions)
         if len(shares) == 1:
             return _batch_of(*shares[0], allocate, defer, renderer, keep_on_device)
         pieces = [_batch_of(member, picks, aligned_empty, defer, renderer) for member, picks in shares]
@@ -74,20 +77,24 @@ class FusedDataset:
         return fields
 
     def samples(
-        self, indices: Sequence[Any], key: int, positions: Sequence[int], renderer: Renderer | None = None
+        self,
+        indices: Sequence[Any],
+        key: int,
+        positions: Sequence[int],
+        renderer: Renderer | None = None,
+        shares: Shares | None = None,
     ) -> list[Any]:
         """The samples, in the types that the original dataset gives."""
         samples: list[Any] = [None] * len(indices)
-        for member, picks in self._share_out(indices, key, positions):
+        for member, picks in shares or self.share_out(indices, key, positions):
             if renderer and isinstance(member, ImageMember):
                 member = rendered_by(renderer, member)
             for slot, sample in zip(picks.slots, member.samples(picks), strict=True):
                 samples[slot] = sample
         return samples
 
-    def _share_out(
-        self, indices: Sequence[Any], key: int, positions: Sequence[int]
-    ) -> list[tuple[Member, Picks]]:
+    def share_out(self, indices: Sequence[Any], key: int, positions: Sequence[int]) -> Shares:
+        """Each member's part of a batch, with its reads begun. `batch` and `samples` may be given it."""
         if len(indices) != len(positions):
             raise ValueError(f"got {len(indices)} indices but {len(positions)} positions")
         holders, rows = self.route.locate(sampled_rows(indices, len(self)))

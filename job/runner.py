@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,7 @@ from .failures import Failure, one_line
 from .fetch import Fetcher, describe_indices
 from .generators import States, global_generators, states_of
 from .lanes import Lane
+from .read_ahead import ReadAhead, reads_remotely
 from .salvage import Attempt
 from .seeding import derive, seed_globals, seed_like_torch
 from .shipping import unpack
@@ -34,6 +36,7 @@ class Runner:
     _job: Job
     _cargo: unpack.Cargo
     _place: m.Begin
+    _hints: socket.socket | None
 
     def __init__(self) -> None:
         self._codec = Codec()
@@ -63,8 +66,8 @@ class Runner:
             self._broken.__cause__ = request
         return self._broken is None
 
-    def begin(self, place: m.Begin) -> None:
-        self._place = place
+    def begin(self, place: m.Begin, hints: socket.socket | None = None) -> None:
+        self._place, self._hints = place, hints
         if place.gpu is not None and self._broken is None:
             from .devices.station import Station
 
@@ -122,10 +125,19 @@ class Runner:
             self._job.worker_init_fn(self._place.worker)
             self._cargo.mirror.refuse_writes()
         # Left until now only where worker_init_fn might change the dataset.
-        fetcher = Fetcher(self._job.compiled()[0], self._place.worker, self._station)
+        job = self._job.compiled()[0]
+        fetcher = Fetcher(job, self._place.worker, self._station)
+        if self._hints is not None:
+            if job.batched and reads_remotely(job.dataset):
+                fetcher.ahead = ReadAhead(job.dataset, self._hints, self._order_in)
+            else:
+                self._hints.close()
         if self._job.has_lanes:
             self._lane = Lane(self._job, fetcher.stream, self._place.worker, as_seeded=self._as_seeded)
         return fetcher
+
+    def _order_in(self, pickled: bytes) -> Order:
+        return Order(*self._codec.decode(m.Encoded(pickled, (), ()))[1:-1])
 
     def _run(
         self, fetcher: Fetcher, order: Order, arena: Arena, work: m.Work, tell: Callable[[m.Loading], object]
