@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..protocol import messages as m
+from .hints import Hints
 from .outlets import Outlet
 from .processes import Process
 from .shares import Shares
@@ -30,6 +31,7 @@ class _Holding:
 @dataclass
 class _Worker:
     process: Process
+    hints: Hints
     holding: _Holding | None = None
 
 
@@ -70,6 +72,7 @@ class Crew:
 
     def accept(self, lease: m.Lease) -> None:
         bisect.insort(self.queue, lease, key=lambda queued: queued.task.number)
+        self._hint()
 
     def cancel(self, lease_id: int) -> None:
         held = (worker.holding.lease for worker in self._workers.values() if worker.holding)
@@ -96,11 +99,32 @@ class Crew:
         for place, lease in enumerate(self.queue):
             worker_id = self._worker_for(lease.task.lane)
             if worker_id is not None:
-                self._start(self.queue.pop(place), worker_id)
+                self._start(self.queue.pop(self._place_for(worker_id, place)), worker_id)
+                self._hint()
                 return True
             if lease.task.lane is None:
                 break
         return False
+
+    def _hint(self) -> None:
+        queued = {lease.id for lease in self.queue}
+        for worker in self._workers.values():
+            told = worker.hints.lease
+            if queued and worker.hints.wanted and worker.holding and (told is None or told.id not in queued):
+                spare = self._first_not_hinted(but_to=worker)
+                if spare is not None and self.queue[spare].task.lane is None:
+                    worker.hints.tell(self.queue[spare])
+
+    def _first_not_hinted(self, *, but_to: _Worker | None) -> int | None:
+        others = (worker.hints.lease for worker in self._workers.values() if worker is not but_to)
+        hinted = {lease.id for lease in others if lease is not None}
+        return next((place for place, lease in enumerate(self.queue) if lease.id not in hinted), None)
+
+    def _place_for(self, worker_id: int, first: int) -> int:
+        """It leaves to other workers the leases that they are reading for, unless there is no other."""
+        if self.queue[first].task.lane is not None:
+            return first
+        return self._first_not_hinted(but_to=self._workers.get(worker_id)) or first
 
     def _worker_for(self, lane: int | None) -> int | None:
         if lane is not None:
@@ -128,10 +152,17 @@ class Crew:
         worker.process.send(m.Work(lease.task.order, slot.id, lease.watched, lease.crashes), slot.descriptor)
 
     def _hire(self, worker_id: int, lane: int | None) -> _Worker:
-        worker = self._workers[worker_id] = _Worker(self.template.start_worker())
+        hints = Hints()
+        try:
+            worker = self._workers[worker_id] = _Worker(self.template.start_worker(), hints)
+        except OSError:
+            hints.close()
+            raise
         worker.process.on_message = lambda message: self._on_message(worker, message)
         worker.process.on_death = lambda cause: self._on_death(worker_id, lane, cause)
-        worker.process.send(m.Begin(worker_id, self._size, self.spec.base_seed, self.outlet.local, self._gpu))
+        begin = m.Begin(worker_id, self._size, self.spec.base_seed, self.outlet.local, self._gpu)
+        with hints.workers_end:
+            worker.process.send(begin, hints.workers_end.fileno())
         return worker
 
     def _answer(self, outcome: m.Done | m.Lost) -> None:
@@ -167,7 +198,9 @@ class Crew:
     def _on_death(self, worker_id: int, lane: int | None, cause: str) -> None:
         if lane is not None:
             self._dead_lanes[lane] = cause
-        if held := self._take_back(self._workers.pop(worker_id)):
+        worker = self._workers.pop(worker_id)
+        worker.hints.close()
+        if held := self._take_back(worker):
             self.outlet.slots.drop(held.slot)
             self._answer(m.Lost(held.lease.id, cause, held.suspect))
 
@@ -180,6 +213,7 @@ class Crew:
         self.queue.clear()
         for worker in workers.values():
             worker.process.stop()
+            worker.hints.close()
             if held := self._take_back(worker):
                 worker.process.kill()
                 self.outlet.slots.drop(held.slot)

@@ -68,8 +68,8 @@ class _Host:
                 self._channel.send(self._runner.work(message, slot, self._channel.send))
             case m.Forget(), None:
                 self._runner.forget(message.slot)
-            case m.Begin(), None:
-                self._runner.begin(message)
+            case m.Begin(), int(hints):
+                self._runner.begin(message, socket.socket(fileno=os.dup(hints)))
                 self._channel.send(m.Begun())
             case m.Preload(), int(job):
                 self._runner.preload(job)
