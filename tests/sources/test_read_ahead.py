@@ -1,0 +1,34 @@
+import threading
+
+import numpy as np
+import pytest
+from PIL import Image
+from storage_servers import web_server
+
+from feedline import DataLoader
+from feedline.sources import ImageFolder
+
+
+@pytest.mark.parametrize("cache", [None, "encoded"])
+def test_the_next_batch_is_asked_for_before_this_one_has_arrived(cache, tmp_path):
+    (tmp_path / "a").mkdir()
+    for number in range(4):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(tmp_path / "a" / f"{number}.png")
+    next_was_asked_for, overlapped = threading.Event(), []
+
+    def hold_the_first(request):
+        if request.command == "GET" and request.path.endswith("0.png"):
+            overlapped.append(next_was_asked_for.wait(20))
+        elif request.command == "GET" and request.path.endswith("3.png"):
+            next_was_asked_for.set()
+
+    with web_server(tmp_path) as server:
+        loader = DataLoader(ImageFolder(server.url), batch_size=2, num_workers=1, cache=cache)
+        server.interfere = hold_the_first
+        for _ in range(2 if cache else 1):
+            images = np.concatenate([images for images, _ in loader])
+            assert images[:, 0, 0, 0].tolist() == [0, 1, 2, 3]
+        reads = [path for command, path, _ in server.requests if command == "GET" and path.endswith(".png")]
+    assert overlapped == [True]
+    assert len(reads) == 4
+    assert loader.stats()["cache_hits"] == (4 if cache else 0)
