@@ -200,7 +200,7 @@ def test_a_service_that_stays_away_is_given_up_when_the_variable_says(cluster, m
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_server_leaves_no_process(cluster, tmp_path, stop):
-    server = cluster.serve(workers=1)
+    server = cluster.serve("--drain-timeout", 0.2, workers=1)
     dataset = Traced(4, gate=tmp_path / "gate")
     with DataLoader(dataset, **cluster.arguments) as loader:
         batches = iter(loader)
