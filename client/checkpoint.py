@@ -92,7 +92,7 @@ class Checkpoint:
             read["key"],
             read["shared_seed"],
             progress,
-            tuple(Place(*lane) for lane in read["lanes"]),
+            tuple(Place(*lane[:-1], tuple(Place(*way[:-1]) for way in lane[-1])) for lane in read["lanes"]),
         )
         checkpoint._check_consistent()
         return checkpoint
@@ -175,6 +175,7 @@ class _OrNone(NamedTuple):
     layout: Any
 
 
+_PLACE = int, _OrNone(dict), _OrNone(dict), int, int, bool, int
 # A list is any number of its one element, and a tuple is exactly its elements.
 _LAYOUT = {
     **dict.fromkeys(("seed", "dataset_length", "workers", "base_seed", "key", "shared_seed"), _OrNone(int)),
@@ -197,7 +198,7 @@ _LAYOUT = {
             "batch_sizes": [(int, int)],
         }
     ),
-    "lanes": [(int, _OrNone(dict), _OrNone(dict), int, int, bool)],
+    "lanes": [(*_PLACE, [(*_PLACE, ())])],
 }
 
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from ..job.datapipes import PipeRequest
 from ..job.lanes import Place
-from ..job.salvage import Attempt
-from ..job.seeding import derive, globals_seeded, seed_globals
+from ..job.seeding import derive, globals_seeded
 from ..job.spec import Order
 from .checkpoint import Checkpoint, Identity, Progress
 from .lanes import Lanes
@@ -22,7 +21,6 @@ from .stats import Meter
 from .walk import Entry, Walk, as_list
 
 _AS_IT_IS = nullcontext()
-_PLAIN_ATTEMPT = Attempt()
 
 
 class Seeds(NamedTuple):
@@ -107,12 +105,6 @@ class Epoch:
     def isolated(self, purpose: str, position: int) -> AbstractContextManager[None]:
         return globals_seeded(derive(self.key, purpose, position)) if self.seeded else _AS_IT_IS
 
-    def attempt(self, order: Order) -> Attempt:
-        """For the trainer's process: a batch that is made again must draw what it would have drawn."""
-        if not self.seeded:
-            return _PLAIN_ATTEMPT
-        return Attempt(lambda: seed_globals(derive(self.key, "task", order.position)))
-
     def next_order(self) -> Order | None:
         while entry := self._overtaken.popleft() if self._overtaken else self.walk.next_entry():
             if order := self._order_for(entry):
@@ -150,25 +142,25 @@ class Epoch:
         position, checksum = (
             (entry.end, entry.checksum) if entry.end > last.position else (last.position, last.checksum)
         )
-        overtaken = []
-        if self.walk.sampling.kind != STREAM:  # Whose orders are all alike.
-            for each in itertools.chain(self._outstanding.values(), self._overtaken):
-                if each.start >= position:
-                    break
-                overtaken.append(each)
+        overtaken: tuple[int, ...] = ()
+        mark = entry.mark
+        if (self._outstanding or self._overtaken) and (left := self._left_before(position)):
+            overtaken = tuple(each.start for each in left)
+            mark = min([entry, *left], key=lambda each: each.start).mark
+        queue, retired = (lanes.upcoming, lanes.retired) if lanes else ((), ())
         progress = Progress(
-            last.batches + 1,
-            position,
-            tuple(each.start for each in overtaken),
-            checksum,
-            min([entry, *overtaken], key=lambda each: each.start).mark if overtaken else entry.mark,
-            self.walk.sizes,
-            *((lanes.upcoming, lanes.retired) if lanes else ()),
+            last.batches + 1, position, overtaken, checksum, mark, self.walk.sizes, queue, retired
         )
         record.previous, record.latest = record.latest, Moment(progress, tuple(lanes.places) if lanes else ())
         self.announce()
         if self.on_yield is not None:
             self.on_yield(progress.batches)
+
+    def _left_before(self, position: int) -> list[Entry]:
+        if self.walk.sampling.kind == STREAM:  # Whose orders are all alike.
+            return []
+        waiting = itertools.chain(self._outstanding.values(), self._overtaken)
+        return list(itertools.takewhile(lambda each: each.start < position, waiting))
 
     def finish(self) -> None:
         if not self.record.finished:

@@ -18,6 +18,8 @@ from ..job.blame import take_culprit
 from ..job.failures import fresh
 from ..job.fetch import Fetcher, adopt_arrays, describe_indices
 from ..job.lanes import Lane, Mark, ReplayError
+from ..job.salvage import Attempt
+from ..job.seeding import derive, globals_seeded, seed_globals
 from ..job.spec import Job, Order
 from ..protocol import messages as m
 from ..protocol.caches import Keeper
@@ -139,8 +141,12 @@ class InProcessIterator(EpochIterator):
     def _fetch(self, order: Order) -> tuple[str, Any]:
         epoch, fetch = self.epoch, self._fetcher.fetch
         if self._lane is None or epoch.lanes is None:
-            with epoch.isolated("task", order.position):
-                return fetch(order, attempt=epoch.attempt(order))
+            if not epoch.seeded:
+                return fetch(order)
+            # A batch that is made again must draw what it would have drawn.
+            seed = derive(epoch.key, "task", order.position)
+            with globals_seeded(seed):
+                return fetch(order, attempt=Attempt(functools.partial(seed_globals, seed)))
         try:
             return self._lane.fetch(epoch.lanes.addressed(order, 0), fetch, fetch)
         finally:

@@ -20,6 +20,7 @@ class Lanes:
         """`places` may be empty, for lanes that begin afresh."""
         self.places = list(places) or [Place()] * count  # After the answers that the trainer has taken.
         self.live = list(range(count))
+        self.retired: tuple[int, ...] = ()
         self.queue: deque[int] = deque()  # Of the outstanding orders, if they are yielded in order.
         self.unplaced: set[int] = set()  # Those whose processes have yet to be told their place.
         self.replaying = [0] * count  # How many tasks each must do again before it answers.
@@ -33,7 +34,7 @@ class Lanes:
 
     def resume(self, queue: Iterable[int], retired: Sequence[int], *, lenient: bool) -> None:
         self._planned.extend(queue)
-        self.live = [lane for lane in self.live if lane not in retired]
+        self._retire(retired)
         self._lenient = lenient
         self.unplaced.update(lane for lane, place in enumerate(self.places) if place != Place())
 
@@ -41,9 +42,9 @@ class Lanes:
         self.unplaced.update(range(len(self.places)))
         self._lenient = False
 
-    @property
-    def retired(self) -> tuple[int, ...]:
-        return tuple(lane for lane in range(len(self.places)) if lane not in self.live)
+    def _retire(self, lanes: Iterable[int]) -> None:
+        self.retired = tuple(sorted({*self.retired, *lanes}))
+        self.live = [lane for lane in self.live if lane not in self.retired]
 
     @property
     def upcoming(self) -> tuple[int, ...]:
@@ -67,7 +68,7 @@ class Lanes:
         place, history = self.places[lane], self._histories[lane]
         if not place.ended:  # Or its stream is not opened, and has its state to come with the next epoch.
             self.unplaced.remove(lane)
-        self.replaying[lane] = place.tasks_since if self._stream else len(history)
+        self.replaying[lane] = place.longest_replay if self._stream else len(history)
         start = place if self._stream else self._anchors[lane]
         return order._replace(resume=Resume(start, place.checksum, tuple(history), self._lenient))
 
@@ -76,8 +77,8 @@ class Lanes:
         self.replaying[lane] = 0
         if self.queue:
             self.queue.popleft()
-        if is_end and lane in self.live:
-            self.live.remove(lane)
+        if is_end:
+            self._retire([lane])
         if mark is None:
             return
         self.places[lane] = self.places[lane].after(mark)

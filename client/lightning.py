@@ -2,13 +2,17 @@
 
 It ends an epoch by count, without seeing StopIteration. It reads one batch ahead of a loader with no length.
 It leaves the state unloaded if the checkpoint is from an epoch's end. It has no hook for any of this, so the
-loop is found among the callers. One whose attributes have changed is treated like any other caller.
+loop is found among the callers. If its attributes have changed, that is said, and it is treated like any
+other caller.
 """
 
 from __future__ import annotations
 
 import math
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 _MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
@@ -23,10 +27,12 @@ class Consumed(NamedTuple):
 def consumed_by_lightning() -> Consumed:
     """Of the batches that were yielded, if it is Lightning that asks for the state."""
     loop = _calling_loop("on_save_checkpoint")
-    progress = getattr(getattr(loop, "epoch_loop", None), "batch_progress", None)
-    fetcher = getattr(loop, "_data_fetcher", None)  # It is gone once `fit` has returned.
-    ahead = getattr(fetcher, "batches", ()) if fetcher else math.isinf(getattr(loop, "max_batches", 0))
-    return Consumed(bool(getattr(progress, "is_last_batch", False)), bool(ahead))
+    if loop is not None:
+        with _unless_changed():
+            fetcher = loop._data_fetcher  # It is gone once `fit` has returned.
+            ahead = math.isinf(loop.max_batches) if fetcher is None else fetcher.batches
+            return Consumed(bool(loop.epoch_loop.batch_progress.is_last_batch), bool(ahead))
+    return Consumed()
 
 
 def is_lightning_loading() -> bool:
@@ -36,14 +42,31 @@ def is_lightning_loading() -> bool:
 def state_left_by_lightning(loader: object) -> Any:
     """The loader's state in the checkpoint that Lightning is resuming, if it has not loaded it."""
     loop = _calling_loop("setup_data")
-    states = getattr(loop, "_combined_loader_states_to_load", None)
-    if not states or not getattr(loop, "is_resuming", False):
-        return None
-    loaders = getattr(getattr(loop, "_combined_loader", None), "flattened", ())
-    stateful = [each for each in loaders if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")]
-    if len(stateful) != len(states):
-        return None
-    return next((state for each, state in zip(stateful, states, strict=True) if each is loader), None)
+    if loop is not None:
+        with _unless_changed():
+            states = getattr(loop, "_combined_loader_states_to_load", ())  # Older releases save none.
+            if states and loop.is_resuming:
+                stateful = [each for each in loop._combined_loader.flattened if _is_stateful(each)]
+                if len(stateful) == len(states):
+                    return dict(zip(map(id, stateful), states, strict=True)).get(id(loader))
+    return None
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+@contextmanager
+def _unless_changed() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Training and its checkpoints must not depend on this.
+        warnings.warn(
+            f"Feedline cannot tell how far this release of Lightning has trained ({error!r}), "
+            "so a run that is resumed may miss or repeat batches",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def _calling_loop(method: str) -> Any:

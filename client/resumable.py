@@ -22,6 +22,8 @@ from .sampling import STREAM, Sampling
 from .stats import Meter, Stats
 from .walk import Keys, Walk
 
+_AFRESH = "the loader begins an epoch afresh, as its state does not fit"
+
 
 class Resumable:
     _next_epoch = 0
@@ -102,25 +104,7 @@ class Resumable:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next `iter()` go on where `state_dict` was taken. A misfit is a ValueError."""
-        checkpoint, sampling = Checkpoint.from_dict(state_dict), self._sampling_now()
-        identity, lenient = self._checkpoint_identity(sampling), is_lightning_loading()
-        is_sharded = shard_of(nested_samplers(sampling.source).values()) is not None
-        objection = checkpoint.objection(identity, sampling.global_size(), is_sharded=is_sharded)
-        if objection is None:
-            checkpoint = replace(checkpoint.adapted_to(identity, is_sharded=is_sharded), lenient=lenient)
-            self._order_parts(sampling).restore(checkpoint.samplers)
-            self._told_epoch = checkpoint.samplers.told
-            saved, now = checkpoint.samplers.generators, states_of(global_generators())
-            self._globals_at_load = {name: state for name, state in now.items() if state != saved.get(name)}
-        elif lenient:  # Nobody asked for it, and the rest of the run's checkpoint may be what is wanted.
-            warnings.warn(
-                f"the loader begins an epoch afresh, as its state does not fit: {objection}", stacklevel=2
-            )
-        else:
-            raise ValueError(f"this loader cannot go on from that checkpoint: {objection}")
-        self._drop_kept_work()
-        self._checkpoint_to_resume = None if objection else checkpoint
-        self._next_epoch, self._bookmark.record = checkpoint.epoch, None
+        self._load_state(state_dict, lenient=is_lightning_loading())
 
     def stats(self) -> Stats:
         """The latest epoch's figures: where the time went, what limits it, and which samples failed."""
@@ -131,6 +115,33 @@ class Resumable:
     def _drop_kept_work(self) -> None:
         """Let go of whatever the next `iter()` would have gone on with."""
         raise NotImplementedError
+
+    def _load_state(self, state_dict: Any, *, lenient: bool) -> None:
+        """`lenient` is for a state that nobody asked for: the rest of its checkpoint may be wanted."""
+        try:
+            checkpoint = Checkpoint.from_dict(state_dict)
+        except ValueError as error:
+            if not lenient:
+                raise
+            warnings.warn(f"{_AFRESH}: {error}", stacklevel=3)
+            return
+        sampling = self._sampling_now()
+        identity = self._checkpoint_identity(sampling)
+        is_sharded = shard_of(nested_samplers(sampling.source).values()) is not None
+        objection = checkpoint.objection(identity, sampling.global_size(), is_sharded=is_sharded)
+        if objection is None:
+            checkpoint = replace(checkpoint.adapted_to(identity, is_sharded=is_sharded), lenient=lenient)
+            self._order_parts(sampling).restore(checkpoint.samplers)
+            self._told_epoch = checkpoint.samplers.told
+            saved, now = checkpoint.samplers.generators, states_of(global_generators())
+            self._globals_at_load = {name: state for name, state in now.items() if state != saved.get(name)}
+        elif lenient:
+            warnings.warn(f"{_AFRESH}: {objection}", stacklevel=3)
+        else:
+            raise ValueError(f"this loader cannot go on from that checkpoint: {objection}")
+        self._drop_kept_work()
+        self._checkpoint_to_resume = None if objection else checkpoint
+        self._next_epoch, self._bookmark.record = checkpoint.epoch, None
 
     def _load_what_lightning_left(self) -> None:
         """It is about to begin an epoch, even if the last was cut short."""
@@ -187,7 +198,7 @@ class Resumable:
             lanes = Lanes(max(identity.workers, 1), places, stream=sampling.kind == STREAM)
             if places and loaded is None and self._bookmark.record is not None:
                 lanes.unplaced |= self._bookmark.record.unplaced
-        meter = Meter(number, on_error, self._keyword("max_error_share"))
+        meter = Meter(number, on_error, self._keyword("max_error_share"), identity.dataset_length)
         epoch = Epoch(identity, number, seeds, walk, lanes, meter, self._bookmark)
         if loaded is not None:
             epoch.resume(loaded)

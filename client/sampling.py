@@ -33,7 +33,7 @@ class Sampling:
         """How many of the sampler's entries make a step. None if a batch sampler decides."""
         ranks = self.ranks.world_size if self.ranks and self.per_rank else 1
         if self.batch_size is not None:
-            return self.batch_size() * ranks
+            return int(self.batch_size()) * ranks
         return None if self.batched else ranks
 
     def steps(self) -> int:

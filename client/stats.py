@@ -10,7 +10,8 @@ from ..protocol.messages import BadSample, Report
 
 log = logging.getLogger("feedline")
 
-TOLERATED_ERRORS = 50  # Whatever their share: a few bad samples may come early, or together.
+TOLERATED_ERRORS = 50  # Whatever their share so far: a few bad samples may come early, or together.
+_LEAST_LENGTH = 500  # A smaller dataset is allowed as many bad samples as one of this length.
 _NAMED_ERRORS = 10_000
 _LOGGED_ERRORS = 10
 _NEGLIGIBLE_WAIT = 0.05
@@ -57,10 +58,17 @@ class Stats(dict[str, Any]):
 class Meter:
     """One epoch's figures. Its iterator calls `count` for each batch that it is about to yield."""
 
-    def __init__(self, epoch: int | None = None, on_error: str = "raise", max_error_share: float = 1) -> None:
+    def __init__(
+        self,
+        epoch: int | None = None,
+        on_error: str = "raise",
+        max_error_share: float = 1,
+        dataset_length: int | None = None,
+    ) -> None:
         self._epoch = epoch
         self._on_error = on_error
         self._max_error_share = max_error_share
+        self._tolerated = min(TOLERATED_ERRORS, max_error_share * max(dataset_length or 0, _LEAST_LENGTH))
         self._began_at = self._yielded_at = time.perf_counter()
         self._batches = self._samples = self._failed = self._retried = self._hedged = self._cache_hits = 0
         self._first_batch_s = self._later_waits_s = self._trainer_s = 0.0
@@ -102,7 +110,7 @@ class Meter:
                 log.warning("on_error=%r passed over %s: %s%s", self._on_error, bad.sample, bad.error, more)
             if self._failed <= _NAMED_ERRORS:
                 self._bad_samples.append(bad)
-        if self._failed > max(TOLERATED_ERRORS, self._max_error_share * self._samples):
+        if self._failed > max(self._tolerated, self._max_error_share * self._samples):
             raise RuntimeError(
                 f"{self._failed:,} of this epoch's {self._samples:,} samples so far have failed, which is "
                 f"over max_error_share={self._max_error_share:g}. Check the data, or raise that limit. "

@@ -124,8 +124,9 @@ class Walk:
 
     def _pull(self) -> Entry | None:
         start, size = self._position, self._size()
-        is_first, self.origin, self._has_pulled = not self._has_pulled, self.settled_origin(), True
-        if start and (states := self._parts.own_states_if_due()):
+        if is_first := not self._has_pulled:
+            self.origin, self._has_pulled = self.settled_origin(), True
+        if start and self._parts.state_owners and (states := self._parts.own_states_if_due()):
             self._mark = SamplerMark(start, self._checksum, states)
         indices = self._draw(size, is_first)
         if indices is _END and not start and is_first and self._saved and self._saved.states:
@@ -135,7 +136,8 @@ class Walk:
             indices = self._draw(size, is_first)
         if indices is _END:
             return None
-        self._position += (len(indices) or 1) if isinstance(indices, Sized) and _is_batch(indices) else 1
+        is_counted = type(indices) is list or (isinstance(indices, Sized) and _is_batch(indices))
+        self._position += (len(indices) or 1) if is_counted else 1
         if self._is_checked:
             self._checksum = checksum(indices, self._checksum)
         return Entry(start, self._position, indices, self._checksum, self._mark)

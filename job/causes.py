@@ -25,19 +25,23 @@ _TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 _MACHINE_FAULTS = ("MemoryError", "OutOfMemoryError", "ImportError", "DeviceError")
 
 
-def is_transient(error: BaseException) -> bool:
-    """Whether the same read may succeed in a moment."""
+def is_transient(error: BaseException, handled: BaseException | None = None) -> bool:
+    """Whether the same read may succeed in a moment.
+
+    `handled` is an exception that was being handled before the read, and so is no cause of it.
+    """
     return any(
         (isinstance(cause, OSError) and cause.errno in _TRANSIENT_ERRNOS)
         or _is_named(cause, _TRANSIENT_ENDINGS)
         or _http_status(cause) in _TRANSIENT_STATUSES
-        for cause in _chain(error)
+        for cause in _chain(error, handled)
     )
 
 
-def is_samples_fault(error: BaseException) -> bool:
+def is_samples_fault(error: BaseException, handled: BaseException | None = None) -> bool:
     """Only these may be skipped: any other would make the batches depend on the day or the machine."""
-    return not is_transient(error) and not any(_is_named(cause, _MACHINE_FAULTS) for cause in _chain(error))
+    is_machines = any(_is_named(cause, _MACHINE_FAULTS) for cause in _chain(error, handled))
+    return not is_machines and not is_transient(error, handled)
 
 
 def missing_thing(error: BaseException) -> str:
@@ -51,8 +55,8 @@ def missing_thing(error: BaseException) -> str:
     return ""
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    seen: set[int] = set()
+def _chain(error: BaseException, handled: BaseException | None = None) -> Iterator[BaseException]:
+    seen = {id(handled)}
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
         seen.add(id(cause))

@@ -11,6 +11,8 @@ import marshal
 import sys
 import zlib
 from collections import UserDict
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,17 +27,26 @@ _MARSHAL_VERSION = 2  # The last that ignores which objects are identical.
 _READ_WHOLE_BYTES = 1 << 14
 _BLOCK_WORDS = 512
 _MAX_DEPTH = 16
-_SAMPLES_READ = 8
+_MAX_FIELDS = 16
 
 
-def checksum_of_samples(samples: list[Any], running: int) -> int:
-    """Of a large batch, only some spread through it: reading all could take longer than collating them.
-
-    An item that has come, gone or moved shifts those after it, and the last is always read.
-    """
-    if len(samples) > _SAMPLES_READ and type(samples[0]) not in _SIMPLE:
-        samples = [len(samples), *samples[:: len(samples) // -_SAMPLES_READ]]
-    return checksum(samples, running)
+def checksum_of_samples(samples: Sequence[Any], running: int, depth: int = 0) -> int:
+    """Samples that are alike are read field by field, which costs about as much as collating them."""
+    kinds = set(map(type, samples))
+    if len(kinds) == 1 and len(samples) > 1 and depth < _MAX_DEPTH:
+        kind, first = kinds.pop(), samples[0]
+        if kind is dict and all(sample.keys() == first.keys() for sample in samples):
+            fields = (([sample[key] for sample in samples], checksum(key, 0)) for key in first)
+            return checksum(sum(checksum_of_samples(*field, depth + 1) for field in fields), running)
+        if kind is tuple and len(first) <= _MAX_FIELDS and len(set(map(len, samples))) == 1:
+            for field in zip(*samples, strict=True):
+                running = checksum_of_samples(field, running, depth + 1)
+            return running
+        if (torch := sys.modules.get("torch")) and kind is torch.Tensor:
+            with suppress(Exception):  # They may be ragged, or such as NumPy cannot read.
+                if first.nbytes <= _READ_WHOLE_BYTES:
+                    return zlib.crc32(np.from_dlpack(torch.stack(samples)).tobytes(), running)
+    return _of_sequence(samples, running, depth)
 
 
 def checksum(value: Any, running: int, depth: int = 0) -> int:
@@ -51,9 +62,7 @@ def checksum(value: Any, running: int, depth: int = 0) -> int:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _of_tensor(value, running, depth)
     if isinstance(value, _DICTS):  # In any order, which may follow strings' hashes.
-        pairs = (
-            value.data.items() if isinstance(value, UserDict) else value.items()
-        )  # The former may be lazy.
+        pairs = (value.data if isinstance(value, UserDict) else value).items()  # The former may be lazy.
         return checksum(sum(checksum(each, checksum(key, 0), depth + 1) for key, each in pairs), running)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
         # Asking for the pixels of one that is still unread would decode it, and defeat `draft`.
@@ -76,8 +85,11 @@ def _of_sequence(values: Any, running: int, depth: int) -> int:
 
 def _of_tensor(tensor: Any, running: int, depth: int) -> int:
     try:
-        array = np.from_dlpack(tensor)  # `numpy()` would forbid the tensor ever to be resized.
-    except Exception:  # Sparse, on a GPU, in a graph, or of a type that NumPy lacks.
+        readable = tensor.detach() if tensor.requires_grad else tensor
+        if readable.dtype is sys.modules["torch"].bfloat16:
+            readable = readable.view(sys.modules["torch"].int16)
+        array = np.from_dlpack(readable)  # `numpy()` would forbid the tensor ever to be resized.
+    except Exception:  # Sparse, on a GPU, or of another type that NumPy lacks.
         return checksum((str(tensor.dtype), tensor.dim()), running)
     return _of_array(array, running, depth)
 

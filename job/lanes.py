@@ -1,11 +1,12 @@
 """A lane says where it stands after each task, and a new process can be brought to that place.
 
-A stream gets there from its own state, if it has one. Anything else is done again from the start of the
-pass, and must then give the same checksum.
+It gets there by doing tasks again, which must give the same checksum: those since the stream's own state,
+or else all of the pass. So a state that leaves something out, such as a shuffle buffer, is found out.
 """
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -15,13 +16,20 @@ from .blame import blame_on
 from .checksums import checksum
 from .datapipes import PipeRequest
 from .generators import States, global_generators, set_states, states_of
-from .own_state import OwnStates
-from .seeding import seed_like_torch
+from .own_state import OwnStates, Undo
+from .seeding import GeneratorStates, seed_like_torch
 from .spec import Job, Order
 from .streams import StreamReader
 
+log = logging.getLogger("feedline")
+
 Load = Callable[[Order], tuple[str, Any]]
 Scope = Callable[[str, int], AbstractContextManager[None]]
+
+_UNCHECKED = (
+    "the stream goes on from its own state unchecked, as it gave other items when it was read again. Its "
+    "batches will differ from an undisturbed run's unless they follow from that state and from seed="
+)
 
 
 class ReplayError(RuntimeError):
@@ -46,14 +54,26 @@ class Place(NamedTuple):
     tasks_since: int = 0
     checksum: int = 0
     ended: bool = False
+    checksum_before: int = 0  # At the snapshot.
+    earlier: tuple[Place, ...] = ()  # The same place, from the snapshot before and from the pass's start.
 
     def after(self, mark: Mark) -> Place:
         if self.ended:
             return self
-        if mark.snapshot is not None:
-            return Place(*mark.snapshot, 0, mark.checksum, mark.ended)
-        generators = self.generators if mark.opening is None else mark.opening
-        return Place(self.items, self.states, generators, self.tasks_since + 1, mark.checksum)
+        if mark.snapshot is None:
+            return self._advanced(mark, self.earlier and tuple(each._advanced(mark) for each in self.earlier))
+        ways = () if mark.ended or mark.snapshot[1] is None else (self, *self.earlier[-1:])
+        earlier = tuple(each._advanced(mark) for each in ways)
+        return Place(*mark.snapshot, 0, mark.checksum, mark.ended, mark.checksum, earlier)
+
+    def _advanced(self, mark: Mark, earlier: tuple[Place, ...] = ()) -> Place:
+        generators = self.generators if mark.opening is None or self.items else mark.opening
+        since = self.tasks_since + 1, mark.checksum, False, self.checksum_before
+        return Place(self.items, self.states, generators, *since, earlier)
+
+    @property
+    def longest_replay(self) -> int:
+        return (self, *self.earlier)[-1].tasks_since
 
     def next_pass(self) -> Place:
         """What a process that is kept takes into the next epoch."""
@@ -118,11 +138,11 @@ class Lane:
             return Mark(self._checksum, False, opening, (1, None, self._moved_generators()))
         reader, snapshot = self._reader, None
         if reader.ended:
-            states = self._own_states.take(reader.state_owners())
+            states = self._own_states.take(reader.state_owners)
             snapshot = reader.items, states, {} if self._is_reseeded else self._moved_generators()
-        elif not self._failed and (states := self._own_states.take_if_due(reader.state_owners())):
-            snapshot, reader.checksum = (reader.items, states, self._moved_generators()), None
-        return Mark(reader.checksum or 0, reader.ended, opening, snapshot)
+        elif not self._failed and (states := self._own_states.take_if_due(reader.state_owners)):
+            snapshot = reader.items, states, self._moved_generators()
+        return Mark(reader.checksum, reader.ended, opening, snapshot)
 
     def _prepare(self, order: Order, reload: Load) -> None:
         # Positions rise through a pass, and begin again in the next. Epochs' numbers may repeat.
@@ -134,16 +154,14 @@ class Lane:
         if last is not None and self._is_reseeded:
             seed_like_torch(order.base_seed, self._number)
         shared_seed = order.indices.shared_seed if isinstance(order.indices, PipeRequest) else None
-        try:
-            self._begin(shared_seed, order.resume.place if order.resume else Place())
-        except Exception as error:
-            if order.resume is None:
-                blame_on(error, "a batch of the stream")
-                raise
-            self._lost = ReplayError(f"the stream could not be opened where it had got to: {error!r}")
-            raise self._lost from error
         if order.resume is not None:
-            self._catch_up(order, order.resume, reload)
+            self._resume(order, order.resume, shared_seed, reload)
+            return
+        try:
+            self._begin(shared_seed, Place())
+        except Exception as error:
+            blame_on(error, "a batch of the stream")
+            raise
 
     def _begin(self, shared_seed: int | None, place: Place) -> None:
         self._checksum = place.checksum
@@ -152,7 +170,7 @@ class Lane:
             self._opening = self._moved_generators()
         if self._job.stream and not place.ended:
             with self._scope("stream", 0):
-                self._reader.open(shared_seed, place.items, place.states)
+                self._reader.open(shared_seed, place.items, place.states, place.checksum_before)
         if place.items:  # Only now, as opening the stream may draw.
             self._set_generators(place.generators)
 
@@ -163,23 +181,65 @@ class Lane:
             self._checksum = checksum(batch, self._checksum)
         return kind, batch
 
-    def _catch_up(self, order: Order, resume: Resume, reload: Load) -> None:
-        stream, tasks = self._job.stream, resume.history
-        if stream:  # Its orders are all alike.
+    def _resume(self, order: Order, resume: Resume, shared_seed: int | None, reload: Load) -> None:
+        def reach(place: Place) -> int:
+            self._begin(shared_seed, place)
+            return self._redo(order, resume.history, place, reload)
+
+        place = resume.place
+        if place.earlier and self._reach_checked(place, reach):
+            return
+        try:
+            reached = reach(place)
+        except Exception as error:
+            self._lost = ReplayError(f"the stream could not be opened where it had got to: {error!r}")
+            raise self._lost from error
+        tasks = place.tasks_since if self._job.stream else len(resume.history)
+        if place.earlier:
+            warnings.warn(_UNCHECKED, RuntimeWarning, stacklevel=1)
+        elif tasks and reached != resume.expected:
+            problem = _describe_mismatch(self._job.stream, tasks)
+            if not resume.lenient:
+                self._lost = ReplayError(problem)
+                raise self._lost
+            warnings.warn(f"going on, although {problem}", RuntimeWarning, stacklevel=1)
+
+    def _reach_checked(self, place: Place, reach: Callable[[Place], int]) -> bool:
+        """By the shortest way that has a batch to check, or else from the start. Failing leaves no trace."""
+        short, whole = place if place.tasks_since else place.earlier[0], place.earlier[-1]
+        undo, trainers_generators = Undo(self._job.dataset), GeneratorStates(undisturbed=True)
+
+        def attempt(way: Place) -> int | None:
+            reached = None
+            with suppress(Exception):
+                reached = reach(way)
+            if reached != place.checksum:
+                self._reader.close()  # First, as a generator may have a `finally`.
+                undo()
+            return reached
+
+        reached = attempt(short)
+        # If the short way differs each time, so will the long one, which may take hours.
+        if reached != place.checksum and short is not whole and reached == (reached := attempt(short)):
+            log.warning(
+                "the stream's state_dict() leaves out something that decides its items, such as a shuffle "
+                "buffer, so %d of its batches are read again",
+                whole.tasks_since,
+            )
+            reached = attempt(whole)
+        if self._as_seeded is None:
+            trainers_generators.restore()
+        return reached == place.checksum
+
+    def _redo(self, order: Order, tasks: Sequence[tuple[int, Any]], place: Place, reload: Load) -> int:
+        if self._job.stream:  # Its orders are all alike.
             size = len(order.indices) if self._job.batched else 1
-            first = order.position - resume.place.tasks_since * size
+            first = order.position - place.tasks_since * size
             tasks = [(position, order.indices) for position in range(first, order.position, size)]
         for position, indices in tasks:
             with suppress(Exception):  # It was raised in its turn. A new one shows in the checksum.
                 self._load(order._replace(position=position, indices=indices, resume=None), reload)
-        reached = self._reader.checksum if stream else self._checksum
-        if not tasks or reached is None or reached == resume.expected:
-            return
-        problem = _describe_mismatch(stream, len(tasks))
-        if not resume.lenient:
-            self._lost = ReplayError(problem)
-            raise self._lost
-        warnings.warn(f"going on, although {problem}", RuntimeWarning, stacklevel=1)
+        return self._reader.checksum if self._job.stream else self._checksum
 
     def _moved_generators(self) -> States:
         if self._as_seeded is None:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import time
+from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from .plain import to_plain
+from .generators import is_private_generator, set_states, states_of
+from .plain import from_plain, to_plain
 
 log = logging.getLogger("feedline")
 
 _CHEAP_S = 0.002
 _PAUSE_FACTOR = 20  # So that a costly state takes a twentieth of the time at most.
+_CONTAINERS = list, dict, set, deque
 
 
 def has_own_state(owner: object) -> bool:
@@ -46,3 +51,33 @@ class OwnStates:
         if cost_s > _CHEAP_S:
             self._due_at = time.monotonic() + _PAUSE_FACTOR * cost_s
         return states
+
+
+class Undo:
+    """Puts a dataset back as it is now, as far as its attributes and its own state reach."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._state = self._own_state()
+        self._attributes = dict(getattr(dataset, "__dict__", {}))
+        values = self._attributes.items()
+        self._contents = [(value, copy.copy(value)) for _, value in values if type(value) in _CONTAINERS]
+        self._generators = {name: value for name, value in values if is_private_generator(value)}
+        self._generator_states = states_of(self._generators)
+
+    def __call__(self) -> None:
+        attributes = getattr(self._dataset, "__dict__", {})
+        attributes.clear()
+        attributes.update(self._attributes)
+        for container, contents in self._contents:
+            container.clear()
+            (container.extend if isinstance(container, list | deque) else container.update)(contents)
+        set_states(self._generators, self._generator_states)
+        if self._state is not None and self._own_state() != self._state:
+            with suppress(Exception):  # What is read next is checked.
+                self._dataset.load_state_dict(from_plain(self._state))
+
+    def _own_state(self) -> Any:
+        with suppress(Exception):  # It may have none before its first pass.
+            return to_plain(self._dataset.state_dict()) if has_own_state(self._dataset) else None
+        return None

@@ -7,6 +7,7 @@ so a batch that needed retries is the same, byte for byte, as one that did not.
 from __future__ import annotations
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ class Salvage:
         self._indices = order.indices if job.batched else [order.indices]
         self._divisible = hasattr(self._indices, "__len__")  # `__getitems__` takes anything: a slice, say.
         self.count = len(self._indices) if self._divisible else 1
+        self._handled = sys.exc_info()[1]  # A trainer may loop inside `except OutOfMemoryError`.
         self._first_errors: dict[int, Exception] = {}
         self._draws_slipped = False  # Whether a retry may have drawn twice from a generator.
 
@@ -78,10 +80,10 @@ class Salvage:
         return self._persist(lambda: read(indices, [each.position for each in good]), attempt.restart)
 
     def _may_retry(self, error: Exception) -> bool:
-        return not self._job.match_torch and is_transient(error)  # torch tries once.
+        return not self._job.match_torch and is_transient(error, self._handled)  # torch tries once.
 
     def _may_pass_over(self, error: Exception) -> bool:
-        return self._job.on_error != "raise" and is_samples_fault(error)
+        return self._job.on_error != "raise" and is_samples_fault(error, self._handled)
 
     def _sift(self, read: Read) -> list[_Good]:
         good = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 from .blame import blame_on
@@ -16,11 +17,20 @@ from .spec import Job, Order
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+_HUGGING_FACES_STATE = "_starting_state_dict"
+
+
+@functools.lru_cache(maxsize=8)
+def _lanes_key(key: int, lane: int) -> int:
+    return derive(key, "lane", lane)
+
 
 class StreamReader:
     def __init__(self, job: Job, lane: int) -> None:
         self.items = 0  # Asked for in this pass.
-        self.checksum: int | None = 0  # Of this pass's items. None once nothing will be checked against it.
+        self.checksum = 0  # Of this pass's items.
+        # As in torchdata, the dataset may have a state, or its iterator, or both.
+        self.state_owners: dict[str, Any] = {}
         self._job = job
         self._lane = lane
         self._stream: Iterator[Any] | None = None
@@ -30,24 +40,30 @@ class StreamReader:
     def ended(self) -> bool:
         return self._stream is None
 
-    def state_owners(self) -> dict[str, Any]:
-        """As in torchdata, the dataset may have a state, or its iterator, or both."""
-        dataset = self._job.dataset
-        owners = {"dataset": dataset, "iterator": None if self._stream is dataset else self._stream}
-        return {name: owner for name, owner in owners.items() if has_own_state(owner)}
+    def close(self) -> None:
+        self._stream, self._loaded, self.state_owners = None, None, {}
 
-    def open(self, shared_seed: int | None, items: int = 0, states: dict[str, Any] | None = None) -> None:
+    def open(self, shared_seed: int | None, items: int, states: dict[str, Any] | None, checksum: int) -> None:
         """Begin a pass, or go on after `items` from the states that were taken there."""
-        self._stream, self.items, self.checksum = None, items, None if items else 0
+        self.close()
+        self.items, self.checksum = items, checksum
         if shared_seed is not None and isinstance(self._job.worker_init_fn, PipeSetup):
             self._job.worker_init_fn.seed(shared_seed)
-        if states and "dataset" in states:
+        # A Hugging Face stream takes nothing from one pass into the next, and may fail to load a pass's end.
+        if states and "dataset" in states and (items or not hasattr(self._job.dataset, _HUGGING_FACES_STATE)):
             self._loaded = from_plain(states["dataset"])
             self._job.dataset.load_state_dict(self._loaded)
-        self._stream = stream = iter(self._job.dataset)
+        stream = self._iterate()
         name = "dataset" if stream is self._job.dataset else "iterator"  # The former may just have rewound.
         if items and states and name in states:
             stream.load_state_dict(from_plain(states[name]))
+
+    def _iterate(self) -> Any:
+        dataset = self._job.dataset
+        self._stream = stream = iter(dataset)
+        owners = {"dataset": dataset, "iterator": None if stream is dataset else stream}
+        self.state_owners = {name: owner for name, owner in owners.items() if has_own_state(owner)}
+        return stream
 
     def read(self, order: Order) -> list[Any]:
         """Empty at the stream's end."""
@@ -57,30 +73,34 @@ class StreamReader:
         if self._loaded is not None and (samples or begins):
             self._forget_loaded()
             if not samples:  # The state was that of the last pass's end, and the stream went on from there.
-                self._stream, self.items = iter(self._job.dataset), 0
+                self.items = 0
+                self._iterate()
                 samples = self._take(wanted, order.key)
-        if self.checksum is not None:
-            self.checksum = checksum_of_samples(samples, self.checksum)
+        self.checksum = checksum_of_samples(samples, self.checksum)
         return [] if self._job.drop_last and len(samples) < wanted else samples
 
     def _take(self, wanted: int, key: int) -> list[Any]:
         samples: list[Any] = []
-        with scope_of(self._job, derive(key, "lane", self._lane), 0):
-            draws = draws_of(self._job)
-            while self._stream is not None and len(samples) < wanted:
-                draws.positions, draws.calls = (self.items,), {}
-                self.items += 1
-                try:
-                    samples.append(next(self._stream))
-                except StopIteration:
-                    self._stream = None
-                except Exception as error:
-                    blame_on(error, f"item {self.items - 1} of the stream")
-                    raise
+        if (stream := self._stream) is None:
+            return samples
+        with scope_of(self._job, _lanes_key(key, self._lane), 0):
+            draws, item = draws_of(self._job), self.items - 1
+            try:
+                for item in range(self.items, self.items + wanted):
+                    draws.positions, draws.calls = (item,), {}
+                    samples.append(next(stream))
+            except StopIteration:
+                self._stream = None
+                self.state_owners.pop("iterator", None)
+            except Exception as error:
+                blame_on(error, f"item {item} of the stream")
+                raise
+            finally:
+                self.items = item + 1
         return samples
 
     def _forget_loaded(self) -> None:
         """A Hugging Face stream would begin every later pass from it too."""
-        if getattr(self._job.dataset, "_starting_state_dict", None) is self._loaded:
-            self._job.dataset._starting_state_dict = None
+        if getattr(self._job.dataset, _HUGGING_FACES_STATE, None) is self._loaded:
+            setattr(self._job.dataset, _HUGGING_FACES_STATE, None)
         self._loaded = None

@@ -1,6 +1,7 @@
 """Lightning saves and loads the loader's state by itself. Accelerate keeps one beside each batch."""
 
 import itertools
+import types
 
 import accelerate
 import datasets
@@ -74,6 +75,24 @@ def test_lightning_still_resumes_with_other_data(tmp_path):
     assert [epoch for epoch, _ in seen] == [1] * 5 + [2] * 5
 
 
+def test_lightning_still_resumes_with_another_loaders_state(tmp_path):
+    fit(LOADERS["seeded"](), tmp_path, every=1, max_epochs=1)
+    checkpoint = torch.load(path := tmp_path / "step=2.ckpt")
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [{"_num_yielded": 2}]
+    torch.save(checkpoint, path)
+    with pytest.warns(UserWarning, match="begins an epoch afresh.*not from a Feedline loader"):
+        assert len(fit(LOADERS["seeded"](), tmp_path, 2, 1, max_epochs=1)[0]) == 2
+
+
+def test_a_lightning_whose_loop_has_changed_still_trains_and_saves(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "feedline.client.lightning._calling_loop", lambda method: types.SimpleNamespace(max_batches=[4])
+    )
+    with pytest.warns(RuntimeWarning, match="cannot tell how far this release of Lightning has trained"):
+        assert len(fit(LOADERS["seeded"](), tmp_path, max_epochs=1)[0]) == 4
+    assert (tmp_path / "step=4.ckpt").exists()
+
+
 @pytest.mark.parametrize("step", [0, 2, 4])
 def test_accelerates_wrapper_goes_on_with_the_next_batch(step):
     first, second = (prepare(accelerate.Accelerator(cpu=True), LOADERS["seeded"]()) for _ in range(2))
@@ -83,10 +102,11 @@ def test_accelerates_wrapper_goes_on_with_the_next_batch(step):
     assert [batch.tolist() for batch in second] == (whole[4:] if step == 4 else whole[step:4])
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_hugging_face_stream_goes_on_from_its_own_state_for_one_epoch(workers):
+@pytest.mark.parametrize(("workers", "shuffled"), [(0, False), (0, True), (2, True)])
+def test_a_hugging_face_stream_goes_on_for_one_epoch_and_keeps_its_shuffle_buffer(workers, shuffled):
     def make():
-        stream = datasets.Dataset.from_dict({"x": range(16)}).to_iterable_dataset(4)
+        stream = datasets.Dataset.from_dict({"x": range(32)}).to_iterable_dataset(4)
+        stream = stream.shuffle(seed=0, buffer_size=5) if shuffled else stream
         return DataLoader(stream, 2, num_workers=workers, persistent_workers=workers > 0)
 
     def values(batches):

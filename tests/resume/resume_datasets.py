@@ -119,6 +119,29 @@ class CountingStream(Stream):
         vars(self).update(state)
 
 
+class ForgetsItsBuffer(CountingStream):
+    def __init__(self, *lengths, **options):
+        super().__init__(*lengths, **options)
+        self.buffer = []
+
+    def __iter__(self):
+        for row in super().__iter__():
+            self.buffer.append(row)
+            if len(self.buffer) > 3:
+                yield self.buffer.pop(random.randrange(4))
+        while self.buffer:
+            yield self.buffer.pop()
+
+
+class ForgetsItsGenerator(CountingStream):
+    def __init__(self, *lengths):
+        super().__init__(*lengths)
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        return (row + self.generator.random() for row in super().__iter__())
+
+
 class SkippingStream(Stream):
     """Its state is left at the end of a pass, and a loaded one applies to the next pass alone."""
 

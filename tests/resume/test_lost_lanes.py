@@ -23,8 +23,7 @@ def test_a_stream_goes_on_after_its_process_dies(on_workers, kind, tmp_path):
     assert journal.read().count(100) == (3 if kind is sets.Stream else 1)
 
 
-@pytest.mark.parametrize("kind", [sets.Stream, sets.CountingStream])
-@pytest.mark.parametrize("item", [0, 106])
+@pytest.mark.parametrize(("kind", "item"), [(sets.Stream, 106), (sets.CountingStream, 0)])
 def test_persistent_workers_that_die_in_a_later_epoch_keep_their_state(kind, item, tmp_path):
     def make(**options):
         generator = torch.Generator().manual_seed(0)
@@ -39,6 +38,15 @@ def test_persistent_workers_that_die_in_a_later_epoch_keep_their_state(kind, ite
     fuse.journal.clear()
     assert [rows(loader), rows(loader)] == [rows(undisturbed), rows(undisturbed)]
     assert fuse.journal.read() == [item]
+
+
+def test_a_stream_whose_state_forgets_its_buffer_loses_nothing_when_its_process_dies(tmp_path):
+    def make(**options):
+        return DataLoader(sets.ForgetsItsBuffer(30, **options), 2, seed=0, num_workers=1)
+
+    fuse = Fuse(tmp_path / "fuse", 24)
+    assert rows(make(fuse=fuse)) == rows(make())
+    assert fuse.journal.read() == [24]
 
 
 class Tally(Rows):

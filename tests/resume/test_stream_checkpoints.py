@@ -1,6 +1,7 @@
 """state_dict() and load_state_dict() for streams."""
 
 import os
+import random
 import threading
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import feedline.torch
 from feedline import DataLoader
+from feedline.job.checksums import checksum_of_samples
 from feedline.transforms.randomness import current_draws
 
 STATEFUL = [sets.CountingStream, sets.SkippingStream, sets.StreamOfCursors]
@@ -65,14 +67,56 @@ def test_uneven_workers_go_on_in_their_turns_with_their_draws(kind, seed):
 
 
 @pytest.mark.parametrize("kind", STATEFUL)
-def test_a_stream_with_its_own_state_reads_nothing_again(anywhere, kind, tmp_path):
+def test_a_stream_with_its_own_state_reads_only_its_latest_batch_again(anywhere, kind, tmp_path):
     def make(journal=None):
         return DataLoader(kind(9, 9, journal=journal), 2, seed=0, **anywhere)
 
     [epoch], states = epochs_and_states(make(), 1)
     journal = Journal(tmp_path / "read")
     assert rows(resumed(make(journal), states[0, 3])) == epoch[3:]
-    assert sorted(journal.read()) == sorted(row[0] for batch in epoch[3:] for row in batch)
+    latest = {batch[0][0] // 100: batch for batch in epoch[:3]}  # Of each worker.
+    assert sorted(journal.read()) == sorted(
+        row[0] for batch in [*latest.values(), *epoch[3:]] for row in batch
+    )
+
+
+@pytest.mark.parametrize("kind", [sets.ForgetsItsBuffer, sets.ForgetsItsGenerator])
+def test_a_state_that_leaves_something_out_gives_way_to_a_replay(kind):
+    def make():
+        return DataLoader(kind(11), 2, seed=0)
+
+    epochs, states = epochs_and_states(make(), 1)
+    for step in range(1, 6):
+        second = resumed(make(), states[0, step])
+        assert take(second, 1) + rows(resumed(make(), saved(second))) == epochs[0][step:]
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_stream_that_never_repeats_goes_on_from_its_state_with_a_warning(step, tmp_path):
+    first = DataLoader(sets.CountingStream(10), 2)
+    take(first, step)
+    state, generators, journal = saved(first), random.getstate(), Journal(tmp_path / "read")
+    expected = rows(first)
+    random.setstate(generators)
+    with pytest.warns(RuntimeWarning, match="from its own state unchecked"):
+        batches = rows(resumed(DataLoader(sets.CountingStream(10, journal=journal), 2), state))
+    assert np.array_equal(np.array(batches)[..., :2], np.array(expected)[..., :2])
+    assert journal.read().count(0) == (step == 1)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.array,
+        torch.tensor,
+        lambda number: (0, {"x": torch.tensor(number)}),
+        lambda number: {"x": [number], "y": torch.ones(number % 3)},
+        lambda number: torch.tensor(number, dtype=torch.bfloat16, requires_grad=True),
+    ],
+)
+def test_the_checksum_of_a_batch_depends_on_every_sample_and_on_their_order(form):
+    batches = [[*range(at), 99, *range(at + 1, 32)] for at in range(32)] + [range(32), [1, 0, *range(2, 32)]]
+    assert len({checksum_of_samples(list(map(form, batch)), 0) for batch in batches}) == len(batches)
 
 
 @pytest.mark.parametrize("kind", [sets.Stream, sets.CountingStream, sets.SkippingStream])
@@ -179,8 +223,8 @@ def test_another_ranks_state_skips_as_many_of_this_ranks_batches(monkeypatch):
 
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
-    _, states = epochs_and_states(DataLoader(ByRank(), 2), 1)
+    _, states = epochs_and_states(DataLoader(ByRank(draws=False), 2), 1)
     monkeypatch.setenv("RANK", "1")
-    second = resumed(DataLoader(ByRank(), 2), states[0, 2])
+    second = resumed(DataLoader(ByRank(draws=False), 2), states[0, 2])
     assert sets.indices([next(iter(second))]) == [[9, 11]]
-    assert sets.indices(resumed(DataLoader(ByRank(), 2), saved(second))) == [[13, 15]]
+    assert sets.indices(resumed(DataLoader(ByRank(draws=False), 2), saved(second))) == [[13, 15]]

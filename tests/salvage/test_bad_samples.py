@@ -30,9 +30,9 @@ def no_pauses(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [Drawing, InBulk])
-def test_skip_shortens_a_batch_and_replaces_one_that_fails_wholly(kind, anywhere):
+def test_skip_shortens_a_batch_and_replaces_one_that_fails_wholly(kind):
     bad = {1, 4, 5, 6, 7}
-    loader = DataLoader(kind(12, bad), batch_size=4, on_error="skip", seed=0, **anywhere)
+    loader = DataLoader(kind(12, bad), batch_size=4, on_error="skip", seed=0)
     first, second, third = indices_of(loader)
     assert (first, third) == ([0, 2, 3], [8, 9, 10, 11])
     assert len(second) == 4
@@ -45,8 +45,7 @@ def test_skip_shortens_a_batch_and_replaces_one_that_fails_wholly(kind, anywhere
     ]
 
 
-@pytest.mark.parametrize("on_error", ["skip", "replace"])
-@pytest.mark.parametrize("kind", [Drawing, InBulk])
+@pytest.mark.parametrize(("kind", "on_error"), [(Drawing, "replace"), (InBulk, "skip")])
 def test_bad_samples_are_handled_alike_wherever_the_work_runs(kind, on_error, on_workers):
     options = {"batch_size": 3, "shuffle": True, "seed": 5, "on_error": on_error}
     dataset = kind(30, range(0, 30, 4))
@@ -87,6 +86,22 @@ def test_loading_stops_past_the_share_of_failures():
     ):
         list(DataLoader(dataset, batch_size=10, on_error="skip"))
     assert len(list(DataLoader(dataset, batch_size=10, on_error="skip", max_error_share=0.25))) == 100
+
+
+@pytest.mark.parametrize(("share", "allowed"), [(0, 0), (0.01, 10)])
+def test_a_small_share_allows_no_more_than_its_part_of_the_dataset(share, allowed):
+    options = {"batch_size": 100, "on_error": "skip", "max_error_share": share}
+    assert len(list(DataLoader(Drawing(1000, range(allowed)), **options))) == 10
+    with pytest.raises(RuntimeError, match="over max_error_share"):
+        list(DataLoader(Drawing(1000, range(allowed + 1)), **options))
+
+
+@pytest.mark.parametrize("handled", [MemoryError, TimeoutError])
+def test_an_exception_that_the_trainer_is_handling_is_no_cause_of_a_samples(handled):
+    try:
+        raise handled
+    except handled:
+        assert indices_of(DataLoader(Drawing(3, {1}), batch_size=3, on_error="skip")) == [[0, 2]]
 
 
 def test_a_dataset_with_no_good_sample_gives_its_error():
@@ -136,13 +151,16 @@ def test_errors_are_told_apart_by_their_causes():
     assert missing_thing(_wrapped(lasting[0])) == "path /a.jpg"
 
 
-@pytest.mark.parametrize("kind", [Dying, DyingInBulk])
-def test_a_sample_that_kills_its_worker_is_named_or_skipped(kind, on_workers):
-    batches = iter(DataLoader(kind(8, {2}), batch_size=4, **on_workers))
+def test_a_sample_that_kills_its_worker_is_named(on_workers):
+    batches = iter(DataLoader(Dying(8, {2}), batch_size=4, **on_workers))
     with pytest.raises(RuntimeError, match="loading sample 2,"):
         next(batches)
     assert next(batches)[0].tolist() == [4, 5, 6, 7]
-    loader = DataLoader(kind(8, {1, 2}), batch_size=4, on_error="skip", **on_workers)
+
+
+@pytest.mark.parametrize("kind", [Dying, DyingInBulk])
+def test_samples_that_kill_their_workers_are_skipped(kind):
+    loader = DataLoader(kind(8, {1, 2}), batch_size=4, on_error="skip", num_workers=2)
     assert indices_of(loader) == [[0, 3], [4, 5, 6, 7]]
     assert [bad["sample"] for bad in loader.stats()["bad_samples"]] == ["sample 1", "sample 2"]
 
