@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, TypeGuard, cast
 
 from .decode import decode_image
-from .step import Step, check_order, run_stage
+from .step import Step, check_order
 
 Transform = Callable[[Any], Any]
 
@@ -54,10 +54,10 @@ class Compose:
         if others:
             sample = (image, *others)
             for stage in self._stages:
-                sample = _several(run_stage(stage, *sample), stage)
+                sample = _several(stage(*sample), stage)
             return sample
         for stage in self._stages:
-            image = run_stage(stage, image)
+            image = stage(image)
         return image
 
     def __repr__(self) -> str:

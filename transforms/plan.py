@@ -9,7 +9,7 @@ comes after value steps joins the first part, where that changes no bit.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -26,6 +26,7 @@ from .randomness import Draws, current_draws
 from .reference import apply_ops
 from .reference.erasing import erase_in_place
 from .step import Step, ValueStep, check_order, lower_steps
+from .targets import BoundingBoxes, Mask
 from .undecoded import jpeg_of
 
 Allocate = Callable[[int], Array]
@@ -33,6 +34,7 @@ Outs = Sequence[Array]  # An array for each image, with its axes in memory's ord
 
 # Files are read this many at a time: enough to spread the cost of drawing, few enough to stay in cache.
 _FILES_AT_ONCE = 32
+_SAMPLES = (tuple, list, Mapping, Mask, BoundingBoxes)
 
 
 class Plan:
@@ -74,8 +76,12 @@ class Plan:
             layout = step.makes or layout
         return layout
 
-    def __call__(self, image: Any) -> Any:
-        """Transform one image of any supported type, drawing for the current sample."""
+    def __call__(self, image: Any, *others: Any) -> Any:
+        """Transform one image of any supported type, or one with its targets, drawing for the sample."""
+        if others or isinstance(image, _SAMPLES):
+            from .joint import run_jointly  # It runs plans.
+
+            return run_jointly(self, (image, *others) if others else image)
         draws = current_draws()
         if isinstance(image, bytes | bytearray | memoryview):
             return self.run(Inputs([bytes(image)]), draws)[0]

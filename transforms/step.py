@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,9 +11,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .program import Array, Layout, Program, Size
-from .targets import BoundingBoxes, Mask
-
-_SAMPLES = (tuple, list, Mapping, Mask, BoundingBoxes)
 
 
 class TransformOrderError(ValueError):
@@ -61,10 +58,10 @@ class Step(ABC):
         return float(levels[0]) if len(levels) == 1 else 0
 
     def __call__(self, image: Any, *others: Any) -> Any:
-        return run_stage(self._alone, image, *others)
+        return self._alone(image, *others)
 
     @cached_property
-    def _alone(self) -> Callable[[Any], Any]:
+    def _alone(self) -> Callable[..., Any]:
         return self.leading(())
 
     def leading(self, others: Sequence[Step]) -> Callable[[Any], Any]:
@@ -99,17 +96,6 @@ class ValueStep(Step):
 
     def output_dtype(self, dtype: np.dtype[Any], channels: int) -> np.dtype[Any]:
         return self.map_values(np.zeros((1, 1, channels), dtype)).dtype
-
-
-def run_stage(stage: Callable[..., Any], image: Any, *others: Any) -> Any:
-    """Call a plan or any other callable on an image, or on a sample that holds masks and boxes too."""
-    if others or isinstance(image, _SAMPLES):
-        from .joint import run_jointly
-        from .plan import Plan
-
-        if type(stage) is Plan:
-            return run_jointly(stage, (image, *others) if others else image)
-    return stage(image, *others)
 
 
 @dataclass(slots=True)

@@ -100,6 +100,17 @@ def test_steps_after_a_function_take_an_array_in_the_layout_that_they_would_unfu
     assert_as_written(dataset, fused.samples(INDICES, KEY, POSITIONS))
 
 
+def test_steps_after_a_function_that_adds_a_mask_move_the_two_together(folder):
+    def with_mask(image):
+        return image, ours.Mask(image[..., 0])
+
+    steps = [ours.Resize((40, 40)), with_mask, ours.RandomCrop(20), ours.RandomHorizontalFlip()]
+    for chain in (steps, [*steps, ours.PILToTensor(), tuple], [*steps[:2], ours.PILToTensor(), *steps[2:]]):
+        for (image, mask), _ in fuse(folder, chain)[1].samples(INDICES[:4], KEY, POSITIONS[:4]):
+            assert mask.shape == (20, 20)
+            np.testing.assert_array_equal(image[0] if len(image) == 3 else image[..., 0], mask)
+
+
 def test_threads_do_not_disturb_each_other(folder):
     _, fused = fuse(folder, TRAINING)
 

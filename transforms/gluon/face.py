@@ -28,7 +28,9 @@ class GluonPlan(Plan):
     def __reduce__(self) -> tuple[Any, ...]:
         return GluonPlan, (self.steps,)
 
-    def __call__(self, image: Any) -> Any:
+    def __call__(self, image: Any, *others: Any) -> Any:
+        if others:
+            raise TypeError("Gluon's transforms take one image, and no label or mask: use transform_first")
         return on_array(self._each, image)
 
     def _each(self, images: Any) -> Array:
