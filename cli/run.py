@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from typing import Annotated, NoReturn
@@ -57,16 +58,25 @@ def _command(program: list[str], module: bool) -> list[str]:
         beside_python = os.path.dirname(sys.executable)
         if launcher := shutil.which(name, path=os.pathsep.join([beside_python, *os.get_exec_path()])):
             return [launcher, *program[1:]]
+        if (_first_line(name) or b"").startswith(b"#!"):
+            if not os.access(name, os.X_OK):
+                raise ValueError(f"{name} is neither Python nor executable: name its interpreter before it")
+            return [os.path.join(os.curdir, name), *program[1:]]
     return [sys.executable, *_interpreter_flags(), *(["-m"] if module else []), *program]
 
 
 def _is_python_source(path: str) -> bool:
     """An executable file is run as it says, unless it says Python or nothing."""
-    if not os.path.isfile(path):
+    if (first_line := _first_line(path)) is None:
         return os.path.isfile(os.path.join(path, "__main__.py"))
-    with open(path, "rb") as file:
-        first_line = file.readline(256)
     return b"python" in first_line if first_line.startswith(b"#!") else b"\0" not in first_line
+
+
+def _first_line(path: str) -> bytes | None:
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.readline(256)
 
 
 def _interpreter_flags() -> list[str]:
@@ -82,4 +92,6 @@ def _interpreter_flags() -> list[str]:
 def _become(command: list[str]) -> NoReturn:
     if os.name != "posix":  # There, exec starts another process and does not wait for it.
         sys.exit(subprocess.call(command))
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # By Python, and a shell's pipelines would inherit that.
+        signal.signal(ignored, signal.SIG_DFL)
     os.execv(command[0], command)

@@ -66,11 +66,12 @@ def test_a_signal_reaches_the_program_and_shows_in_its_status(project):
 
 def test_flags_and_variables_reach_every_python_that_a_shell_script_starts(project):
     ask = "from feedline.client.adoption.options import handed_down; print(handed_down('torch'))"
-    (project / "job.sh").write_text(f'#!/bin/sh\ncd /\n"{sys.executable}" -c "{ask}"\n')
+    (project / "job.sh").write_text(f'#!/bin/sh\ncd /\nyes | head -n 1\n"{sys.executable}" -c "{ask}"\n')
+    command = [*FEEDLINE, "run", "--no-fuse", "--key-file", "key", "job.sh"]
+    assert "neither Python nor executable" in outcome(command, project)[2]
     (project / "job.sh").chmod(0o755)
-    command = [*FEEDLINE, "run", "--no-fuse", "--key-file", "key", "./job.sh"]
-    status, printed, _ = outcome(command, project, FEEDLINE_MATCH_TORCH="1")
-    assert status == 0
+    status, printed, errors = outcome(command, project, FEEDLINE_MATCH_TORCH="1")
+    assert (status, errors) == (0, ""), "`yes` complains of a broken pipe if SIGPIPE is still ignored"
     assert f"key_file='{project / 'key'}', fuse=False, match_torch=True" in printed
 
 
