@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 _KEY = "_feedline"
@@ -130,6 +131,8 @@ class Batches:
 
     def _begin(self, sampler: Recorded, *, on_workers: bool, in_step: bool) -> None:
         """`in_step` says that the nth batch is that of the sampler's nth entry, and depends on no other."""
+        from .unforked import doubts_as_errors
+
         self._recorded = sampler
         self._on_workers = on_workers
         self._in_step = in_step
@@ -137,7 +140,8 @@ class Batches:
         self._is_ours = True
         self._suspicion: str | None = None
         try:
-            self._batches = self._start_ours()
+            with doubts_as_errors() if on_workers else nullcontext():
+                self._batches = self._start_ours()
             return
         except Exception as error:
             if not (self._can_hand_over and (on_workers or in_step)):  # A stream has been opened.

@@ -9,6 +9,7 @@ from typing import Any
 from ..gluon_loader import DataLoader
 from .fall_back import Adoption, Batches, Recorded, show_plan
 from .options import Options
+from .unforked import needs_a_fork
 
 _ATTRIBUTES = (
     *("_dataset", "_batch_sampler", "_batchify_fn", "_num_workers", "_prefetch", "_thread_pool"),
@@ -29,10 +30,13 @@ class Twin(DataLoader):
         return self.num_workers == 0
 
 
+def _has_processes(loader: Any) -> bool:
+    return loader._num_workers > 0 and not loader._thread_pool
+
+
 def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
     if adoption.twin is None:
-        has_processes = loader._num_workers and not loader._thread_pool
-        adoption.twin = Twin((), 1, **options.for_loaders(has_processes))
+        adoption.twin = Twin((), 1, **options.for_loaders(_has_processes(loader)))
     twin: Twin = adoption.twin
     vars(twin).update({name: getattr(loader, name) for name in _ATTRIBUTES}, num_workers=loader._num_workers)
     return twin
@@ -41,6 +45,8 @@ def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
 def batches_of(
     loader: Any, adoption: Adoption, options: Options | None, construct: Construct
 ) -> Iterator[Any]:
+    if options and _has_processes(loader) and (reason := needs_a_fork(loader._dataset, loader._batchify_fn)):
+        adoption.refuse(reason)
     if options is None or adoption.refusal:
         return _gluons(loader, adoption, construct, loader._batch_sampler)
     return GluonBatches(loader, adoption, options, construct)
@@ -70,11 +76,8 @@ class GluonBatches(Batches):
         self._view = SimpleNamespace(**{name: getattr(loader, name) for name in _ATTRIBUTES})
         self._options = options
         self._construct = construct
-        self._begin(
-            Recorded(loader._batch_sampler, batched=True),
-            on_workers=loader._num_workers > 0 and not loader._thread_pool,
-            in_step=True,
-        )
+        sampler = Recorded(loader._batch_sampler, batched=True)
+        self._begin(sampler, on_workers=_has_processes(loader), in_step=True)
 
     def _start_ours(self) -> Iterator[Any]:
         twin = twin_of(self._view, self._adoption, self._options)

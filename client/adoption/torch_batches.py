@@ -99,6 +99,14 @@ class TorchBatches(Batches):
             self._num_yielded = 0
             self._batches._reset(loader, first_iter)  # type: ignore[attr-defined]
 
+    def __next__(self) -> Any:
+        try:
+            return super().__next__()
+        except RuntimeError as error:
+            if str(error).startswith("StopIteration was raised while loading"):
+                raise StopIteration from None  # Under torch, a dataset can end the epoch so.
+            raise
+
     def __len__(self) -> int:
         return len(self._view["_index_sampler"])
 

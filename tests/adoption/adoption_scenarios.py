@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import colorsys
 import copy
 import dataclasses
 import inspect
@@ -11,7 +12,9 @@ import pickle
 import sys
 import threading
 import warnings
+from unittest import mock
 
+import adoption_settings
 import torch
 import torch.utils.data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, dataloader
@@ -296,6 +299,84 @@ def needs_a_fork_half_way():
 
 
 @scenario
+def replaced_library_method():
+    def backwards(self, index):
+        return -int(self.tensors[0][index]), place()
+
+    with mock.patch.object(torch.utils.data.TensorDataset, "__getitem__", backwards):
+        return drain(build(torch.utils.data.Subset(torch.utils.data.TensorDataset(torch.arange(6)), [1, 4])))
+
+
+@scenario
+def replaced_library_function():
+    class Converted(Numbers):
+        def __getitem__(self, index):
+            return colorsys.hls_to_rgb(0, index, 1)[0], place()
+
+    with mock.patch.object(colorsys, "_v", lambda *_: 7):
+        return drain(build(Converted()))
+
+
+@scenario
+def replacements_that_no_sample_meets():
+    with (
+        mock.patch("builtins.print", lambda *_: 0),
+        mock.patch("torch.save", lambda *_: 0),
+        mock.patch.object(Dataset, "__add__", lambda *_: 0),
+    ):
+        return drain(build(Numbers()))
+
+
+@scenario
+def hashed_strings():
+    class Hashed(Numbers):
+        expected = hash("word")
+
+        def __getitem__(self, index):
+            return hash("word") == self.expected, place()
+
+    return epochs(build(Hashed()))
+
+
+@scenario
+def changed_global_that_cannot_be_pickled():
+    class Scaled(Numbers):
+        def __getitem__(self, index):
+            return index * adoption_settings.options["scale"], place()
+
+    adoption_settings.options["scale"] = 3
+    return epochs(build(Scaled()))
+
+
+@scenario
+def queue_in_a_module():
+    class Fed(IterableDataset):
+        def __iter__(self):
+            return ((index, place()) for index in iter(adoption_settings.queue.get, None))
+
+    for index in (1, 2, None):
+        adoption_settings.queue.put(index)
+    return drain(build(Fed(), num_workers=1))
+
+
+@scenario
+def dataset_that_ends_the_epoch():
+    class Short(Numbers):
+        def __getitem__(self, index):
+            return next(iter(range(index, 6))), place()
+
+    in_the_trainer = drain(build(Short(), num_workers=0))
+    places.clear()
+    return in_the_trainer, drain(build(Short()))
+
+
+@scenario
+def two_epochs_at_once():
+    loader = build(Numbers(), shuffle=True)
+    return [drain(pair) for pair in zip(loader, loader, strict=True)]
+
+
+@scenario
 def warnings_are_errors():
     dataset = Numbers()
     dataset.guard = threading.Lock()
@@ -355,7 +436,8 @@ def forked_rank():
 
 @scenario
 def spawned_rank():
-    return in_a_child("spawn", workers=0)
+    # Python alone is spared the import of torch in a child.
+    return in_a_child("spawn" if hasattr(DataLoader, "explain") else "fork", workers=0)
 
 
 def main():

@@ -44,20 +44,13 @@ def test_lightnings_ranks_and_accelerate_rebuild_loaders_and_keep_feedline(tmp_p
         assert all(all(ours) for name in ("lightning", "accelerate", "skipped") for _, ours in report[name])
 
 
-@pytest.mark.parametrize(
-    "command",
-    [
-        [*FEEDLINE, "run", "--explain", "torchrun", *TORCHRUN],
-        [sys.executable, "-m", "torch.distributed.run", *TORCHRUN, "-m", "feedline", "run", "--explain"],
-    ],
-    ids=["outside", "inside"],
-)
-def test_it_runs_outside_torchrun_and_inside_it(command, tmp_path):
+# Inside torchrun it is `python -u -m feedline run`, which test_run_command.py tries.
+def test_it_reaches_the_ranks_that_torchrun_starts(tmp_path):
     (tmp_path / "train.py").write_text(
         "import os, sys, torch\n"
         "loader = torch.utils.data.DataLoader(range(4), 4)\n"
         "print(os.environ['RANK'], sys.argv[1:], list(loader), list(loader))\n"
     )
-    done = run([*command, "train.py", "--lr", "3"], tmp_path)
+    done = run([*FEEDLINE, "run", "--explain", "torchrun", *TORCHRUN, "train.py", "--lr", "3"], tmp_path)
     assert done.stdout == "0 ['--lr', '3'] [tensor([0, 1, 2, 3])] [tensor([0, 1, 2, 3])]\n"
     assert done.stderr.count("Feedline: Runs in the trainer's process.") == 1

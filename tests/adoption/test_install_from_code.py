@@ -53,7 +53,7 @@ def test_install_reaches_earlier_names_subclasses_and_loaders_and_later_processe
             assert len(list(lost)) == len(list(lost)) == 4 and "Not run by Feedline" in lost.explain()
         assert sum(str(port) in str(warning.message) for warning in caught) == 1
 
-        child = "import torch; torch.utils.data.DataLoader([1]).explain()"
+        child = "import sys; assert any('feedline' in finder.__module__ for finder in sys.meta_path)"
         subprocess.run([sys.executable, "-c", child], check=True)
         """,
     )

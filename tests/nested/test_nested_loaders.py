@@ -91,13 +91,13 @@ def test_several_views_decode_once_and_differ(photographs, decodes):
     assert len(images.flatten(0, 1).unique(dim=0)) == 32
 
 
-def test_workers_give_the_very_batches_of_the_trainer(photographs, on_workers):
+def test_workers_give_the_very_batches_of_the_trainer(photographs):
     def is_waiting(image):
         return type(image.im).__name__ == "_Placeholder"
 
     compose = training()
     dataset = datasets.ImageFolder(photographs, lambda image: is_waiting(image) * compose(image))
-    images = images_of(dataset, **on_workers)
+    images = images_of(dataset, num_workers=1)
     assert images.any() and torch.equal(images, images_of(dataset))
 
 

@@ -27,11 +27,8 @@ class Remainder:
     transforms: tuple[Transform, ...]
 
     def __call__(self, image: Any) -> Any:
-        if chains := current.get():
-            return chains.run(self, image)
-        for transform in self.transforms:
-            image = transform(image)
-        return image
+        chains = current.get()
+        return chains.run(self, image) if chains else _as_written(self.transforms, image)
 
 
 class Chain:

@@ -1,4 +1,4 @@
-"""Looks through a dataset and its code for transforms, only to tell the user. It runs none of that code."""
+"""Looks through a dataset and its code, above all for transforms. It runs none of that code."""
 
 from __future__ import annotations
 
@@ -38,16 +38,18 @@ class Findings:
     has_plans: bool = False  # Feedline's own steps, which are fused wherever they are.
     opens_files: bool = False  # With Pillow.
     transforms_images: bool = False
+    reached: list[Any] = field(default_factory=list)  # Holding them keeps their identities apart.
 
 
 def search(*roots: object) -> Findings:
     findings = Findings()
-    seen: dict[int, Any] = {}  # Holding them keeps their identities apart.
+    seen: set[int] = set()
     waiting: deque[tuple[str, Any]] = deque(("the loader", root) for root in roots)
     while waiting and len(seen) < _MOST_OBJECTS:
         place, value = waiting.popleft()
         if id(value) not in seen and type(value) not in (str, bytes, int, float, bool, type(None)):
-            seen[id(value)] = value
+            seen.add(id(value))
+            findings.reached.append(value)
             waiting += _note(findings, place, value)
     return findings
 
