@@ -14,15 +14,9 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 
-import zmq
-
-from ..protocol import messages as m
 from ..protocol.addresses import Address
-from ..protocol.connection import Connection
-from ..protocol.errors import ServiceError
 from ..protocol.keys import Key
 from ..protocol.launch import module_command
 
@@ -60,9 +54,10 @@ def free_address(port: int | None) -> Address:
 
 
 class _Keeper:
-    def __init__(self, arguments: Sequence[str], dispatcher: Address, key: Key) -> None:
-        self._arguments = arguments
-        self._dispatcher = dispatcher
+    def __init__(self, arguments: Sequence[str], key: Key, *, once_serving: str) -> None:
+        """`once_serving` is what its log then says. Many pools that asked would swamp the dispatcher."""
+        self._arguments = [*arguments, "--log-level=info"]
+        self._once_serving = once_serving
         self._key = key
         self._state = State()
         self._last_line = ""
@@ -101,18 +96,20 @@ class _Keeper:
             process = self._process = self._start()
         assert process.stdin is not None
         self._last_line = ""
-        echo = threading.Thread(target=self._echo, args=[process], daemon=True)
+        serving = threading.Event()
+        echo = threading.Thread(target=self._echo, args=[process, serving], daemon=True)
         echo.start()
         with process.stdin:
-            served = self._await_serving(process)
-            if served:
+            while process.poll() is None and not serving.is_set():
+                serving.wait(_POLL_S)
+            if serving.is_set():
                 self._state = State(serving=True)
             code = process.wait()
         echo.join(_LAST_WORDS_S)
         self._last_line = self._last_line or f"it exited with status {code}"
         if not self._stopping.is_set():
             print(f"feedline {self._arguments[0]} exited with status {code}; restarting", file=sys.stderr)
-        return served
+        return serving.is_set()
 
     def _start(self) -> subprocess.Popen[bytes]:
         # By a pipe, the key is in no command line, environment or file.
@@ -128,45 +125,25 @@ class _Keeper:
                 start_new_session=True,  # Ray kills a dead actor's group, which would then not tidy up.
             )
 
-    def _echo(self, process: subprocess.Popen[bytes]) -> None:
+    def _echo(self, process: subprocess.Popen[bytes], serving: threading.Event) -> None:
         assert process.stderr is not None
         with process.stderr:
             for raw in process.stderr:
                 line = raw.decode(errors="replace").rstrip()
                 print(line, file=sys.stderr, flush=True)
                 self._last_line = line or self._last_line
-
-    def _await_serving(self, process: subprocess.Popen[bytes]) -> bool:
-        with zmq.Context() as context:
-            while process.poll() is None:
-                with (
-                    contextlib.suppress(ServiceError),
-                    closing(Connection(context, str(self._dispatcher), self._key)) as connection,
-                ):
-                    connection.send(m.StatusRequest())
-                    while (answer := connection.receive()) is None and process.poll() is None:
-                        connection.check()
-                        connection.socket.poll(int(_POLL_S * 1000))
-                    if answer and isinstance(answer[0], m.Status) and self._serves(answer[0], process.pid):
-                        return True
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_POLL_S)
-        return False
-
-    def _serves(self, status: m.Status, pid: int) -> bool:
-        return True
+                if self._once_serving in line:
+                    serving.set()
 
 
 class FeedlineDispatcher(_Keeper):
     def __init__(self, address: Address, key: Key) -> None:
-        super().__init__(["serve", f"--bind={address}", "--workers=0", "--device=cpu"], address, key)
+        arguments = ["serve", f"--bind={address}", "--workers=0", "--device=cpu"]
+        super().__init__(arguments, key, once_serving=f"serving at {address} ")
 
 
 class FeedlinePool(_Keeper):
     def __init__(self, dispatcher: Address, key: Key, flags: Sequence[str]) -> None:
         host = node_host()
         arguments = ["worker", str(dispatcher), f"--bind=tcp://{host}:0", f"--advertise={host}", *flags]
-        super().__init__(arguments, dispatcher, key)
-
-    def _serves(self, status: m.Status, pid: int) -> bool:
-        return any(pool.name == f"{socket.gethostname()}/{pid}" for pool in status.pools)
+        super().__init__(arguments, key, once_serving=f"joined {dispatcher} ")

@@ -110,9 +110,8 @@ class Service:
         self._actors = actors
         self._pid = os.getpid()
         if actors is not None:
-            atexit.register(
-                self.close
-            )  # This also keeps the actors, which Ray ends when none refers to them.
+            # This also keeps the actors, which Ray ends when none refers to them.
+            atexit.register(self.close)
 
     @property
     def key_file(self) -> Path:
