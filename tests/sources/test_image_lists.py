@@ -135,7 +135,8 @@ cells = st.text("ab é,;|\t\"'#", min_size=1, max_size=6).map(lambda text: f"x{t
 def test_any_table_that_csv_writes_is_read_back(rows, delimiter):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("label", "path"), *rows])
-    found = read_list("a.csv", ".csv", text.getvalue().encode(), None, (None, None))
+    classes = sorted({label for label, _ in rows})  # Otherwise labels that are nearly alike are refused.
+    found = read_list("a.csv", ".csv", text.getvalue().encode(), classes, (None, None))
     assert [
         (found.classes[label], path) for label, path in zip(found.labels, found.paths, strict=True)
     ] == rows
