@@ -90,7 +90,7 @@ def pack(
                 raise ValueError(f"cannot pack {dataset._encoded.name(row)}: {error}") from None
             fates[fate] += 1
         if not fates:
-            raise ValueError(f"no image in {source} can be decoded")
+            raise ValueError("no image in SRC can be decoded")
 
     count = fates.total()
     fates["skipped"] = len(dataset) - count
@@ -110,7 +110,7 @@ def _open_source(
     if not name.endswith((".rec", ".tar")) or os.path.isdir(source):
         return ImageFolder(source, image_root=image_root)
     if image_root is not None:
-        raise ValueError(f"--image-root is for a list of images, which {source} is not")
+        raise ValueError("--image-root is for a list of images, which SRC is not")
     if name.endswith(".tar"):
         return TarShards(source)
     records = RecordIO(source)

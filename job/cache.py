@@ -17,7 +17,7 @@ from ..transforms.inputs import Decoder, Inputs, TorchvisionDecoder
 from ..transforms.pillow_decode import damage_is_allowed
 from ..transforms.plan import Plan
 from ..transforms.randomness import Draws
-from .cache_store import CacheStore
+from .cache_store import LAYOUT_VERSION, CacheStore, Entry
 from .fused import FusedDataset
 from .members import ImageFiles, ImageMember, Member
 from .pipeline import as_pillow_image
@@ -74,8 +74,8 @@ class CachedImages(EncodedImages):
     def __len__(self) -> int:
         return len(self.source)
 
-    def name(self, row: int) -> str:
-        return self.source.name(row)
+    def place(self, row: int) -> str:
+        return self.source.place(row)
 
     def stamps(self, rows: Rows) -> list[bytes | None]:
         return self.source.stamps(rows)
@@ -88,35 +88,36 @@ class CachedImages(EncodedImages):
         )
         mask = int.from_bytes(form, "little")
         keys = [stamp and _masked(stamp, mask) for stamp in self.source.stamps(rows)]
-        places = (rows + self.first_row).tolist()
-        held = [self._held(store, place, key) for place, key in zip(places, keys, strict=True)]
-        absent = [at for at, item in enumerate(held) if item is None]
+        wanted = list(zip(rows.tolist(), keys, strict=True))
+        held = [store.get(self.first_row + row, key) if key else None for row, key in wanted]
+        notes = {
+            row: entry.note for (row, _), entry in zip(wanted, held, strict=True) if entry and entry.note
+        }
+        self.source.recall(notes)
+        absent = [at for at, entry in enumerate(held) if entry is None]
         self.cache.add_hits(len(held) - len(absent))
-        reads: list[Any] = [functools.partial(_as_it_is, item) for item in held]
+        reads: list[Any] = [entry and functools.partial(self._image_in, entry) for entry in held]
         for at, read in zip(absent, self.source.read(rows[absent]) if absent else (), strict=True):
-            reads[at] = functools.partial(self._admit, store, places[at], keys[at], read, decodes)
+            reads[at] = functools.partial(self._admit, store, *wanted[at], read, decodes)
         return reads
 
-    def _held(self, store: CacheStore, place: int, key: bytes | None) -> Any:
-        found = None if key is None else store.get(place, key)
-        if found is None:
-            return None
-        data, height, width = found
+    def _image_in(self, entry: Entry) -> Any:
+        data, _, height, width = entry
         return np.ndarray((height, width, self.channels), np.uint8, data) if height else data
 
-    def _admit(self, store: CacheStore, place: int, key: bytes | None, read: Read, decodes: bool) -> Any:
-        if (held := self._held(store, place, key)) is not None:
-            return held
+    def _admit(self, store: CacheStore, row: int, key: bytes | None, read: Read, decodes: bool) -> Any:
+        place = self.first_row + row
+        if key is not None and (held := store.get(place, key)):
+            return self._image_in(held)
         data = read()
         if key is None or not store.has_room_for(place):
             return data
-        pixels = self._decoded(data) if decodes else None
-        if pixels is None:
-            store.put(place, key, data)
-            return data
-        store.put(place, key, pixels.data.cast("B"), *pixels.shape[:2])
-        held = self._held(store, place, key)  # So that a batch's whole images are not all in memory twice.
-        return pixels if held is None else held
+        entry = Entry(data, self.source.note_of(row))
+        if decodes and (pixels := self._decoded(data)) is not None:
+            entry = Entry(pixels.data.cast("B"), entry.note, *pixels.shape[:2])
+        store.put(place, key, entry)
+        # The cache's copy, so that a batch's whole images are not all in memory twice.
+        return self._image_in(store.get(place, key) or entry)
 
     def _decoded(self, data: bytes | memoryview) -> Any:
         assert self.decoder is not None
@@ -131,20 +132,16 @@ def _masked(stamp: bytes, mask: int) -> bytes:
     return (int.from_bytes(stamp, "little") ^ mask).to_bytes(len(stamp), "little")
 
 
-def _as_it_is(item: Any) -> Any:
-    return item
-
-
 def cached(dataset: Any, kind: str, size: int | None) -> tuple[Any, tuple[str, ...]]:
     """The compiled `dataset` with a cache of that kind, and notes on what is and is not cached."""
     if not os.path.isdir("/proc/self/fd") or not hasattr(os, "memfd_create"):
         return dataset, ("not cached: anything, because the cache needs Linux",)
     if not isinstance(dataset, FusedDataset):
         return dataset, ("not cached: the dataset, because it runs as written. loader.explain() says why",)
-    sources = [files.source for member in dataset.members if (files := _files_of(member)) is not None]
-    if not sources:
+    all_files = [files for member in dataset.members if (files := _files_of(member)) is not None]
+    if not all_files:
         return dataset, ("not cached: the dataset, because it is in memory already",)
-    cache = Cache(_name_for(sources, kind, size), sum(map(len, sources)), size)
+    cache = Cache(_name_for(all_files, kind, size), sum(map(len, all_files)), size)
     room = "a quarter of each machine's memory" if size is None else f"{size:,} bytes a machine"
     members, notes, first_row = [], [f"cached: {kind} images, in at most {room}"], 0
     for member in dataset.members:
@@ -177,10 +174,14 @@ def _hands_on_the_file(member: ImageMember, files: ImageFiles) -> bool:
     return member.pipeline.wrap is as_pillow_image and isinstance(files.decoder, TorchvisionDecoder)
 
 
-def _name_for(sources: Sequence[EncodedImages], kind: str, size: int | None) -> str:
+def _name_for(all_files: Sequence[ImageFiles], kind: str, size: int | None) -> str:
     """Alike for the ranks of a run. Datasets that are wrongly taken for one only share the room."""
     marks = [
-        (len(source), [source.name(row) for row in range(0, len(source), len(source) // _NAMES_COMPARED + 1)])
-        for source in sources
+        (
+            len(files),
+            [files.source.place(row) for row in range(0, len(files), len(files) // _NAMES_COMPARED + 1)],
+            files.decoder if kind == "decoded" else None,  # Two would each replace the other's pixels.
+        )
+        for files in all_files
     ]
-    return digest(kind, size, marks).hex()
+    return digest(LAYOUT_VERSION, kind, size, marks).hex()

@@ -14,19 +14,27 @@ import os
 import struct
 import threading
 from pathlib import Path
-
-import psutil
+from typing import NamedTuple
 
 from ..protocol import caches, segments
 from ..protocol.memory import align
 
+LAYOUT_VERSION = 1  # Part of a cache's name, as other releases may run on the machine.
+
 _OFFSET = struct.Struct("<Q")
-_HEADER = struct.Struct("<16sQQII")  # Key, row, bytes, height and width (0 for encoded data).
+_HEADER = struct.Struct("<16sQQIII")  # Key, row, the sizes of the data and the note, height and width.
 _BYTES_PER_SLOT = 256  # Keeps the table to 3% of a cache that is small for its dataset.
 _DEFAULT_SHARE_OF_MEMORY = 0.25
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _LOCK_PATIENCE_S = 0.2
 _REFUSALS_WHEN_FULL = 8
+
+
+class Entry(NamedTuple):
+    data: bytes | memoryview
+    note: bytes
+    height: int = 0  # For encoded data.
+    width: int = 0
 
 
 class CacheStore:
@@ -41,13 +49,12 @@ class CacheStore:
         self._writing = threading.Lock()
         self._refusals = 0 if self._slots else _REFUSALS_WHEN_FULL
 
-    def get(self, row: int, key: bytes) -> tuple[memoryview, int, int] | None:
-        """The data, and its height and width."""
+    def get(self, row: int, key: bytes) -> Entry | None:
         if offset := self._record_in(row):
-            found_key, _, size, height, width = _HEADER.unpack_from(self._memory, offset)
+            found_key, _, size, note_size, height, width = _HEADER.unpack_from(self._memory, offset)
             if found_key == key:
-                start = offset + _HEADER.size
-                return self._memory[start : start + size], height, width
+                rest = self._memory[offset + _HEADER.size :]
+                return Entry(rest[:size], bytes(rest[size : size + note_size]), height, width)
         return None
 
     def has_room_for(self, row: int) -> bool:
@@ -57,15 +64,16 @@ class CacheStore:
         offset = self._record_in(row)
         return not offset or _HEADER.unpack_from(self._memory, offset)[1] == row
 
-    def put(self, row: int, key: bytes, data: bytes | memoryview, height: int = 0, width: int = 0) -> None:
+    def put(self, row: int, key: bytes, entry: Entry) -> None:
         if self.get(row, key):  # Another rank was quicker.
             return
-        header = _HEADER.pack(key, row, len(data), height, width)
-        size = len(header) + len(data)
+        data, note, height, width = entry
+        pieces = [_HEADER.pack(key, row, len(data), len(note), height, width), data, note]
+        size = sum(map(len, pieces))
         offset = None
         with contextlib.suppress(OSError):  # The machine is short of memory.
             offset = self._reserve(size)
-            if offset and os.pwritev(self._descriptor, [header, data], offset) == size:
+            if offset and os.pwritev(self._descriptor, pieces, offset) == size:
                 os.pwrite(self._descriptor, _OFFSET.pack(offset), self._slot_at(row))
         self._refusals = 0 if offset else self._refusals + 1
 
@@ -87,7 +95,7 @@ class CacheStore:
 
 
 def _default_size() -> int:
-    limits = [psutil.virtual_memory().total]
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _MEMORY_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
             limits.append(int(Path(path).read_text()))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import re
 import ssl
+import time
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple, cast
@@ -19,6 +20,7 @@ BUSY_STATUSES = (408, 425, 429)
 _MAX_HEAD_BYTES = 16 << 10
 _MAX_BODY_BYTES = 1 << 30
 _MAX_IDLE = 128
+_MAX_IDLE_S = 30.0  # Firewalls forget a quiet connection, and tell neither end.
 _CONNECT_TIMEOUT_S = 5.0
 _ONE_FILES_STATUSES = (404, 410, 416)  # They say nothing of the next request.
 _STATUS = re.compile(rb"http/1\.[01] (\d{3})\b")
@@ -39,17 +41,21 @@ class Connection(asyncio.BufferedProtocol):
 
     def __init__(self) -> None:
         self.is_open = True
+        self.heard_at = 0.0
         self._answer: asyncio.Future[bytes | int] | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._buffer, self._filled = bytearray(), 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
 
-    def ask(self, request: bytes, span: Span) -> asyncio.Future[bytes | int]:
+    def ask(self, request: bytes, span: Span, silence_s: float) -> asyncio.Future[bytes | int]:
         self._span, self._answer = span, asyncio.get_running_loop().create_future()
         self._body: slice | None = None  # Where it lies in the buffer, once the head has come.
         self._buffer = bytearray(_MAX_HEAD_BYTES + (span[1] if span else 0))
         self._transport.write(request)
+        self.heard_at = time.monotonic()
+        self._watch(self._answer, silence_s)
         return self._answer
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -59,6 +65,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._answer is None:  # Nothing was asked.
             return self.close()
         self._filled += nbytes
+        self.heard_at = time.monotonic()
         if self._body is None:
             self._read_head()
         if self._body is not None and self._answer is not None and self._filled >= self._body.stop:
@@ -70,6 +77,13 @@ class Connection(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         self._finish(0, reuse=False)
+
+    def _watch(self, answer: asyncio.Future[bytes | int], silence_s: float) -> None:
+        """A slow link may take any time over a body, as long as some of it keeps coming."""
+        if (left_s := self.heard_at + silence_s - time.monotonic()) > 0:
+            self._timer = answer.get_loop().call_later(left_s, self._watch, answer, silence_s)
+        elif not answer.done():
+            answer.set_exception(TimeoutError("the server did not answer in time"))
 
     def _read_head(self) -> None:
         end = self._buffer.find(b"\r\n\r\n", 0, min(self._filled, _MAX_HEAD_BYTES))
@@ -97,6 +111,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def _finish(self, answer: bytes | int, *, reuse: bool) -> None:
         waiting, self._answer, self._buffer, self._filled = self._answer, None, bytearray(), 0
+        if self._timer is not None:
+            self._timer.cancel()
         if self.is_open and not reuse:
             self.is_open = False
             self._transport.abort()
@@ -108,28 +124,26 @@ class DirectReader:
     """It belongs to one event loop."""
 
     def __init__(self, headers: Mapping[str, str]) -> None:
+        if "user-agent" not in map(str.lower, headers):  # Some sites turn away a client with no name.
+            headers = {**headers, "User-Agent": "feedline"}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
         self._idle: dict[_Origin, list[Connection]] = {}
         self._idle_count = 0
         self._proven: set[_Origin] = set()
         self._unfit: set[_Origin] = set()
 
-    async def get(self, url: str, span: Span, timeout_s: float) -> bytes | None:
+    async def get(self, url: str, span: Span, silence_s: float) -> bytes | None:
         """None if fsspec is to try instead. Raises if the server is busy or silent."""
         origin, start = _parse(url)
         connection = None if origin in self._unfit else self._reused(origin) or await self._connect(origin)
         if connection is None:
             return None
         wanted = b"Range: bytes=%d-%d\r\n" % (span[0], sum(span) - 1) if span else b""
-        reply = connection.ask(b"%b%b%b\r\n" % (start, self._headers, wanted), span)
-        timer = asyncio.get_running_loop().call_later(timeout_s, _time_out, reply)
         try:
-            answer = await reply
+            answer = await connection.ask(b"%b%b%b\r\n" % (start, self._headers, wanted), span, silence_s)
         except BaseException:
             connection.close()
             raise
-        finally:
-            timer.cancel()
         if isinstance(answer, bytes):
             self._proven.add(origin)
             self._keep(origin, connection)
@@ -140,6 +154,12 @@ class DirectReader:
             self._give_up_on(origin)
         return None
 
+    def close_idle(self) -> None:
+        for connections in self._idle.values():
+            for connection in connections:
+                connection.close()
+        self._idle, self._idle_count = {}, 0
+
     def _give_up_on(self, origin: _Origin) -> None:
         if origin not in self._proven:
             self._unfit.add(origin)
@@ -147,16 +167,17 @@ class DirectReader:
     def _reused(self, origin: _Origin) -> Connection | None:
         while self._idle.get(origin):
             self._idle_count -= 1
-            if (connection := self._idle[origin].pop()).is_open:
+            connection = self._idle[origin].pop()
+            if connection.is_open and time.monotonic() - connection.heard_at < _MAX_IDLE_S:
                 return connection
+            connection.close()
         return None
 
     def _keep(self, origin: _Origin, connection: Connection) -> None:
-        if connection.is_open and self._idle_count < _MAX_IDLE:
-            self._idle.setdefault(origin, []).append(connection)
-            self._idle_count += 1
-        else:
-            connection.close()
+        if self._idle_count >= _MAX_IDLE:  # Those of servers that are never asked again would stay for good.
+            self.close_idle()
+        self._idle.setdefault(origin, []).append(connection)
+        self._idle_count += 1
 
     async def _connect(self, origin: _Origin) -> Connection | None:
         opening = asyncio.get_running_loop().create_connection(
@@ -164,21 +185,13 @@ class DirectReader:
         )
         try:
             return (await asyncio.wait_for(opening, _CONNECT_TIMEOUT_S))[1]
-        except (
-            OSError,
-            asyncio.TimeoutError,
-        ):  # fsspec may know of a certificate or a route that this does not.
+        except (OSError, asyncio.TimeoutError):  # fsspec may know of another certificate or route.
             self._give_up_on(origin)
             return None
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         return ssl.create_default_context()
-
-
-def _time_out(reply: asyncio.Future[bytes | int]) -> None:
-    if not reply.done():
-        reply.set_exception(TimeoutError("the server did not answer in time"))
 
 
 @lru_cache(maxsize=4096)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .paths import PathTable
+from .redaction import redacted
 from .storage import LocalStorage, Storage
 
 Rows = NDArray[np.int64]  # Never negative.
@@ -30,8 +31,12 @@ class EncodedImages(ABC):
         """
 
     @abstractmethod
+    def place(self, row: int) -> str:
+        """Where the image is, with any secret that its URL holds."""
+
     def name(self, row: int) -> str:
         """Tells a person where the image is."""
+        return redacted(self.place(row))
 
     @abstractmethod
     def stamps(self, rows: Rows) -> list[bytes | None]:
@@ -40,6 +45,13 @@ class EncodedImages(ABC):
         None where the file is missing or its storage has no versions. It asks the storage once for each
         distinct file, and for all at once.
         """
+
+    def note_of(self, row: int) -> bytes:
+        """What else was learnt by reading this image just now, for a cache to keep with it."""
+        return b""
+
+    def recall(self, notes: Mapping[int, bytes]) -> None:  # noqa: B027  Most sources make no notes.
+        """These rows come from a cache instead of being read."""
 
 
 def stamps_at(storage: Storage, files: Sequence[str], offsets: Sequence[int]) -> list[bytes | None]:
@@ -68,14 +80,14 @@ class WholeFiles(EncodedImages):
     def read(self, rows: Rows) -> Sequence[Read]:
         return self.storage.read_files(self._names(rows))
 
-    def name(self, row: int) -> str:
+    def place(self, row: int) -> str:
         return self.paths[row]
 
     def stamps(self, rows: Rows) -> list[bytes | None]:
         return stamps_at(self.storage, self._names(rows), [0] * len(rows))
 
     def _names(self, rows: Rows) -> list[str]:
-        return list(map(self.name, rows.tolist()))
+        return list(map(self.place, rows.tolist()))
 
 
 def packed_bounds(counts: Sequence[int]) -> NDArray[np.int64]:

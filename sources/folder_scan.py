@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+from .redaction import redacted
 from .storage import MAX_DEPTH, Storage
 
 _FolderId = tuple[int, int]
@@ -77,10 +78,10 @@ def _choose_classes(root: Path | str, folders: list[str], loops: set[str]) -> li
         )
     if classes != folders[: len(classes)]:
         warnings.warn(
-            f"skipped {sorted(set(folders) - set(classes))} in {root}, being hidden or link loops. "
-            "torchvision counts them as classes, so its labels differ: "
+            f"skipped {sorted(set(folders) - set(classes))} in {redacted(str(root))}, "
+            "being hidden or link loops. torchvision counts them as classes, so its labels differ: "
             "remove them, or pass classes=[...] to fix the labels",
-            stacklevel=5,
+            stacklevel=6,
         )
     return classes
 

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from .dataset import Dataset
 from .gluon_blocks import for_numpy_samples
 from .pillow_steps import for_array_images
+from .redaction import redacted
 
 ImageTransform = Callable[[Any], Any]
 
@@ -72,4 +73,5 @@ class ImageDataset(Dataset):
         return True
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self)} images in {len(self.classes)} classes at {self.root}>"
+        root = redacted(str(self.root))
+        return f"<{type(self).__name__} of {len(self)} images in {len(self.classes)} classes at {root}>"

@@ -15,8 +15,9 @@ from .folder_scan import IMAGE_EXTENSIONS, LAYOUT_HINT, Scanned, scan_local, sca
 from .image_dataset import ImageTransform
 from .labels import checked_classes
 from .lists import LIST_SUFFIXES, Listed, read_list
-from .locations import Location, StorageOptions, as_root, locate, scheme_of
+from .locations import Location, StorageOptions, as_root, locate, locate_together, scheme_of
 from .paths import PathTable
+from .redaction import redacting_errors
 from .storage import LocalStorage, Storage
 
 _MAX_ODD_PATHS_TRIED = 20
@@ -47,6 +48,7 @@ class ImageFolder(EncodedDataset):
 
     _storage: Storage = LocalStorage()
 
+    @redacting_errors()
     def __init__(
         self,
         root: Location,
@@ -132,7 +134,15 @@ def _folder_of(
             f"{name}, line {listed.lines[odd]}: {listed.paths[odd]} is in another kind of storage than "
             f"{listed.paths[0]}. Make a dataset of each kind, and concatenate them"
         )
-    return (locate(listed.paths[0], options)[0] if schemes[0] else storage), folder
+    # One URL stands for its host or bucket, and one for all the web.
+    hosts = {
+        kinds[0] == "http" or path.split("/", 3)[2]: path
+        for path, scheme in zip(listed.paths, schemes, strict=True)
+        if scheme
+    }
+    if all(schemes):
+        return locate_together(list(hosts.values()), options)[0], folder
+    return locate_together([image_root or name, *hosts.values()], options)[0], folder
 
 
 def _resolve(storage: Storage, folder: str, path: str) -> str:

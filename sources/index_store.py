@@ -27,6 +27,8 @@ _LOCAL_THREADS, _REMOTE_THREADS = 2, 16
 
 
 def index_each(found: Found, index: Callable[[str, FileInfo], _Index]) -> list[_Index]:
+    if len(found.files) == 1:  # In this thread, Ctrl-C stops the scan of one huge file.
+        return [index(found.files[0], found.infos[0])]
     threads = _LOCAL_THREADS if isinstance(found.storage, LocalStorage) else _REMOTE_THREADS
     with ThreadPoolExecutor(threads, "feedline-indexer") as pool:
         return list(pool.map(index, found.files, found.infos))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -60,6 +60,18 @@ def locate(location: Location, options: StorageOptions) -> tuple[Storage, str]:
     return RemoteStorage(filesystem), path if "::" in name else name
 
 
+def locate_together(locations: Sequence[Location], options: StorageOptions) -> tuple[Storage, list[str]]:
+    """One storage reads all of a dataset. In another host or archive, a name would mean another file."""
+    storages, names = zip(*(locate(each, options) for each in locations), strict=True)
+    for location, storage in zip(locations, storages, strict=True):
+        if storage.identity != storages[0].identity:
+            raise ValueError(
+                f"{os.fsdecode(location)} is in another storage than {os.fsdecode(locations[0])}, "
+                "and a dataset's files must all be in one"
+            )
+    return storages[0], list(names)
+
+
 def as_root(storage: Storage, name: str) -> Path | str:
     return Path(name) if isinstance(storage, LocalStorage) else name
 
@@ -72,14 +84,12 @@ def find_files(patterns: Location | Iterable[Location], suffix: str, options: St
     given = [
         os.fsdecode(each) for each in ([patterns] if isinstance(patterns, str | os.PathLike) else patterns)
     ]
-    if len(set(map(scheme_of, given))) != 1:
-        raise ValueError(
-            f"expected at least one path or URL, and all in one kind of storage, but got {given}"
-        )
+    if not given:
+        raise ValueError("expected at least one path or URL")
+    storage, located = locate_together(given, options)
     files: list[str] = []
     infos: list[FileInfo] = []
-    for pattern in given:
-        storage, pattern = locate(pattern, options)
+    for pattern in located:
         names = list(islice(expand_braces(pattern), _MAX_FILES + 1))
         if len(names) > _MAX_FILES:
             raise ValueError(f"{pattern} stands for more than {_MAX_FILES:,} files")

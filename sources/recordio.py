@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -15,10 +14,11 @@ from .encoded_dataset import EncodedDataset
 from .image_dataset import ImageTransform
 from .index_store import Arrays, index_each, remembered
 from .labels import checked_classes, numbered_classes, vectors_as_array
-from .locations import Found, Location, StorageOptions, as_root, find_files, locate, scheme_of
+from .locations import Found, Location, StorageOptions, as_root, find_files, locate
 from .record_index import index_records
 from .recordio_format import CLASSES_SUFFIX, decode_classes
 from .records import Records
+from .redaction import redacted, redacting_errors
 from .storage import FileInfo
 
 _HEADS_AT_ONCE = 4096
@@ -45,6 +45,7 @@ class RecordIO(EncodedDataset):
         labels: Every label, also called `targets`. Its first use reads the header of every record.
     """
 
+    @redacting_errors()
     def __init__(
         self,
         path: Location | Iterable[Location],
@@ -67,14 +68,16 @@ class RecordIO(EncodedDataset):
         )
         indexes = index_each(found, lambda name, info: index_records(storage, name, info, index_names[name]))
 
-        bounds = packed_bounds([len(each.offsets) for each in indexes])
-        if not bounds[-1]:
-            raise ValueError(f"there are no images in {', '.join(self.files[:3])}, or in its index")
+        counts = [len(each.offsets) for each in indexes]
+        for name, info, count in zip(self.files, self._infos, counts, strict=True):
+            # im2rec may leave both files of a part empty. One alone is a failed copy, easily missed.
+            if not count and (info.size or not index_names[name] or not any(counts)):
+                raise ValueError(f"there are no images in {name}, or in its index")
         if label_type is None and any(each.is_face_set for each in indexes):
             label_type = int
         offsets = np.concatenate([each.offsets for each in indexes])
         sizes = np.concatenate([each.sizes for each in indexes])
-        records = Records(storage, self.files, bounds, offsets, sizes)
+        records = Records(storage, self.files, packed_bounds(counts), offsets, sizes)
         self._records = records.fitted(label_type, first_only=label_type is not None)
         self._integer_labels = self._records.form.number is int and self._records.form.shape == ()
         self._named_classes = _noted_classes(found) if classes is None else checked_classes(classes)
@@ -122,7 +125,8 @@ class RecordIO(EncodedDataset):
         return {"labels": np.concatenate(pieces)}
 
     def __repr__(self) -> str:
-        return f"<RecordIO of {len(self)} images in {self.root}{' and others' * (len(self.files) > 1)}>"
+        others = " and others" * (len(self.files) > 1)
+        return f"<RecordIO of {len(self)} images in {redacted(str(self.root))}{others}>"
 
 
 def _siblings(found: Found, suffix: str) -> dict[str, str | None]:
@@ -139,14 +143,26 @@ def _named_index(found: Found, index: Location, options: StorageOptions) -> dict
         raise ValueError(
             f"index= is for one .rec file, but there are {len(found.files)}: put an .idx beside each"
         )
-    if scheme_of(os.fsdecode(index)) != scheme_of(found.files[0]):
-        raise ValueError(f"index= must be in the same kind of storage as {found.files[0]}")
-    return {found.files[0]: locate(index, options)[1]}
+    storage, name = locate(index, options)
+    if storage.identity != found.storage.identity:
+        raise ValueError(f"index= must be in the same storage as {found.files[0]}")
+    return {found.files[0]: name}
 
 
 def _noted_classes(found: Found) -> list[str] | None:
-    [name] = _siblings(found._replace(files=found.files[:1]), CLASSES_SUFFIX).values()
-    try:
-        return decode_classes(found.storage.read_files([name])[0]()) if name else None
-    except ValueError as error:
-        raise ValueError(f"cannot read the class names in {name}: {error}. Pass classes=[...]") from None
+    """Files that were packed apart may give one number to different classes."""
+    names = [name for name in _siblings(found, CLASSES_SUFFIX).values() if name]
+    known: list[str] = []
+    for name, read in zip(names, found.storage.read_files(names), strict=True):
+        try:
+            classes = decode_classes(read())
+        except ValueError as error:
+            raise ValueError(f"cannot read the class names in {name}: {error}. Pass classes=[...]") from None
+        for label, (ours, theirs) in enumerate(zip(classes, known, strict=False)):
+            if ours != theirs:
+                raise ValueError(
+                    f"label {label} is {ours!r} in {name}, but {theirs!r} in an earlier file: pack the "
+                    "images together, or pass classes=[...] if the numbers do agree"
+                )
+        known = max(known, classes, key=len)
+    return known or None

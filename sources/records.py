@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .encoded import PackedImages, Read, Rows
-from .recordio_format import Extent, Header, MalformedRecord, ReadAt, find_record
+from .recordio_format import Extent, Header, Label, MalformedRecord, ReadAt, find_record
 from .storage import Range, Storage
 
 _HEAD_BYTES = 256  # One read of this size has the header, unless the record has dozens of labels.
 _PROBES = 64
 _MAX_NOTED_LABELS = 8192
+_LONE_LABEL = struct.Struct("<fx")  # Of a size that no vector has.
 
 
 class Opened(NamedTuple):
@@ -61,7 +62,7 @@ class LabelForm:
     def dtype(self) -> type[np.generic]:
         return np.float32 if self.shape else np.int64 if self.number is int else np.float64
 
-    def convert(self, label: float | NDArray[np.float32]) -> Any:
+    def convert(self, label: Label) -> Any:
         if isinstance(label, np.ndarray):
             if not self.first_only:
                 return label
@@ -74,32 +75,45 @@ class LabelForm:
 @dataclass(frozen=True, eq=False)
 class Records(PackedImages):
     form: LabelForm = LabelForm()
-    # Labels that came with images, until they are asked for.
-    _noted: dict[int, Any] = field(default_factory=dict, init=False, repr=False)
+    # Labels that came with images, as they are stored, until they are asked for.
+    _noted: dict[int, Label] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Records, tuple(getattr(self, each.name) for each in fields(self) if each.init)
 
     def read(self, rows: Rows) -> Sequence[Read]:
-        if len(self._noted) > _MAX_NOTED_LABELS:
-            self._noted.clear()
+        self._forget_old_labels()
         ranges = self._ranges(rows)
         reads = zip(rows.tolist(), ranges, self.storage.read_ranges(ranges), strict=True)
         return [partial(self._image, *each) for each in reads]
 
-    def name(self, row: int) -> str:
+    def place(self, row: int) -> str:
         return f"{self._file_of(row)}, the record at byte {self.offsets[row]}"
+
+    def note_of(self, row: int) -> bytes:
+        label = self._noted.get(row)
+        if label is None:
+            return b""
+        return label.tobytes() if isinstance(label, np.ndarray) else _LONE_LABEL.pack(label)
+
+    def recall(self, notes: Mapping[int, bytes]) -> None:
+        self._forget_old_labels()
+        for row, note in notes.items():
+            is_lone = len(note) == _LONE_LABEL.size
+            self._noted[row] = _LONE_LABEL.unpack(note)[0] if is_lone else np.frombuffer(note, "f4").copy()
 
     def labels(self, rows: Rows) -> list[Any]:
         """They cost no further read if the images have just been read."""
         labels = [self._noted.pop(row, None) for row in rows.tolist()]
         unknown = [place for place, label in enumerate(labels) if label is None]
-        for place, head in zip(unknown, self._heads(rows[unknown]) if unknown else (), strict=True):
+        heads = dict(zip(unknown, self._heads(rows[unknown]), strict=True)) if unknown else {}
+        converted = []
+        for place, label in enumerate(labels):
             try:
-                labels[place] = self.form.convert(head().header.label)
+                converted.append(self.form.convert(heads[place]().header.label if label is None else label))
             except MalformedRecord as error:
                 raise self._damaged(rows[place], error) from None
-        return labels
+        return converted
 
     def fitted(self, number: type[int] | type[float] | None, *, first_only: bool) -> Records:
         """With the form of the labels, and a limit to first reads, taken from a few records spread evenly.
@@ -131,13 +145,17 @@ class Records(PackedImages):
             form=LabelForm(number, first_only, shapes.pop() if len(shapes) == 1 else None),
         )
 
+    def _forget_old_labels(self) -> None:
+        if len(self._noted) > _MAX_NOTED_LABELS:
+            self._noted.clear()
+
     def _heads(self, rows: Rows) -> list[Callable[[], Opened]]:
         return open_heads(self.storage, [each[:2] for each in self._ranges(rows)])
 
     def _image(self, row: int, first: Range, read: Callable[[], bytes]) -> bytes | memoryview:
         try:
             header, extent, read_at = open_record(self.storage, first, read)
-            self._noted[row] = self.form.convert(header.label)
+            self._noted[row] = header.label
             return extent.read(read_at, header.size)
         except MalformedRecord as error:
             raise self._damaged(row, error) from None

@@ -35,7 +35,7 @@ class RemoteStorage(Storage):
         # The class, and not a protocol's name, so that a template imports its library for all workers.
         self._kind, self._arguments = type(filesystem), filesystem.storage_args
         self._options: Mapping[str, Any] = filesystem.storage_options
-        self._key = repr((self._kind, self._arguments, self._options))
+        self.identity = repr((self._kind, self._arguments, self._options))
 
     def read_files(self, names: Sequence[str]) -> list[Callable[[], bytes]]:
         client = self._client()
@@ -84,7 +84,7 @@ class RemoteStorage(Storage):
         yield _Blocks(self, name, size).read_at
 
     def _client(self) -> Client:
-        key = os.getpid(), self._key
+        key = os.getpid(), self.identity
         if key not in _clients:
             filesystem = self._kind(*self._arguments, **{**self._options, "skip_instance_cache": True})
             _clients.setdefault(key, self._client_class(filesystem))

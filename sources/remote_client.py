@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import fsspec.asyn
 
 from .direct import BUSY_STATUSES, DirectReader, Span
+from .redaction import redacted
 
 _Result = TypeVar("_Result")
 _Request = tuple[str, Callable[[], Awaitable[_Result]]]  # A file's name, and one try.
@@ -22,12 +23,13 @@ _Request = tuple[str, Callable[[], Awaitable[_Result]]]  # A file's name, and on
 IN_FLIGHT = 64  # Requests at once, from one process to one store.
 TRIES = 8
 FIRST_PAUSE_S = 0.1  # Each pause is about twice the one before.
-READ_TIMEOUT_S = 60.0
+SILENCE_S = 60.0
 PATIENCE_S = 120.0  # No try starts later than this after the first.
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 GONE = (404, 410)
-_PAST_THE_END = 416
+PAST_THE_END = 416
+_SLOWEST_BYTES_PER_S = 16 << 10  # For one request of many, where its progress cannot be seen.
 
 
 class Client:
@@ -80,14 +82,18 @@ class Client:
         if span and not span[1]:
             return b""
         if self._direct and (url := await self._direct_url(name, is_reused=span is not None)):
-            data = await self._direct.get(url, span, READ_TIMEOUT_S)
+            data = await self._direct.get(url, span, SILENCE_S)
             if data is not None:
                 return data
+        return await self._read_with_library(name, span)
+
+    async def _read_with_library(self, name: str, span: Span) -> bytes:
         limits = {"start": span[0], "end": sum(span)} if span else {}
+        timeout_s = SILENCE_S + (span[1] / _SLOWEST_BYTES_PER_S if span else PATIENCE_S)
         try:
-            body: bytes = await asyncio.wait_for(self.call("cat_file", name, **limits), READ_TIMEOUT_S)
+            body: bytes = await asyncio.wait_for(self.call("cat_file", name, **limits), timeout_s)
         except Exception as error:
-            if status_of(error) == _PAST_THE_END:
+            if status_of(error) == PAST_THE_END:
                 return b""
             raise
         if span and len(body) > span[1]:
@@ -103,11 +109,12 @@ class Client:
 
     async def _settle(self, request: _Request[_Result], outcome: Future[_Result]) -> None:
         try:
-            outcome.set_result(await self._persist(*request))
+            outcome.set_result(await self._persist(redacted(request[0]), request[1]))
         except BaseException as error:  # Whatever it is, the thread that waits must hear of it.
             outcome.set_exception(error)
 
     async def _persist(self, name: str, request: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Its errors show no cause, as a library's would give the URL in full."""
         tries, deadline = 0, None
         while True:
             try:
@@ -117,14 +124,14 @@ class Client:
             except Exception as error:
                 tries += 1
                 if lasting := _lasting_error(name, error):
-                    raise lasting from (error.__cause__ if lasting is error else error)
+                    raise lasting from None
                 if tries >= TRIES or time.monotonic() > (deadline or 0):
                     kind = (
                         TimeoutError
                         if isinstance(error, TimeoutError | asyncio.TimeoutError)
                         else ConnectionError
                     )
-                    raise kind(f"gave up on {name} after {tries} tries: {_describe(error)}") from error
+                    raise kind(f"gave up on {name} after {tries} tries: {_describe(error)}") from None
             await asyncio.sleep(FIRST_PAUSE_S * 2 ** (tries - 1) * self._jitter.uniform(0.5, 1.5))
 
 
@@ -134,7 +141,7 @@ class UnfitServer(ConnectionError):
 
 def ranges_refused(name: str) -> UnfitServer:
     return UnfitServer(
-        f"the server of {name} ignores range requests: use one that takes them, or download the file"
+        f"the server of {redacted(name)} ignores range requests: use one that takes them, or download it"
     )
 
 
@@ -172,4 +179,4 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    return redacted(f"{type(error).__name__}: {error}") if str(error) else type(error).__name__

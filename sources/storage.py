@@ -28,6 +28,8 @@ class FileInfo(NamedTuple):
 class Storage(ABC):
     """It holds nothing open between batches, so it can be pickled, and used on both sides of a fork."""
 
+    identity = ""  # Storages with the same one mean the same file by a name.
+
     @abstractmethod
     def read_files(self, names: Sequence[str]) -> list[Callable[[], bytes]]:
         """Start reading. Each result waits for its own bytes, and raises its own error."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from .storage import ReadAt, Storage
 from .tar_format import BLOCK, MalformedTar, Member, members
 
 _IMAGE_FIELDS = frozenset(extension[1:].encode() for extension in IMAGE_EXTENSIONS)
+_HIDDEN_FOLDER = re.compile(rb"(^|/)\.(?!\.?/)")
 _MAX_LABEL_BYTES = 1 << 20
 _MAX_IMAGE_BYTES = 2**32 - 1 - BLOCK
 NO_LABEL = "-1"
@@ -83,7 +85,8 @@ def _group(found: Iterable[Member], read_at: ReadAt, fields: Fields) -> list[_Sa
             if member.size > _MAX_LABEL_BYTES:
                 raise MalformedTar(f"{os.fsdecode(member.name)} is too large to be a label")
             sample.label = read_at(member.offset, member.size)
-    return samples
+    # A shard may have been made from inside a hidden folder, such as ~/.cache.
+    return [sample for sample in samples if not _HIDDEN_FOLDER.search(sample.key)] or samples
 
 
 def _is_metadata(name: bytes) -> bool:
@@ -113,6 +116,8 @@ def _label_of(sample: _Sample, fields: Fields) -> str:
             sample, f"no {fields.label!r}", 'name the label\'s field with label="...", or pass None'
         )
     text = sample.label.decode("utf-8-sig", "replace").strip()
+    if fields.label_key is None and ("\0" in text or "\ufffd" in text):  # It would pass for a class's name.
+        raise _refusal(sample, f"a {fields.label!r} that is not UTF-8 text", "write labels as text or JSON")
     if fields.label_key is None:
         if text.startswith("{"):
             raise _refusal(sample, "JSON for a label", f'name the key with label="{fields.label}:KEY"')

@@ -18,6 +18,7 @@ from .index_store import Arrays, index_each, remembered
 from .labels import checked_classes, labels_from_text
 from .locations import Found, Location, StorageOptions, as_root, find_files
 from .paths import PathTable
+from .redaction import redacted, redacting_errors
 from .storage import FileInfo
 from .tar_format import BLOCK, mark_of
 from .tar_index import Fields, index_shard
@@ -34,7 +35,7 @@ class TarMembers(PackedImages):
         reads = zip(rows.tolist(), self.storage.read_ranges(self._ranges(rows)), strict=True)
         return [partial(self._image, *each) for each in reads]
 
-    def name(self, row: int) -> str:
+    def place(self, row: int) -> str:
         return f"{self._file_of(row)}, the member {self.names[row]}"
 
     def select(self, rows: Rows) -> TarMembers:
@@ -73,6 +74,7 @@ class TarShards(EncodedDataset):
         labels: The label of each image. Also called `targets`.
     """
 
+    @redacting_errors()
     def __init__(
         self,
         pattern: Location | Iterable[Location],
@@ -108,7 +110,8 @@ class TarShards(EncodedDataset):
         return self._members
 
     def __repr__(self) -> str:
-        return f"<TarShards of {len(self)} images in {len(self.files)} shards, from {self.root}>"
+        first = redacted(str(self.root))
+        return f"<TarShards of {len(self)} images in {len(self.files)} shards, from {first}>"
 
 
 def _return_freed_memory() -> None:

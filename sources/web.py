@@ -4,15 +4,57 @@ from __future__ import annotations
 
 import html
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
+from .direct import Span
 from .remote import RemoteStorage
-from .remote_client import Client, ranges_refused
+from .remote_client import PAST_THE_END, SILENCE_S, Client, ranges_refused
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d*)")
 
 
 class WebClient(Client):
+    def __init__(self, filesystem: Any) -> None:
+        import aiohttp
+
+        super().__init__(filesystem)
+        # aiohttp's own limit is on the whole request: too long for silence, too short for a slow link.
+        limits = aiohttp.ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
+        filesystem.client_kwargs = {"timeout": limits, **filesystem.client_kwargs}
+
+    async def _read_with_library(self, name: str, span: Span) -> bytes:
+        if span is None:
+            body: bytes = await self.call("cat_file", name)
+            return body
+        data, (offset, size), is_last = b"", span, False
+        while len(data) < size and not is_last:  # A server may send less than it was asked for.
+            piece, is_last = await self._read_piece(name, offset + len(data), size - len(data))
+            data += piece
+        return data
+
+    async def _read_piece(self, name: str, offset: int, size: int) -> tuple[bytes, bool]:
+        """And whether the file ends there. fsspec would take any body for the range, even a whole file."""
+        web = self.filesystem
+        asked = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+        options = {**web.kwargs, "headers": {**web.kwargs.get("headers", {}), **asked}}
+        session = await web.set_session()
+        async with session.get(web.encode_url(name), **options) as response:
+            if response.status == PAST_THE_END:
+                return b"", True
+            response.raise_for_status()
+            sent = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+            if sent is None:
+                if offset or response.content_length is None or response.content_length > size:
+                    raise ranges_refused(name)
+                return await response.read(), True
+            start, end = int(sent[1]), int(sent[2]) + 1
+            if start == offset < end <= offset + size and len(piece := await response.read()) == end - start:
+                return piece, str(end) == sent[3]
+            raise ConnectionError(f"the answer to {asked['Range']} was cut short, or of other bytes")
+
     def _direct_headers(self) -> Mapping[str, str] | None:
         options = {name: value for name, value in self.filesystem.storage_options.items() if value}
         headers = options.pop("headers", {})
@@ -21,7 +63,7 @@ class WebClient(Client):
 
     async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
         url = self.filesystem.encode_url(name)
-        return None if url.user else str(url)
+        return None if url.user or url.password else str(url)
 
 
 class WebStorage(RemoteStorage):
@@ -38,8 +80,7 @@ class WebStorage(RemoteStorage):
         return "*" in name.partition("?")[0]
 
     def require_ranges(self, name: str) -> None:
-        # fsspec would find out only by downloading the whole file.
-        self._for_each(_try_a_range, [name])
+        self.read_range(name, 0, 1)
 
     async def _info(self, client: Client, name: str) -> Any:
         try:
@@ -55,13 +96,3 @@ class WebStorage(RemoteStorage):
     def _name_in(self, folder: str, path: str) -> str:
         link = super()._name_in(folder, html.unescape(path).replace("/./", "/"))
         return "" if "?" in link or "#" in link else self._plain(link)
-
-
-async def _try_a_range(client: Client, name: str) -> None:
-    web = client.filesystem
-    options = {**web.kwargs, "headers": {**web.kwargs.get("headers", {}), "Range": "bytes=0-0"}}
-    session = await web.set_session()
-    async with session.get(web.encode_url(name), **options) as response:
-        response.raise_for_status()
-        if response.status == 200 and response.content_length not in (0, 1):
-            raise ranges_refused(name)

@@ -120,6 +120,15 @@ def test_a_damaged_file_fails_by_name_in_every_epoch(kind, folder):
         assert "3.jpg" in loader.stats()["bad_samples"][0]["sample"]
 
 
+def test_loaders_that_decode_differently_do_not_replace_each_others_images(folder):
+    datasets = [ImageFolder(folder, exif_rotation=turns) for turns in (False, True)]
+    loaders = [DataLoader(dataset, batch_size=4, cache="decoded") for dataset in datasets]
+    for hits in (0, COUNT):
+        for loader in loaders:
+            epoch_of(loader)
+            assert loader.stats()["cache_hits"] == hits
+
+
 def _blot(image):
     image[:] = 255 - image
     return image

@@ -95,6 +95,16 @@ def test_gluons_record_dataset_gives_its_own_samples_and_batches(tmp_path, label
     assert_alike(DataLoader(cropped, 36), data.DataLoader(cropped, 36))
 
 
+@pytest.mark.parametrize(("cache", "flag"), [("encoded", 1), ("decoded", 0)])
+def test_gluons_record_dataset_is_cached_with_its_labels(tmp_path, cache, flag):
+    dataset = ImageRecordDataset(write_with_mxnet(tmp_path / "a.rec", LABELLINGS["three"]), flag)
+    cropped = dataset.transform_first(theirs.CenterCrop(12))
+    loader = DataLoader(cropped, 36, cache=cache)
+    for hits in (0, COUNT):
+        assert_alike(loader, data.DataLoader(cropped, 36))
+        assert loader.stats()["cache_hits"] == hits
+
+
 def test_gluons_record_dataset_loads_on_workers_after_its_keys_are_changed(tmp_path, on_workers):
     dataset = ImageRecordDataset(write_with_mxnet(tmp_path / "a.rec", LABELS))
     dataset._record.keys = KEYS[::-3]

@@ -27,7 +27,7 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             return self.send_error(fault)
         if fault == "redirect":
             self.send_response(302)
-            self.send_header("Location", f"{self.path}?moved")
+            self.send_header("Location", f"{self.path.partition('?')[0]}?sig=hush&moved")
             self.send_header("Content-Length", 0)
             return self.end_headers()
         if fault == "hang up":
@@ -39,10 +39,12 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             data = file.read()
         total = len(data)
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
-            data = data[int(wanted[1]) : int(wanted[2]) + 1]
+            start = 0 if fault == "send the first bytes" else int(wanted[1])
+            size = int(wanted[2]) + 1 - int(wanted[1])
+            data = data[start:][: min(size, 500) if fault == "cap the range" else size]
         self.send_response(200 if not wanted else 206 if data else 416)
         if wanted:
-            self.send_header("Content-Range", f"bytes {wanted[1]}-{int(wanted[1]) + len(data) - 1}/{total}")
+            self.send_header("Content-Range", f"bytes {start}-{start + len(data) - 1}/{total}")
         if fault == "compress":
             data = gzip.compress(data)
             self.send_header("Content-Encoding", "gzip")

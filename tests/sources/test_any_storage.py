@@ -5,6 +5,8 @@ import os
 import pickle
 import random
 import threading
+import traceback
+import zipfile
 
 import numpy as np
 import psutil
@@ -195,10 +197,12 @@ def test_s3_is_still_read_where_signed_urls_are_refused(s3):
     assert dataset[39][1] == 3 and len(s3.requests) == 1
 
 
-@pytest.mark.parametrize(("fault", "name"), [("redirect", "indexed.rec"), ("compress", "folder")])
+@pytest.mark.parametrize(
+    ("fault", "name"), [("redirect", "indexed.rec"), ("compress", "folder"), ("cap the range", "part-*.tar")]
+)
 def test_answers_that_need_a_full_client_get_one(open_from, web, expected, fault, name):
     dataset = open_from("web", name)
-    web.interfere = lambda request: None if request.path.endswith("?moved") else fault
+    web.interfere = lambda request: None if request.path.endswith("moved") else fault
     assert batches(dataset) == expected
 
 
@@ -219,8 +223,13 @@ def test_a_scan_joins_blocks_and_is_not_repeated(web, monkeypatch):
     assert [span for method, _, span in web.requests if method == "GET"] == ["bytes=0-0"]
 
 
-@pytest.mark.parametrize("fault", [503, 429, "hang up", "cut short"])
-@pytest.mark.parametrize("name", ["folder", "indexed.rec", "part-{00..02}.tar"])
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        *itertools.product(["folder", "indexed.rec"], [503, "cut short"]),
+        *itertools.product(["part-{00..02}.tar"], [429, "hang up", "send the first bytes"]),
+    ],
+)
 def test_passing_trouble_changes_nothing(open_from, web, expected, no_pauses, name, fault):
     tries = {}
     web.interfere = lambda request: (
@@ -259,7 +268,7 @@ def test_pauses_double_and_then_the_trouble_is_raised_as_no_samples_fault(open_f
 
 def test_a_server_that_never_answers_times_out(open_from, web, no_pauses, monkeypatch):
     dataset, released = open_from("web", "folder"), threading.Event()
-    monkeypatch.setattr(client, "READ_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(client, "SILENCE_S", 0.01)
     web.interfere = lambda request: released.wait() and "hang up"
     try:
         with pytest.raises(TimeoutError, match="gave up"):
@@ -304,6 +313,49 @@ def test_a_server_without_ranges_is_refused_for_packed_files_only(open_from, web
         with pytest.raises(ConnectionError, match="ignores range requests"):
             attempt()
     assert batches(open_from("web", "folder")) == expected
+
+
+def test_other_bytes_than_those_asked_for_are_never_taken_for_a_sample(open_from, web, no_pauses):
+    dataset = open_from("web", "indexed.rec")
+    web.interfere = lambda request: "send the first bytes"
+    with pytest.raises(ConnectionError, match="other bytes"):
+        dataset[30]
+
+
+@pytest.mark.parametrize("fault", [403, 404, 503, "ignore the range"])
+def test_no_message_shows_a_password_or_a_signature(web, no_pauses, fault):
+    url = web.url.replace("//", "//me:hush@") + "/indexed.rec?id=7&X-Amz-Signature=hush"
+    dataset = RecordIO(url)
+    texts = [repr(dataset), dataset._encoded.name(3)]
+    web.interfere = lambda request: fault if request.path.endswith("moved") else "redirect"
+    for attempt in (lambda: dataset[3], lambda: RecordIO(url), lambda: TarShards(url)):
+        with pytest.raises(OSError) as caught:
+            attempt()
+        texts += ["".join(traceback.format_exception(caught.value)), str(pickle.dumps(caught.value))]
+    assert all("/indexed.rec?id=7" in text and "hush" not in text for text in texts), texts
+
+
+def test_files_in_different_archives_are_not_all_read_from_one(root, tmp_path):
+    for name in ("indexed", "bare"):
+        with zipfile.ZipFile(tmp_path / f"{name}.zip", "w") as archive:
+            archive.write(root / f"{name}.rec", "a.rec")
+    one, other = (f"zip://a.rec::{tmp_path}/{name}.zip" for name in ("indexed", "bare"))
+    assert len(RecordIO([one, one])) == 2 * COUNT
+    for path, index in [([one, other], None), (one, other)]:
+        with pytest.raises(ValueError, match="storage"):
+            RecordIO(path, index=index)
+
+
+@pytest.mark.parametrize("cache", ["encoded", "decoded"])
+@pytest.mark.parametrize("labels", [LABELS, [[label + 0.5] for label in LABELS]], ids=["numbers", "vectors"])
+def test_a_cache_holds_a_records_label_too(tmp_path, cache, labels):
+    write_records(tmp_path / "a.rec", labels)
+    with web_server(tmp_path) as server:
+        loader = DataLoader(RecordIO(f"{server.url}/a.rec", RECIPE), batch_size=COUNT, cache=cache)
+        for _ in range(2):
+            server.requests.clear()
+            assert [found.tolist() for _, found in loader] == [labels]
+        assert [method for method, _, _ in server.requests] == ["HEAD"]
 
 
 @pytest.mark.parametrize("storage", ["web", "s3"])

@@ -1,5 +1,4 @@
 import asyncio
-import itertools
 import shutil
 import ssl
 import subprocess
@@ -10,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from storage_servers import web_server
 
+from feedline.sources import direct
 from feedline.sources.direct import Connection, DirectReader
 
 HEAD = b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes 5-10/99\r\nContent-Length: 6\r\n\r\n"
@@ -22,7 +22,7 @@ def answer(reply, span=(5, 6), step=10**6):
     async def exchange():
         connection, rest = Connection(), reply
         connection.connection_made(mock.Mock())
-        outcome = connection.ask(b"", span)
+        outcome = connection.ask(b"", span, 600)
         while rest and connection.is_open:
             room = connection.get_buffer(-1)
             count = min(step, len(room), len(rest))
@@ -63,6 +63,26 @@ def test_a_whole_file_may_outgrow_the_buffer():
     assert answer(b"HTTP/1.1 200 OK\r\nContent-Length: 51200\r\n\r\n" + body, None, 5000) == (body, True)
 
 
+def test_only_silence_times_out(monkeypatch):
+    monkeypatch.setattr(direct, "time", clock := mock.Mock())
+
+    async def exchange():
+        connection, clock.monotonic.return_value = Connection(), 0
+        connection.connection_made(mock.Mock())
+        with mock.patch.object(asyncio.get_running_loop(), "call_later") as call_later:
+            outcome = connection.ask(b"", (5, 6), 60)
+            for now, has_news in [(60, True), (120, True), (180, False)]:
+                assert not outcome.done()
+                clock.monotonic.return_value = now
+                if has_news:
+                    connection.buffer_updated(1)
+                _, wake, *arguments = call_later.call_args.args
+                wake(*arguments)
+        return outcome.exception()
+
+    assert isinstance(asyncio.run(exchange()), TimeoutError)
+
+
 @settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(st.tuples(st.integers(0, len(HEAD) - 5), st.binary(max_size=3)), max_size=3), st.integers(1, 99)
@@ -87,8 +107,7 @@ def test_https_is_read_only_from_a_server_with_a_trusted_certificate(tmp_path, m
     async def read(url):
         reader = DirectReader({})
         bodies = [await reader.get(url, span, 60) for span in [(3, 300_000), None, (0, 1)]]
-        for connection in itertools.chain(*reader._idle.values()):
-            connection.close()
+        reader.close_idle()
         return bodies
 
     with web_server(tmp_path, tls) as server:

@@ -173,6 +173,13 @@ def test_several_files_make_one_dataset(tmp_path):
         assert (contents(dataset), labels_of(dataset)) == (IMAGES, LABELS)
 
 
+def test_an_empty_index_among_several_is_not_passed_over(tmp_path):
+    paths = [write_records(tmp_path / name, [0]) for name in ("a.rec", "b.rec")]
+    (tmp_path / "b.idx").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"no images in .*b\.rec"):
+        RecordIO(paths)
+
+
 def test_class_names_come_from_the_file_beside_the_records(tmp_path):
     path = write_records(tmp_path / "a.rec")
     (tmp_path / "a.classes.json").write_bytes(encode_classes(["w", "x", "y", "猫"]))
@@ -181,6 +188,15 @@ def test_class_names_come_from_the_file_beside_the_records(tmp_path):
     (tmp_path / "a.classes.json").write_text('{"version": 2}')
     with pytest.raises(ValueError, match=r"a\.classes\.json: its version is 2"):
         RecordIO(path)
+
+
+def test_files_that_number_their_classes_differently_are_refused(tmp_path):
+    for name, classes in [("a", ["cat"]), ("b", ["cat", "dog"]), ("c", ["cat", "emu"])]:
+        write_records(tmp_path / f"{name}.rec", [0])
+        (tmp_path / f"{name}.classes.json").write_bytes(encode_classes(classes))
+    assert RecordIO(tmp_path / "{a,b}.rec").classes == ["cat", "dog"]
+    with pytest.raises(ValueError, match=r"label 1 is 'emu' in .*c\.classes\.json, but 'dog'"):
+        RecordIO(tmp_path)
 
 
 def test_a_file_is_scanned_once_until_it_changes(tmp_path, monkeypatch):

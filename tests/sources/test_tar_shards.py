@@ -77,6 +77,17 @@ def test_a_folder_given_to_tar_may_be_out_of_order_and_hold_links_and_clutter(tm
     assert (contents(dataset), dataset.labels.tolist()) == ([IMAGES[1], IMAGES[12], IMAGES[12]], [0, 1, 1])
 
 
+def test_hidden_folders_are_skipped_unless_they_hold_everything(shard):
+    copies = list(sample_files([3], "./a/.ipynb_checkpoints/{}-checkpoint"))
+    assert contents(shard([*sample_files([1], "../a/./{}"), *copies])) == [IMAGES[1]]
+    assert contents(shard(copies)) == [IMAGES[3]]
+
+
+def test_a_binary_label_is_not_taken_for_a_name(shard):
+    with pytest.raises(ValueError, match="'npy' that is not UTF-8 text"):
+        shard([("1.jpg", IMAGES[1]), ("1.npy", b"\x93NUMPY\x01\x00")], label="npy")
+
+
 def test_joined_archives_and_repeated_keys_lose_no_sample(shard):
     assert contents(shard(tar_bytes(sample_files([1, 2])) + tar_bytes(sample_files([2, 3])))) == [
         IMAGES[number] for number in (1, 2, 2, 3)
