@@ -200,8 +200,9 @@ class Batches:
 def _describe(error: Exception, occasion: str) -> str:
     from ...job.shipping.unpicklable import UnpicklableError
     from ...protocol.errors import ServiceError
+    from .unforked import NeedsAFork
 
-    if isinstance(error, (UnpicklableError, ServiceError)):
+    if isinstance(error, (UnpicklableError, ServiceError, NeedsAFork)):
         return str(error)
     lines = str(error).strip().splitlines()
     name = type(error).__name__

@@ -9,7 +9,7 @@ from typing import Any
 from ..gluon_loader import DataLoader
 from .fall_back import Adoption, Batches, Recorded, show_plan
 from .options import Options
-from .unforked import needs_a_fork
+from .unforked import require_no_fork
 
 _ATTRIBUTES = (
     *("_dataset", "_batch_sampler", "_batchify_fn", "_num_workers", "_prefetch", "_thread_pool"),
@@ -45,8 +45,6 @@ def twin_of(loader: Any, adoption: Adoption, options: Options) -> Twin:
 def batches_of(
     loader: Any, adoption: Adoption, options: Options | None, construct: Construct
 ) -> Iterator[Any]:
-    if options and _has_processes(loader) and (reason := needs_a_fork(loader._dataset, loader._batchify_fn)):
-        adoption.refuse(reason)
     if options is None or adoption.refusal:
         return _gluons(loader, adoption, construct, loader._batch_sampler)
     return GluonBatches(loader, adoption, options, construct)
@@ -81,6 +79,8 @@ class GluonBatches(Batches):
 
     def _start_ours(self) -> Iterator[Any]:
         twin = twin_of(self._view, self._adoption, self._options)
+        if self._on_workers:
+            require_no_fork(twin._dataset, twin._batchify_fn)
         twin._batch_sampler = self._recorded
         batches = map(twin._deliver, twin._start())
         if self._options.explain:

@@ -13,6 +13,7 @@ from torch.utils.data import dataloader as torch_module
 from ..torch_loader import DataLoader
 from .fall_back import Adoption, Batches, Recorded, show_plan
 from .options import Options
+from .unforked import require_no_fork
 
 # Read at every epoch: programs set some of them late, and subclasses get round torch's ban on the rest.
 _ATTRIBUTES = (
@@ -66,6 +67,8 @@ class TorchBatches(Batches):
 
     def _start_ours(self) -> Iterator[Any]:
         twin = twin_of(SimpleNamespace(**self._view), self._adoption, self._options)
+        if self._on_workers and self._persistent is None:
+            require_no_fork(twin.dataset, twin.collate_fn, twin.worker_init_fn)
         name = "sampler" if twin.batch_sampler is None else "batch_sampler"
         vars(twin).update({name: self._recorded}, _iterator=self._persistent, generator_before=None)
         try:

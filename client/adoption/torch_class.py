@@ -41,11 +41,7 @@ class DataLoader(Stock[_Sample_co]):
         if _options is None or get_worker_info() is not None or self.__adoption().refusal:
             return super()._get_iterator()
         from .torch_batches import TorchBatches
-        from .unforked import needs_a_fork
 
-        if self.num_workers and (reason := needs_a_fork(self.dataset, self.collate_fn, self.worker_init_fn)):
-            self.__adoption().refuse(reason)
-            return super()._get_iterator()
         return TorchBatches(self, self.__adoption(), _options)
 
     def __iter__(self) -> Any:

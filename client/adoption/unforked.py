@@ -23,18 +23,22 @@ _CALLED = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "f
 _CHANNELS = ("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.connection")
 
 
-def needs_a_fork(*roots: object) -> str | None:
-    """Why the code in `roots` would do something else after a fresh import, if that can be seen."""
+class NeedsAFork(Exception):
+    """Says why some code would do something else after a fresh import."""
+
+
+def require_no_fork(*roots: object) -> None:
     # No code names the class of the images that it opens.
     for holder, name, value in _looked_up([*search(*roots).reached, Image.Image]):
         home = holder.__name__ if isinstance(holder, ModuleType) else str(holder.__module__)
         binding = bindings.Binding(holder, name, value)
         if not is_library(home):
             if type(value).__module__ in _CHANNELS:
-                return f"only a forked worker can share {binding.label} (a {type(value).__name__})"
+                raise NeedsAFork(f"only a forked worker can share {binding.label} (a {type(value).__name__})")
         elif _is_the_programs(value):
-            return f"the program has replaced {binding.label}, which only a forked worker would see"
-    return None
+            raise NeedsAFork(
+                f"the program has replaced {binding.label}, which only a forked worker would see"
+            )
 
 
 @contextmanager

@@ -31,6 +31,10 @@ class Prying(DataLoader):
     def pool(self):
         return self._worker_pool
 
+def patched():
+    mx.gluon.data.SimpleDataset.__getitem__ = lambda self, index: (-index, 0)
+    return DataLoader(mx.gluon.data.SimpleDataset([(0, 0)] * 7), **workers)
+
 locked = Numbers()
 locked.lock = threading.Lock()
 workers = {"batch_size": 3, "shuffle": True, "num_workers": 1}
@@ -40,6 +44,7 @@ makers = {
     "pickled": lambda: pickle.loads(pickle.dumps(DataLoader(Numbers(), 3, True))),
     "threads": lambda: DataLoader(locked, thread_pool=True, **workers),
     "locked": lambda: DataLoader(locked, last_batch="rollover", **workers),
+    "patched": patched,
     "prying": lambda: Prying(Numbers(), **workers),
 }
 report = {}
@@ -65,9 +70,10 @@ def test_an_unedited_program_gets_the_same_batches_and_one_warning_for_each_load
     run = json.loads(done.stdout)
     assert {name: run[name][0] for name in run} == {name: plain[name][0] for name in plain}
     assert [name for name in run if run[name][1]] == ["full name", "subclass"]
-    [[first], [second]] = (said for *_, said in run.values() if said)
+    [[first], [second], [third]] = (said for *_, said in run.values() if said)
     assert "stays Gluon's own, because dataset.lock" in first
-    assert "Prying.pool uses the private _worker_pool" in second
+    assert "has replaced mxnet.gluon.data.dataset.SimpleDataset.__getitem__" in second
+    assert "Prying.pool uses the private _worker_pool" in third
 
 
 def test_install_reaches_a_name_imported_earlier_and_leaves_a_loader_that_has_its_workers(tmp_path):
