@@ -2,10 +2,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 sys.path.append(str(Path(__file__).parents[1] / "transforms"))
 
 from sample_images import encode, scene
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """On images this small, torch's other threads would only spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ def seeded(seed, function, *arguments):
     """Its result, and what each generator gives next."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` formats a stack for each kind of GPU.
     return function(*arguments), (random.random(), np.random.random(), torch.rand(()).item())
 
 
