@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 MAGIC = b"\x0a\x23\xd7\xce"
 PART_HEAD = struct.Struct("<4sI")
 IMAGE_HEAD = struct.Struct("<IfQQ")  # The number of extra labels, the label, and two ids.
+_BOTH_HEADS = struct.Struct(PART_HEAD.format + IMAGE_HEAD.format[1:])
 
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _LENGTH_BITS = 29
@@ -69,6 +70,16 @@ class Extent(NamedTuple):
         if count:
             label = np.frombuffer(self.read(read_at, IMAGE_HEAD.size, size), "<f4").astype(np.float32)
         return Header(label, record_id, size)
+
+
+def plain_image(data: bytes) -> tuple[float, memoryview] | None:
+    """A short cut for nearly every record: one part with one label, whole at the start of `data`."""
+    if len(data) > _BOTH_HEADS.size:
+        magic, word, extra_labels, label, _, _ = _BOTH_HEADS.unpack_from(data)
+        is_whole = word >> _LENGTH_BITS == _WHOLE and IMAGE_HEAD.size <= word <= len(data) - PART_HEAD.size
+        if magic == MAGIC and is_whole and not extra_labels:
+            return label, memoryview(data)[_BOTH_HEADS.size : PART_HEAD.size + word]
+    return None
 
 
 def find_record(read_at: ReadAt, offset: int) -> Extent:

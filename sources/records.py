@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .encoded import PackedImages, Read, Rows
-from .recordio_format import Extent, Header, Label, MalformedRecord, ReadAt, find_record
+from .recordio_format import Extent, Header, Label, MalformedRecord, ReadAt, find_record, plain_image
 from .storage import Range, Storage
 
 _HEAD_BYTES = 256  # One read of this size has the header, unless the record has dozens of labels.
@@ -153,8 +153,12 @@ class Records(PackedImages):
         return open_heads(self.storage, [each[:2] for each in self._ranges(rows)])
 
     def _image(self, row: int, first: Range, read: Callable[[], bytes]) -> bytes | memoryview:
+        data = read()
+        if plain := plain_image(data):
+            self._noted[row], image = plain
+            return image
         try:
-            header, extent, read_at = open_record(self.storage, first, read)
+            header, extent, read_at = open_record(self.storage, first, lambda: data)
             self._noted[row] = header.label
             return extent.read(read_at, header.size)
         except MalformedRecord as error:
