@@ -63,6 +63,10 @@ class Conversation:
     def has_runs(self) -> bool:
         return bool(self._books)
 
+    @property
+    def is_owed(self) -> bool:
+        return any(book.pending for book in self._books.values())
+
     def _tell(self, message: m.Message) -> None:
         if self._to_dispatcher is not None:
             self._to_dispatcher(message, ())

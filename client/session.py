@@ -143,6 +143,8 @@ class Session:
                     return
                 if self._dispatcher is not None and self._dispatcher.socket in readable:
                     self._read_dispatcher(self._dispatcher)
+                elif self._dispatcher is not None and self._dispatcher.monitor in readable:
+                    self._target.check(self._dispatcher)
             except (ServiceError, MalformedMessageError) as error:
                 self._recover(error)
 
@@ -150,6 +152,7 @@ class Session:
         if self._dispatcher is None:
             self._dispatcher = self._target.connect(self._context)
             self._poller.register(self._dispatcher.socket, zmq.POLLIN)
+            self._poller.register(self._dispatcher.monitor, zmq.POLLIN)
             self._talk.connect(self._send)
         else:
             self._target.check(self._dispatcher)
@@ -163,6 +166,7 @@ class Session:
         dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher is not None:
             self._poller.unregister(dispatcher.socket)
+            self._poller.unregister(dispatcher.monitor)
             dispatcher.close(flush=True)
 
     def _recover(self, error: Exception) -> None:
@@ -171,7 +175,7 @@ class Session:
             raise error
         if self._lost_at is None:
             self._lost_at = time.monotonic()
-            fruitless = self._talk.answers == self._answers_when_lost
+            fruitless = self._talk.is_owed and self._talk.answers == self._answers_when_lost
             self._fruitless_connections = self._fruitless_connections + 1 if fruitless else 1
             self._answers_when_lost = self._talk.answers
             log.warning("%s; connecting again", error)

@@ -87,6 +87,8 @@ class Channel:
             end = _HEADER.size + length
             if len(self._unread) < end:
                 break
+            if has_descriptor and not self._descriptors:
+                raise MalformedMessageError("a message lacks the descriptor that it announces")
             message = wire.decode(self._unread[_HEADER.size : end])
             del self._unread[:end]
             received.append((message, self._descriptors.popleft() if has_descriptor else None))

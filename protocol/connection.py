@@ -55,7 +55,8 @@ def send_frames(socket: Socket, encoded: bytes, frames: Sequence[Frame]) -> None
     """Takes finished frames, because a failure between two would glue them to the next message."""
     socket.send(encoded, _MORE if frames else 0)
     for left, frame in enumerate(frames, 1 - len(frames)):
-        socket.send(frame, _MORE if left else 0, copy=False)
+        # Lending a frame wakes a thread of pyzmq's, which costs more than copying what was just read.
+        socket.send(frame, _MORE if left else 0, copy=type(frame) is bytes)
 
 
 def receive_frames(socket: Socket) -> Frames | None:
@@ -71,7 +72,11 @@ def receive_frames(socket: Socket) -> Frames | None:
 
 
 class Connection:
-    """One connection, never resumed: the far side forgets a peer that drops, so the owner starts anew."""
+    """One connection, never resumed: the far side forgets a peer that drops, so the owner starts anew.
+
+    ZeroMQ would dial again and send what is queued, to be refused as a stranger's. To forestall that,
+    call `check` as soon as `monitor` is readable.
+    """
 
     def __init__(
         self,
@@ -90,7 +95,7 @@ class Connection:
         self._dial_timeout_s = dial_timeout_s or timeout_s
         self._listening_since = self._checked_at = time.monotonic()
         self._accepted = False
-        self._secured = False
+        self._secured = self._dropped = False
         self.socket = new_socket(context, zmq.DEALER, endpoint)
         self.socket.curve_secretkey = key.curve_secret
         self.socket.curve_publickey = self.socket.curve_serverkey = key.curve_public
@@ -139,6 +144,7 @@ class Connection:
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._secured = True
             elif self._secured:
+                self._dropped = True
                 raise UnreachableError(f"the connection to {self.endpoint} was lost")
             else:
                 raise AuthenticationError(
@@ -179,4 +185,4 @@ class Connection:
     def close(self, *, flush: bool = False) -> None:
         self.socket.disable_monitor()
         self.monitor.close(0)
-        self.socket.close(_GOODBYE_MS if flush and self._secured else 0)
+        self.socket.close(_GOODBYE_MS if flush and self._secured and not self._dropped else 0)

@@ -26,7 +26,7 @@ _SERVICE = (
     _Series("uptime_seconds", "uptime_s", "Time since the dispatcher started."),
     _Series("batches_total", "batches", "Batches made."),
     _Series("retries_total", "retries", "Tasks given out again after a loss."),
-    _Series("hedges_total", "hedges", "Slow tasks that were given to a second pool."),
+    _Series("hedges_total", "hedges", "Slow tasks that were given to another worker too."),
     _Series("relayed_bytes_total", "relayed_bytes", "Bytes that passed through the dispatcher."),
     _Series("pools_lost_total", "pools_lost", "Pools that went without draining."),
 )
@@ -55,7 +55,7 @@ _TRAINER = (
     _Series("wait_seconds_total", "waited_s", "Time that the trainer waited for batches."),
     _Series("received_bytes_total", "received_bytes", "Bytes of batches received."),
     _Series("retries_total", "retries", "Tasks given out again after a loss."),
-    _Series("hedges_total", "hedges", "Slow tasks that were given to a second pool."),
+    _Series("hedges_total", "hedges", "Slow tasks that were given to another worker too."),
 )
 
 

@@ -206,7 +206,8 @@ class Outlets:
         try:
             self._hear((relay.session, relay.link), send, wire.decode(relay.message), frames)
         except (MalformedMessageError, VersionError, LimitError) as error:
-            log.warning("refused a relayed message: %s", error, extra={"event": "refused"})
+            fields = {"event": "refused", "reason": str(error)}
+            log.warning("refused a relayed message: %s", error, extra=fields)
             send(m.Refused(str(error)), ())
 
     def close_relayed(self) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
@@ -116,7 +117,7 @@ class Scheduler:
                 self._forget(trainer.runs[message.run], message.number)
             case m.Close():
                 self._close(trainer.runs[message.run])
-            case m.Progress():
+            case m.Progress() if math.isfinite(message.waited_s):
                 trainer.progress = message
             case m.Open() if message.max_workers is None or message.max_workers > 0:
                 trainer.tenant = message.tenant
@@ -132,7 +133,7 @@ class Scheduler:
         match message:
             case m.Lost():
                 self._retry(pool, message)
-            case m.PoolStatus():
+            case m.PoolStatus() if math.isfinite(message.busy_s):
                 pool.reported = message
             case m.Draining():
                 self._drain(pool)
@@ -360,7 +361,11 @@ def _number_of(item: Item) -> int:
 def _pool_status(pool: Pool) -> m.PoolStatus:
     info = pool.info
     return replace(
-        pool.reported or m.PoolStatus(info.name, info.device, info.workers, 0, 0, info.id),
+        pool.reported or m.PoolStatus("", "", 0, 0, 0),
+        name=info.name,
+        id=info.id,
+        device=info.device,
+        workers=info.workers,
         leased=len(pool.leases),
         batches=pool.batches,
         retries=pool.retries,

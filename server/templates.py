@@ -37,14 +37,16 @@ class Template:
     @property
     def can_start_workers(self) -> bool:
         """Its process closes its socket a moment before `death` can say why."""
-        return self.ready and not self.death and (self._own is None or self._own.alive)
+        return self.ready and not self.death and (self._source is None or self._source.alive)
 
     def start_worker(self) -> Process:
-        source = self._source if self._source and self._source.alive else None
-        worker = Process(source)
-        if source is None or source is not self._own:
+        worker = Process(self._source)
+        if self._own is None:
             worker.send(m.Load(), self.job)
         return worker
+
+    def forks_from(self, process: Process) -> bool:
+        return self._source is process
 
     def load(self, importer: Process | None) -> None:
         """With no importer, each worker starts afresh and loads the job itself."""
@@ -92,7 +94,8 @@ class Template:
 
 
 class _Importer:
-    def __init__(self) -> None:
+    def __init__(self, templates: list[Template]) -> None:
+        self._templates = templates
         self.process = Process(None)
         self.used_at = time.monotonic()
         self.waiting: list[Template] = []
@@ -107,6 +110,20 @@ class _Importer:
     def _on_death(self, cause: str) -> None:
         for template in self.waiting:
             template.fail(cause)
+        self._disown(cause)
+
+    def _disown(self, cause: str) -> None:
+        """Templates that have no process of their own would not otherwise learn that it is gone."""
+        for template in self._templates:
+            if template.forks_from(self.process):
+                template.fail(cause)
+
+    def abandon(self) -> None:
+        """What it has forked goes on, unless a fork is still waiting behind the import that is stuck."""
+        self.process.stop()
+        self._disown("another job's imports were stuck")
+        if any(child.pid is None for child in self.process.children):
+            self.process.kill()
 
 
 class Templates:
@@ -157,7 +174,7 @@ class Templates:
                 return
             importer = self._importers.get(template.family)
             if importer is None or not importer.process.alive:
-                importer = self._importers[template.family] = _Importer()
+                importer = self._importers[template.family] = _Importer(self._templates)
         except OSError as error:
             template.fail(_could_not_start(error))
             return
@@ -170,7 +187,7 @@ class Templates:
         importer = self._importers.get(template.family)
         if importer is not None and importer.waiting[:1] == [template]:
             # That job's imports may be stuck, which must not hold up the jobs behind it.
-            self._importers.pop(template.family).process.stop()
+            self._importers.pop(template.family).abandon()
             for waiting in importer.waiting:
                 if waiting.job is not None and not waiting.death:
                     self._load(waiting, None)

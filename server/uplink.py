@@ -44,7 +44,8 @@ class _Registration:
         self._pool = pool
         self._connection = Connection(context, endpoint, key)
         self._watcher = SocketWatcher(self._connection.socket, self._read_one)
-        self._ticker = Ticker(PULSE_S, self._tick)
+        self._monitor_watcher = SocketWatcher(self._connection.monitor, self._check)
+        self._ticker = Ticker(PULSE_S, self._check)
         pool.register(self._send)
 
     def _send(self, message: m.Message, frames: Sequence[Frame]) -> None:
@@ -65,7 +66,7 @@ class _Registration:
                 log.info("joined %s with %d workers", endpoint, workers, extra=fields)
             self._pool.on_dispatcher_message(*received)
 
-    def _tick(self) -> None:
+    def _check(self) -> None:
         try:
             self._connection.check(DISPATCHER_SILENCE_S)
         except ServiceError as error:
@@ -79,5 +80,6 @@ class _Registration:
         self._pool.unregister()
         self._connection.send(m.Goodbye())
         self._ticker.close()
+        self._monitor_watcher.close()
         self._watcher.close()
         self._connection.close(flush=True)

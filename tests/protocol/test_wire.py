@@ -1,5 +1,6 @@
 import os
 import socket
+import struct
 
 import msgpack
 import pytest
@@ -80,6 +81,14 @@ def test_a_channel_keeps_descriptors_with_their_messages_through_a_full_socket()
     with pytest.raises(ConnectionError):
         receiver.receive()
     receiver.close()
+
+
+def test_a_message_without_the_descriptor_that_it_announces_is_malformed():
+    ours, theirs = socket.socketpair()
+    body = wire.encode(m.JobBytes("digest"))
+    with ours, theirs, pytest.raises(MalformedMessageError, match="lacks the descriptor"):
+        theirs.sendall(struct.pack("<I?", len(body), True) + body)
+        Channel(ours).receive()
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,17 @@ def test_a_stranger_is_refused(world):
     ]
 
 
+def test_no_report_puts_a_figure_in_the_status_that_would_break_its_readers(world):
+    world.add_pool("pool", workers=2)
+    world.add_trainer("trainer", 0)
+    world.tell("pool", m.PoolStatus("other", "cpu", 0, 0, 0))
+    world.tell("pool", m.PoolStatus("pool", "cpu", 2, 0, 0, busy_s=float("inf")))
+    world.tell("trainer", m.Progress("cpu", float("nan"), 0))
+    status = world.scheduler.status()
+    assert status.pools == (m.PoolStatus("pool", "cpu", 2, 0, 0, "pool"),)
+    assert status.trainers[0].waited_s == 0
+
+
 @pytest.fixture
 def one_task(world):
     world.add_pool("pool")

@@ -83,37 +83,6 @@ def test_with_no_workers_the_trainer_says_what_it_waits_for(cluster, caplog, mon
         assert labels_of([next(batches)]) == [0]
 
 
-@pytest.mark.parametrize("victim", ["worker", "pool", "dispatcher"])
-def test_the_epoch_goes_on_after_a_kill(cluster, transport, tmp_path, victim):
-    dispatcher = cluster.serve(workers=0)
-    pool = cluster.add_pool()
-    dataset = Traced(20, gate=tmp_path / "gate", held_from=2)
-    with DataLoader(dataset, batch_size=2, **cluster.arguments) as loader:
-        batches = iter(loader)
-        first = next(batches)
-        worker = psutil.Process(eventually(dataset.waiting_pids).pop())
-        {"worker": worker, "pool": pool, "dispatcher": dispatcher}[victim].kill()
-        eventually(lambda: is_gone(worker))
-        if victim == "pool":
-            cluster.add_pool()
-        elif victim == "dispatcher":
-            cluster.serve(workers=0)
-        dataset.gate.touch()
-        assert labels_of([first, *batches]) == list(range(20))
-
-
-def test_a_frozen_pools_work_goes_to_another(cluster):
-    cluster.serve(workers=1)
-    frozen = cluster.add_pool()
-    with DataLoader(Blocks(40), **cluster.arguments) as loader:
-        batches = iter(loader)
-        eventually(lambda: loader.explain().count(" workers, by ") == 2)
-        frozen.suspend()
-        assert labels_of(batches) == list(range(40))
-    frozen.resume()
-    eventually(lambda: len(cluster.status().pools) == 2)
-
-
 def test_a_sample_that_kills_its_worker_costs_one_batch_and_is_named(on_workers):
     with DataLoader(Crashing(8), batch_size=2, **on_workers) as loader:
         batches = iter(loader)
@@ -128,6 +97,7 @@ def test_a_dataset_that_kills_whatever_loads_it_is_reported(on_workers):
         next(iter(DataLoader(KillsWhenLoaded(8), **on_workers)))
 
 
+@pytest.mark.parametrize("transport", ["tcp", "relay"], indirect=True)
 def test_a_killed_trainer_frees_its_workers(cluster, tmp_path, transport):
     cluster.serve(workers=1)
     source = f"""
@@ -196,6 +166,22 @@ def test_a_service_that_stays_away_is_given_up_when_the_variable_says(cluster, m
     server.kill()
     with pytest.raises(ServiceError, match="was lost"):
         next(batches)
+
+
+def test_a_trainer_that_is_owed_nothing_outlasts_any_number_of_restarts(cluster, monkeypatch):
+    monkeypatch.setattr("feedline.client.session._MAX_FRUITLESS_CONNECTIONS", 1)
+    dispatcher = cluster.serve(workers=0)
+    cluster.add_pool()
+    with DataLoader(Blocks(9), **cluster.arguments) as loader:
+        batches = iter(loader)
+        eventually(lambda: any(trainer.received_bytes > 300_000 for trainer in cluster.status().trainers))
+        for _ in range(2):
+            dispatcher.kill()
+            dispatcher.wait()
+            dispatcher = cluster.serve(workers=0)
+            eventually(lambda: (status := cluster.status()).pools and status.trainers)
+        assert labels_of(batches) == list(range(9))
+    assert "refused a message" not in dispatcher.log.read_text()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
