@@ -20,10 +20,11 @@ FEEDLINE = [sys.executable, "-m", "feedline"]
 
 def eventually(condition, timeout_s=60):
     """The first true value of `condition()`. The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + timeout_s
+    deadline, pause_s = time.monotonic() + timeout_s, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause_s)
+        pause_s = min(1.2 * pause_s, 0.2)  # Asking takes CPU from what is waited for.
     return value
 
 

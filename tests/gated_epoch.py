@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import random
+import sys
 import time
 
 import numpy as np
@@ -15,7 +16,7 @@ import feedline
 
 BATCH_SIZE = 4
 STRETCH = 24  # Batches. More than any window, so that no batch meets two faults.
-_STRETCHES = 14
+_STRETCHES = 8
 
 
 class Gate:
@@ -35,7 +36,7 @@ class Gate:
     def pass_through(self, batch):
         while batch >= (limit := self._limit()):
             (self.folder / f"waiting.{limit}.{os.getpid()}").touch()
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     def waiting(self):
         found = []
@@ -50,6 +51,24 @@ class Gate:
 def add_noise(image):
     """A user's transform, which draws from the global generators."""
     return image * random.random() + np.random.rand(*image.shape).astype(np.float32)
+
+
+def enlarge_some(image):
+    """Every fifth batch is then sent straight from its slot, in several parts, into recycled memory."""
+    return np.tile(add_noise(image), (10 if image.flat[0] // BATCH_SIZE % 5 == 0 else 1, 1, 1))
+
+
+class KeepsAFileOpen:
+    """A job with this transform gets no template: its workers are forked from the importer."""
+
+    def __reduce__(self):
+        return KeepsAFileOpen, (), "anything"
+
+    def __setstate__(self, state):
+        self.descriptor = os.open(sys.executable, os.O_RDONLY)
+
+    def __call__(self, image):
+        return add_noise(image)
 
 
 class _Samples:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from cluster import eventually, is_gone
-from gated_epoch import GatedEpoch, Trainer, lineage, undisturbed
+from gated_epoch import GatedEpoch, Trainer, enlarge_some, lineage, undisturbed
 from overlapping import each_of, run_overlapped
 from puppet import Puppet
 
@@ -97,7 +97,7 @@ def stalled_trainers_keep_their_batches_and_hold_up_no_other(cluster):
     cluster.serve(workers=1)
     stalled = []
     for transport in ("auto", "tcp"):
-        epoch = start_epoch(cluster, name=transport, transport=transport)
+        epoch = start_epoch(cluster, transport, transport, transform=enlarge_some, **cluster.arguments)
         epoch.held_worker()
         epoch.trainer.process.suspend()
         epoch.open_next_stretch()
@@ -111,7 +111,7 @@ def stalled_trainers_keep_their_batches_and_hold_up_no_other(cluster):
     clock.kill()
     for epoch in stalled:
         epoch.trainer.process.resume()
-        assert epoch.finish() == undisturbed()
+        assert epoch.finish() == undisturbed("map", enlarge_some)
 
 
 def a_trainer_whose_last_pool_is_gone_says_what_it_waits_for_and_goes_on_with_the_next(cluster):
@@ -130,7 +130,8 @@ def a_trainer_whose_last_pool_is_gone_says_what_it_waits_for_and_goes_on_with_th
 
 @pytest.fixture(scope="module")
 def outcomes(request, tmp_path_factory):
-    undisturbed(), undisturbed("stream")  # Before there are threads: they use the global generators.
+    # Before there are threads: they use the global generators.
+    undisturbed(), undisturbed("stream"), undisturbed("map", enlarge_some)
     yield from run_overlapped(request, tmp_path_factory)
 
 

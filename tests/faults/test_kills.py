@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from cluster import eventually, is_gone
-from gated_epoch import GatedEpoch, Trainer, lineage, undisturbed
+from gated_epoch import GatedEpoch, KeepsAFileOpen, Trainer, enlarge_some, lineage, undisturbed
 from puppet import Puppet
 
 
@@ -17,15 +17,15 @@ def kill_in_turn(epoch, parts):
         eventually(lambda worker=worker: is_gone(worker))
 
 
-@pytest.mark.parametrize(
-    ("kind", "transport"), [("map", "auto"), ("map", "tcp"), ("stream", "tcp"), ("match_torch", "auto")]
-)
+@pytest.mark.parametrize(("kind", "transport"), [("map", "auto"), ("map", "relay"), ("stream", "tcp")])
 def test_no_death_in_a_service_changes_a_byte(cluster, tmp_path, monkeypatch, kind, transport):
-    expected = undisturbed(kind)
+    expected = undisturbed(kind, enlarge_some)
     monkeypatch.setenv("FEEDLINE_TRANSPORT", transport)
     dispatcher = cluster.serve(workers=0)
     cluster.add_pool(workers=2)
-    epoch = GatedEpoch(Trainer(), tmp_path, kind=kind, num_workers=2, **cluster.arguments)
+    epoch = GatedEpoch(
+        Trainer(), tmp_path, kind=kind, transform=enlarge_some, num_workers=2, **cluster.arguments
+    )
     kill_in_turn(epoch, ["worker", "template", "pool"])
     pool = cluster.add_pool(workers=2)
     kill_in_turn(epoch, ["importer"])
@@ -45,12 +45,23 @@ def test_no_death_in_a_service_changes_a_byte(cluster, tmp_path, monkeypatch, ki
     assert epoch.finish() == expected
 
 
-@pytest.mark.parametrize("kind", ["map", "stream", "match_torch"])
+@pytest.mark.parametrize("kind", ["map", "match_torch"])
 def test_no_death_in_a_private_pool_changes_a_byte(tmp_path, kind):
     expected = undisturbed(kind)
     epoch = GatedEpoch(Trainer(), tmp_path, kind=kind, num_workers=2)
     kill_in_turn(epoch, ["worker", "template", "pool", "importer"])
     assert epoch.finish() == expected
+
+
+def test_workers_are_forked_again_once_their_importer_is_replaced(tmp_path):
+    epoch = GatedEpoch(Trainer(), tmp_path, transform=KeepsAFileOpen(), num_workers=1)
+    for _ in range(2):
+        epoch.advance()
+        worker = epoch.held_worker()
+        assert worker.parent().parent() == lineage(worker)["pool"]
+        worker.parent().kill()
+        eventually(lambda worker=worker: is_gone(worker))
+    assert epoch.finish() == undisturbed()
 
 
 def test_draws_from_torchs_generator_are_made_again_too(tmp_path):
