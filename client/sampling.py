@@ -45,6 +45,10 @@ class Sampling:
         has_full, has_rest = (bool(self.ranks.share(count, equal=self.per_rank)) for count in (size, rest))
         return full * has_full + (has_rest and self.last_batch == "keep")
 
+    @property
+    def has_plain_integers(self) -> bool:
+        return self.kind == SHUFFLE and type(self.sampler).__module__.startswith("torch.")
+
     def describe(self) -> str:
         return f"{self.kind}({len(self.sampler)})" if self.kind in (RANGE, SHUFFLE) else self.kind
 

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..job.checksums import checksum
+from ..job.checksums import checksum, checksum_of_simple
 from ..job.generators import Borrowed, States
 from ..job.lanes import ReplayError
 from ..job.seeding import derive, globals_seeded
@@ -60,6 +60,7 @@ class Walk:
         self._saved = saved
         self._needs_spares = needs_spares
         self._is_checked = sampling.kind == SAMPLER or (sampling.kind == SHUFFLE and keys is None)
+        self._checksum_of = checksum_of_simple if sampling.has_plain_integers else checksum
         self._borrow()
 
     def _borrow(self) -> None:
@@ -139,7 +140,7 @@ class Walk:
         is_counted = type(indices) is list or (isinstance(indices, Sized) and _is_batch(indices))
         self._position += (len(indices) or 1) if is_counted else 1
         if self._is_checked:
-            self._checksum = checksum(indices, self._checksum)
+            self._checksum = self._checksum_of(indices, self._checksum)
         return Entry(start, self._position, indices, self._checksum, self._mark)
 
     def _size(self) -> int:

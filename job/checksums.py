@@ -33,6 +33,8 @@ _MAX_FIELDS = 16
 def checksum_of_samples(samples: Sequence[Any], running: int, depth: int = 0) -> int:
     """Samples that are alike are read field by field, which costs about as much as collating them."""
     kinds = set(map(type, samples))
+    if kinds <= _SIMPLE:
+        return checksum_of_simple(list(samples), running)
     if len(kinds) == 1 and len(samples) > 1 and depth < _MAX_DEPTH:
         kind, first = kinds.pop(), samples[0]
         if kind is dict and all(sample.keys() == first.keys() for sample in samples):
@@ -49,10 +51,15 @@ def checksum_of_samples(samples: Sequence[Any], running: int, depth: int = 0) ->
     return _of_sequence(samples, running, depth)
 
 
+def checksum_of_simple(value: Any, running: int) -> int:
+    """For a built-in number or string, or a list that is known to hold only those."""
+    return zlib.crc32(marshal.dumps(value, _MARSHAL_VERSION), running)
+
+
 def checksum(value: Any, running: int, depth: int = 0) -> int:
     kind = type(value)
     if kind in _SIMPLE:
-        return zlib.crc32(marshal.dumps(value, _MARSHAL_VERSION), running)
+        return checksum_of_simple(value, running)
     if depth > _MAX_DEPTH:
         return running
     if isinstance(value, _SEQUENCES):
@@ -75,7 +82,7 @@ def checksum(value: Any, running: int, depth: int = 0) -> int:
 def _of_sequence(values: Any, running: int, depth: int) -> int:
     kinds = set(map(type, values))
     if kinds <= _SIMPLE:
-        return zlib.crc32(marshal.dumps(list(values), _MARSHAL_VERSION), running)
+        return checksum_of_simple(list(values), running)
     if all(issubclass(kind, _INTEGERS) for kind in kinds):
         return _of_sequence(list(map(int, values)), running, depth)
     for value in values:

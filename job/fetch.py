@@ -78,7 +78,11 @@ class Fetcher:
         self._cache = cache_of(job.dataset)
         if self._cache is not None and station is not None:
             self._cache.may_decode = False  # The GPU's decoder gives slightly different pixels.
-        self._nesting = Nesting() if job.nests and not self._stacks_natively else nullcontext
+        self._is_plain = job.is_plain_data and job.batched
+        runs_no_compose = self._is_plain and job.collate_fn is None and job.batch_transform is None
+        self._nesting = (
+            Nesting() if job.nests and not (self._stacks_natively or runs_no_compose) else nullcontext
+        )
 
     def fetch(
         self,
@@ -128,7 +132,7 @@ class Fetcher:
             storage_s,
             load_s,
             collate_s,
-            batch_transform_s=stopwatch.lap(),
+            batch_transform_s=0.0 if job.batch_transform is None else stopwatch.lap(),
             bad_samples=tuple(salvage.bad_samples),
             missing=salvage.missing and one_line(salvage.missing),
             cache=self._cache.name if self._cache else "",
@@ -139,6 +143,11 @@ class Fetcher:
     def _read(self, order: Order, salvage: Salvage, allocate: Allocate | None, defer: bool) -> Any:
         """The samples, or the arrays of a batch that is written in one piece."""
         job = self._job
+        if self._is_plain and salvage.is_first_try:
+            try:
+                return list(map(job.dataset.__getitem__, order.indices))
+            except Exception:  # It is raised again below, with the sample's name.
+                pass
         if self._stacks_natively:
             stack = functools.partial(self._stack, order.key, defer)
             return salvage.read(

@@ -52,13 +52,14 @@ class Salvage:
         self._divisible = hasattr(self._indices, "__len__")  # `__getitems__` takes anything: a slice, say.
         self.count = len(self._indices) if self._divisible else 1
         self._handled = sys.exc_info()[1]  # A trainer may loop inside `except OutOfMemoryError`.
+        self.is_first_try = not (attempt.tell or attempt.crashes)
         self._first_errors: dict[int, Exception] = {}
         self._draws_slipped = False  # Whether a retry may have drawn twice from a generator.
 
     def read(self, read: Read, probe: Read | None) -> Any:
         """`probe` tries one sample, for a `read` whose result cannot be put together from single ones."""
         attempt, start, divisible = self._attempt, self._order.position, self._divisible
-        if not divisible or not (attempt.tell or attempt.crashes):
+        if not divisible or self.is_first_try:
             try:
                 return read(self._indices, range(start, start + self.count))
             except Exception as error:

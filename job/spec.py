@@ -6,9 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .cache import cached
 from .fused import FusedDataset
 from .recognise import recognise
+
+_TENSOR_DATASET = "torch.utils.data.dataset", "TensorDataset"
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,14 @@ class Job:
     def has_lanes(self) -> bool:
         """Whether a batch depends on what its worker did before, so that it cannot move to another."""
         return self.stream or self.match_torch
+
+    @property
+    def is_plain_data(self) -> bool:
+        """Whether reading a sample runs none of users' code."""
+        kind = type(self.dataset)
+        if (kind.__module__, kind.__name__) == _TENSOR_DATASET and vars(self.dataset).keys() == {"tensors"}:
+            return all(type(tensor).__module__ == "torch" for tensor in self.dataset.tensors)
+        return kind in (list, tuple, range, np.ndarray)
 
     @property
     def stacks_natively(self) -> bool:

@@ -60,6 +60,13 @@ def test_replace_keeps_every_good_sample_in_its_place():
     assert loader.stats()["replaced"] == 2
 
 
+def test_an_index_that_a_plain_list_lacks_is_named_or_skipped():
+    with pytest.raises(IndexError) as raised:
+        list(DataLoader([5, 6], batch_size=3, sampler=[0, 7, 1]))
+    assert "sample 7" in raised.value.__notes__[0]
+    assert next(iter(DataLoader([5, 6], batch_size=3, sampler=[0, 7, 1], on_error="skip"))).tolist() == [5, 6]
+
+
 def test_without_batching_a_bad_sample_is_replaced():
     samples = list(DataLoader(Drawing(3, {1}), batch_size=None, on_error="skip"))
     assert [sample[0] for sample in samples] in ([0, 0, 2], [0, 2, 2])
