@@ -92,7 +92,7 @@ class Checkpoint:
             read["key"],
             read["shared_seed"],
             progress,
-            tuple(Place(*lane[:-1], tuple(Place(*way[:-1]) for way in lane[-1])) for lane in read["lanes"]),
+            tuple(map(_place_of, read["lanes"])),
         )
         checkpoint._check_consistent()
         return checkpoint
@@ -139,11 +139,12 @@ class Checkpoint:
             )
         return None
 
-    def moved_to(self, epoch: int) -> Checkpoint:
-        """The start of another epoch."""
+    def moved_to(self, epoch: int, *, keeps_copies: bool) -> Checkpoint:
+        """The start of another epoch. With `keeps_copies`, lanes take their streams' states into it."""
         if self.progress is None:
             return replace(self, epoch=epoch)
-        return Checkpoint(self.identity, epoch, replace(self.samplers, generators={}))
+        lanes = tuple(Place(states=place.next_pass().states) for place in self.lanes if keeps_copies)
+        return Checkpoint(self.identity, epoch, replace(self.samplers, generators={}), lanes=lanes)
 
     def adapted_to(self, own: Identity, *, is_sharded: bool) -> Checkpoint:
         """Of another rank's checkpoint, only the counts hold here. Lightning gives every rank the first's."""
@@ -165,6 +166,10 @@ class Checkpoint:
             self.samplers, states={}, generators=self.samplers.generators if is_sharded else {}
         )
         return Checkpoint(own, self.epoch, samplers, base_seed, key, self.shared_seed, progress)
+
+
+def _place_of(fields: tuple[Any, ...]) -> Place:
+    return Place(*fields)._replace(earlier=tuple(map(_place_of, fields[-1])))
 
 
 def _describe(workers: int | None) -> str:

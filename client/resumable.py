@@ -62,6 +62,10 @@ class Resumable:
         """How many workers have lanes: 0 for a stream in process, None if there are no lanes."""
         return None
 
+    def _keeps_copies(self) -> bool:
+        """Whether the copies of the dataset that are read live on into the next epoch."""
+        return False
+
     def _kept_seed(self) -> int | None:
         """The base seed of persistent workers, if there are any."""
         return None
@@ -77,7 +81,7 @@ class Resumable:
         if (record := self._bookmark.record) is not None:
             self._bookmark.record = replace(record, finished=True)
         if (loaded := self._checkpoint_to_resume) is not None and loaded.epoch != self._next_epoch:
-            self._checkpoint_to_resume = loaded.moved_to(self._next_epoch)
+            self._checkpoint_to_resume = loaded.moved_to(self._next_epoch, keeps_copies=self._keeps_copies())
         tell_epoch((*self._samplers(), self._job().dataset), epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,7 +153,9 @@ class Resumable:
         if isinstance(state, Mapping) and state.get("format") == FORMAT:
             self.load_state_dict(state)
             if (loaded := self._checkpoint_to_resume) is not None and loaded.progress is not None:
-                self._checkpoint_to_resume = loaded.moved_to(loaded.epoch + 1)
+                self._checkpoint_to_resume = loaded.moved_to(
+                    loaded.epoch + 1, keeps_copies=self._keeps_copies()
+                )
 
     @property
     def _seed(self) -> int | None:

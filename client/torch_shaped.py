@@ -146,6 +146,9 @@ class TorchShapedLoader(BaseLoader):
             return 0 if self._is_stream() else None
         return int(max(self.num_workers, 1)) if self.match_torch or self._is_stream() else None
 
+    def _keeps_copies(self) -> bool:
+        return self.persistent_workers or self._in_process
+
     def _kept_seed(self) -> int | None:
         return self._iterator.base_seed if isinstance(self._iterator, ServiceIterator) else None
 

@@ -19,7 +19,7 @@ from .generators import States, global_generators, set_states, states_of
 from .own_state import OwnStates, Undo
 from .seeding import GeneratorStates, seed_like_torch
 from .spec import Job, Order
-from .streams import StreamReader
+from .streams import CUT_SHORT, StreamReader
 
 log = logging.getLogger("feedline")
 
@@ -77,7 +77,10 @@ class Place(NamedTuple):
 
     def next_pass(self) -> Place:
         """What a process that is kept takes into the next epoch."""
-        return Place(0, self.states if self.ended else None, self.generators)
+        is_cut_short = self.states and self.items and not self.ended
+        return Place(
+            0, {**(self.states or {}), CUT_SHORT: True} if is_cut_short else self.states, self.generators
+        )
 
 
 class Resume(NamedTuple):

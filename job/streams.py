@@ -3,26 +3,53 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from .blame import blame_on
 from .checksums import checksum_of_samples
 from .datapipes import PipeSetup
-from .own_state import has_own_state
-from .plain import from_plain
+from .own_state import Undo, has_own_state
+from .plain import from_plain, to_plain
 from .scopes import draws_of, scope_of
-from .seeding import derive
+from .seeding import GeneratorStates, derive
 from .spec import Job, Order
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+CUT_SHORT = "cut_short"  # A key beside states that are from the middle of the pass before.
 _HUGGING_FACES_STATE = "_starting_state_dict"
 
 
 @functools.lru_cache(maxsize=8)
 def _lanes_key(key: int, lane: int) -> int:
     return derive(key, "lane", lane)
+
+
+def _leave_as_after_a_break(dataset: Any, state: Any) -> None:
+    """Tries whether the stream goes on in its next pass, or rewinds unless a state was just loaded."""
+    undo, generators = Undo(dataset), GeneratorStates(undisturbed=True)
+
+    def state_after(*passes: int) -> Any:
+        undo()
+        generators.restore()
+        dataset.load_state_dict(from_plain(state))
+        for items in passes:
+            list(itertools.islice(dataset, items))
+        return to_plain(dataset.state_dict()) if passes else None
+
+    try:
+        two_passes = state_after(1, 1)
+        if two_passes == state_after(1):  # Every pass would begin from the loaded state.
+            undo()
+        elif two_passes == state_after(2):
+            state_after()
+        else:
+            state_after(1)
+    except Exception:  # An item's error is raised in its turn.
+        state_after()
+    generators.restore()
 
 
 class StreamReader:
@@ -35,12 +62,14 @@ class StreamReader:
         self._lane = lane
         self._stream: Iterator[Any] | None = None
         self._loaded: Any = None  # The state that the dataset was given, until it has been read from.
+        self._was_given_state = False
 
     @property
     def ended(self) -> bool:
         return self._stream is None
 
     def close(self) -> None:
+        self._forget_wrapped()
         self._stream, self._loaded, self.state_owners = None, None, {}
 
     def open(self, shared_seed: int | None, items: int, states: dict[str, Any] | None, checksum: int) -> None:
@@ -51,8 +80,12 @@ class StreamReader:
             self._job.worker_init_fn.seed(shared_seed)
         # A Hugging Face stream takes nothing from one pass into the next, and may fail to load a pass's end.
         if states and "dataset" in states and (items or not hasattr(self._job.dataset, _HUGGING_FACES_STATE)):
-            self._loaded = from_plain(states["dataset"])
-            self._job.dataset.load_state_dict(self._loaded)
+            self._was_given_state = True
+            if CUT_SHORT in states:
+                _leave_as_after_a_break(self._job.dataset, states["dataset"])
+            else:
+                self._loaded = from_plain(states["dataset"])
+                self._job.dataset.load_state_dict(self._loaded)
         stream = self._iterate()
         name = "dataset" if stream is self._job.dataset else "iterator"  # The former may just have rewound.
         if items and states and name in states:
@@ -92,6 +125,7 @@ class StreamReader:
             except StopIteration:
                 self._stream = None
                 self.state_owners.pop("iterator", None)
+                self._forget_wrapped()
             except Exception as error:
                 blame_on(error, f"item {item} of the stream")
                 raise
@@ -104,3 +138,11 @@ class StreamReader:
         if getattr(self._job.dataset, _HUGGING_FACES_STATE, None) is self._loaded:
             setattr(self._job.dataset, _HUGGING_FACES_STATE, None)
         self._loaded = None
+
+    def _forget_wrapped(self) -> None:
+        """The same for those that the dataset wraps, which it may not open until late in the pass."""
+        if self._was_given_state:
+            self._was_given_state = False
+            for wrapped in getattr(self._job.dataset, "__dict__", {}).values():
+                if _HUGGING_FACES_STATE in getattr(wrapped, "__dict__", ()):
+                    setattr(wrapped, _HUGGING_FACES_STATE, None)

@@ -121,3 +121,25 @@ def test_a_hugging_face_stream_goes_on_for_one_epoch_and_keeps_its_shuffle_buffe
     assert [values(second), values(second)] == [whole[3:], whole]
     second.load_state_dict(first.state_dict())
     assert values(second) == whole
+
+
+class Wrapper(data.IterableDataset):
+    def __init__(self):
+        self.stream = datasets.Dataset.from_dict({"x": range(8)}).to_iterable_dataset(2)
+
+    def __iter__(self):
+        return (row["x"] for row in self.stream)
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+@pytest.mark.parametrize("step", [2, None])
+def test_a_wrapped_hugging_face_stream_begins_later_epochs_at_its_start(step):
+    first, second = DataLoader(Wrapper(), 2), DataLoader(Wrapper(), 2)
+    done = len(list(itertools.islice(first, step)))
+    second.load_state_dict(first.state_dict())
+    assert [len(list(second)) for _ in range(3)] == [4 - done % 4, 4, 4]

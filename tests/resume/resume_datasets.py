@@ -160,6 +160,16 @@ class SkippingStream(Stream):
         self.skip = state["done"]
 
 
+class StickyStream(SkippingStream):
+    """A loaded state applies to every later pass."""
+
+    def __iter__(self):
+        skip = self.skip
+        for row in super().__iter__():
+            self.skip = skip
+            yield row
+
+
 class StreamOfCursors(Stream):
     def __iter__(self):
         return Cursor(self.numbers(), self.rows)

@@ -3,6 +3,7 @@
 import os
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -128,6 +129,29 @@ def test_persistent_workers_take_their_state_into_later_epochs(kind):
     for step in (None, 1, 5):
         second = resumed(make(), states[1, step])
         assert [rows(second), rows(second)] == [epochs[1][step:], epochs[2]]
+
+
+@pytest.mark.parametrize("kind", [*STATEFUL, sets.StickyStream])
+def test_after_a_break_the_next_epoch_goes_on_or_rewinds_as_the_stream_itself_would(kind):
+    def make():
+        return DataLoader(kind(12), 2, seed=0)
+
+    first = make()
+    take(first, 2)
+    states = [saved(first)]
+    first.set_epoch(1)
+    states.append(saved(first))
+    batches = iter(first)
+    states.append(saved(first))
+    expected = take(batches, 1)
+    later = saved(first)
+    expected += rows(batches)
+    for state in states:
+        (second := resumed(make(), state)).set_epoch(1)
+        assert rows(second) == expected
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert rows(resumed(make(), later)) == expected[1:]
 
 
 def test_out_of_order_each_item_still_comes_once():
