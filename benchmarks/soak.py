@@ -31,11 +31,10 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 BATCH_SIZE, BATCHES = 8, 200
 DISTINCT_EPOCHS = 3
 SLEEP_S = 0.002
-# From the peak of a process's second quarter to the median of its last. A pool's figures rise and fall
-# with its workers, so its descriptors are also compared when it is idle, before and after.
-ALLOWED_GROWTH = {"MB": 8, "descriptors": 8, "threads": 4, "descendants": 4}
-# Two importers linger, and pyzmq opens seven descriptors for good on its first send without a copy.
-IDLE_DESCRIPTORS = 12
+# From the median of a process's second quarter to that of its last. The memory includes mapped slots.
+ALLOWED_GROWTH = {"MB": 8, "descriptors": 2, "threads": 0, "descendants": 2}
+# A pool's descriptors come and go with its workers' sockets and slots. Idle, it may not have gained one.
+BUSY_POOLS_DESCRIPTORS = 8
 SETTLING_S = 30  # Longer than a pool keeps a template that nobody uses.
 
 
@@ -65,10 +64,17 @@ class Stream:
             yield make_sample(index, self.sleep_s)
 
 
+def collate(samples: list[Any]) -> tuple[Any, Any]:
+    """Some batches are large enough to be sent straight from their slots, into recycled memory."""
+    images, labels = feedline.default_collate(samples)
+    return np.tile(images, 11 if labels[0] % 5 == 0 else 1), labels
+
+
 def digests(stream: bool, sleep_s: float, **arguments: Any) -> Iterator[str]:
     """Of one epoch after another."""
     dataset = Stream(sleep_s) if stream else Samples(sleep_s)
-    with feedline.DataLoader(dataset, BATCH_SIZE, None if stream else True, seed=1, **arguments) as loader:
+    arguments.update(shuffle=None if stream else True, collate_fn=collate, seed=1)
+    with feedline.DataLoader(dataset, BATCH_SIZE, **arguments) as loader:
         while True:
             for epoch in range(DISTINCT_EPOCHS):
                 loader.set_epoch(epoch)
@@ -82,6 +88,8 @@ class Trainer:
     def prepare(self, stream: bool, arguments: dict[str, Any]) -> None:
         with contextlib.closing(digests(stream, 0, num_workers=2 if stream else 0)) as undisturbed:
             self._expected = [next(undisturbed) for _ in range(DISTINCT_EPOCHS)]
+        with contextlib.closing(digests(stream, 0, num_workers=2, **arguments)) as warming_up:
+            next(warming_up)
         self._digests = digests(stream, SLEEP_S, num_workers=2, **arguments)
 
     def train_until(self, deadline: float) -> list[bool]:
@@ -152,21 +160,29 @@ def report_growth(histories: dict[str, list[dict[str, float]]]) -> list[str]:
         quarter, cells = max(len(history) // 4, 1), []
         for what, allowed in ALLOWED_GROWTH.items():
             values = [reading[what] for reading in history]
-            early = max(values[quarter : 2 * quarter] or values)
+            early = statistics.median(values[quarter : 2 * quarter] or values)
             late = statistics.median(values[-quarter:])
             cells.append(f"{early:.4g} to {late:.4g}")
-            if late - early > allowed:
+            if late - early > (
+                BUSY_POOLS_DESCRIPTORS if (name, what) == ("pool", "descriptors") else allowed
+            ):
                 faults.append(f"{name}: its {what} grew from {cells[-1]}")
         print(f"| {name} | {' | '.join(cells)} |")
     return faults
 
 
-def report_idle_growth(pool: psutil.Process, before: int) -> list[str]:
-    limit, deadline = before + IDLE_DESCRIPTORS, time.monotonic() + SETTLING_S
-    while (after := pool.num_fds()) > limit and time.monotonic() < deadline:
+def idle_descriptors(pool: psutil.Process) -> int:
+    """Once only importers are left, and without the one socket that it has for each of those."""
+    deadline = time.monotonic() + SETTLING_S
+    while len(pool.children(recursive=True)) > len(pool.children()) and time.monotonic() < deadline:
         time.sleep(0.5)
+    time.sleep(1)  # The pool closes a process's socket after it has gone.
+    return int(pool.num_fds() - len(pool.children()))
+
+
+def report_idle_growth(before: int, after: int) -> list[str]:
     print(f"\nIdle, the pool had {before} descriptors before, and {after} after.")
-    return [f"the idle pool's descriptors grew from {before} to {after}"] if after > limit else []
+    return [f"the idle pool's descriptors grew from {before} to {after}"] if after > before else []
 
 
 def soak(cluster: Any, duration_s: float, every_s: float, seed: int) -> list[str]:
@@ -175,7 +191,6 @@ def soak(cluster: Any, duration_s: float, every_s: float, seed: int) -> list[str
     from puppet import Puppet
 
     havoc = Havoc(cluster, seed)
-    idle_descriptors = havoc.lasting_pool.num_fds()
     trainers = {}
     for name, transport, stream, arguments in [
         ("trainer, shared memory", "auto", False, cluster.arguments),
@@ -188,6 +203,8 @@ def soak(cluster: Any, duration_s: float, every_s: float, seed: int) -> list[str
         )
         trainers[name].prepare(stream, arguments)
     havoc.private_trainer = trainers["trainer, private pool"].process
+    # After the warm-up, in which pyzmq opens seven for good, on its first send without a copy.
+    idle_before = idle_descriptors(havoc.lasting_pool)
 
     began = time.time()
     for trainer in trainers.values():
@@ -220,7 +237,8 @@ def soak(cluster: Any, duration_s: float, every_s: float, seed: int) -> list[str
         print(f"| {name} | {len(right)} | {sum(right)} |")
         if not all(right):
             faults.append(f"{name}: epoch {right.index(False)} differs from the undisturbed run")
-    return faults + report_growth(histories) + report_idle_growth(havoc.lasting_pool, idle_descriptors)
+    faults += report_growth(histories)
+    return faults + report_idle_growth(idle_before, idle_descriptors(havoc.lasting_pool))
 
 
 def main() -> None:
