@@ -61,6 +61,18 @@ def jpeg(height, width, sampling="4:2:0", **options):
     return bytes(data)
 
 
+def scan_for_each_component(image):
+    """A sequential JPEG in three scans. Pillow cannot write one, so they come from grey files."""
+    colour = encode(image, subsampling=0)
+    data = colour[: colour.index(b"\xff\xda")]
+    for component in range(3):
+        grey = encode(image[..., component])
+        scan = bytearray(grey[grey.index(b"\xff\xda") : -2])
+        scan[5] = component + 1
+        data += scan
+    return data + b"\xff\xd9"
+
+
 def pillow_pixels(data):
     return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
 
@@ -107,6 +119,7 @@ def small_jpegs():
     ]
     files = [jpeg(35, 45, sampling, **coding) for sampling in (*SAMPLINGS, "grey") for coding in codings]
     files.append(encode(np.full((120, 120, 3), 90, np.uint8), subsampling=0, restart_marker_blocks=100))
+    files.append(scan_for_each_component(scene(35, 45)))
     return files + [data for data in odd_files().values() if data.startswith(b"\xff\xd8")]
 
 

@@ -14,6 +14,7 @@ from sample_images import (
     noise,
     odd_files,
     pillow_pixels,
+    scan_for_each_component,
     scene,
     with_orientation,
 )
@@ -88,6 +89,24 @@ def test_a_hole_in_a_scan_is_an_error_though_the_rest_of_the_file_is_there(back_
     end = re.compile(rb"\xff[^\x00]").search(data, data.index(b"\xff\xda") + 2).start()
     with pytest.raises(OSError, match="damaged"):
         decode_image(data[: end - 30] + data[end:])
+
+
+@pytest.mark.parametrize("layout", ["one scan", "comment after the scan", "three scans"])
+def test_a_bad_code_is_an_error_however_the_file_is_laid_out(native, layout):
+    image = noise(128, 128)
+    data = scan_for_each_component(image) if layout == "three scans" else encode(image)
+    if layout == "comment after the scan":
+        data = data[:-2] + b"\xff\xfe\x04\x02" + bytes(1024) + b"\xff\xd9"
+    np.testing.assert_array_equal(decode_image(data), pillow_pixels(data))
+    at = data.index(b"\xff\xda") + 200
+    with pytest.raises(OSError, match="damaged"):
+        decode_image(data[:at] + b"\xff\x00" * 4 + data[at:])
+
+
+def test_a_component_without_a_scan_is_an_error_not_grey(native):
+    data = scan_for_each_component(scene(40, 56))
+    with pytest.raises(OSError, match="has no scan"):
+        decode_image(data[: data.rindex(b"\xff\xda")] + b"\xff\xd9")
 
 
 @pytest.mark.parametrize("coding", CODINGS)

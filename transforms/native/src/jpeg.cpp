@@ -57,6 +57,7 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   const uint8_t* scan_data = decoder_.src->next_input_byte;
   const size_t row_bytes = size_t(width()) * 4 + kSlack;
   row_ = scratch.reserve(row_bytes + CodedScan::scratch_bytes(end_ - scan_data) + kSkew) + kSkew;
+  if (!decoder_.progressive_mode) input_.take_over(decoder_);  // For the scans that libjpeg reads itself.
   errors_.guard([&] { jpeg_start_decompress(&decoder_); });
   require_all_scans();
 

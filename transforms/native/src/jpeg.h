@@ -4,6 +4,7 @@
 #include "coded_scan.h"
 #include "jpeg_file.h"
 #include "source.h"
+#include "trickled_input.h"
 
 namespace feedline {
 
@@ -25,6 +26,7 @@ class JpegSource final : public JpegFile, public Source {
   void check_remainder();
 
   const uint8_t* end_;
+  TrickledInput input_;
   std::unique_ptr<CodedScan> scan_;
   std::unique_ptr<McuReader> reader_;
   McuWindow wanted_{};

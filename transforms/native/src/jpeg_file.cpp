@@ -20,9 +20,13 @@ JpegFile::JpegFile(const uint8_t* data, size_t size, Metadata metadata) {
   if (!decoder_.progressive_mode && decoder_.Se != DCTSIZE2 - 1) throw Declined{};  // Lossless, or malformed.
 }
 
-// Without all its scans a progressive image is smoothed, differently in each libjpeg release.
 void JpegFile::require_all_scans() const {
+  for (int component = 0; component < decoder_.num_components; ++component) {
+    // A component gets its quantisers with its first scan. libjpeg makes one with no scan flat grey.
+    if (!decoder_.comp_info[component].quant_table) throw Declined{"a colour component has no scan"};
+  }
   if (!decoder_.coef_bits) return;
+  // Without all its scans a progressive image is smoothed, differently in each libjpeg release.
   for (int component = 0; component < decoder_.num_components; ++component)
     for (int coefficient = 0; coefficient < 10; ++coefficient)
       if (decoder_.coef_bits[component][coefficient] != 0) throw Declined{};
