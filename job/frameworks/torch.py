@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import array
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -46,6 +48,14 @@ def _stack_arrays(batch: list[npt.NDArray[Any]], *, collate_fn_map: Any) -> Any:
     if batch[0].dtype == BFLOAT16:
         return _collation.collate(list(map(tensor_of, batch)), collate_fn_map=collate_fn_map)
     return _collation.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
+
+
+def _stack_integers(batch: list[int], *, collate_fn_map: Any) -> Any:
+    """In half the time that `torch.tensor` takes over a list."""
+    if type(batch[0]) is int:
+        with contextlib.suppress(TypeError, OverflowError):
+            return torch.asarray(array.array("q", batch), dtype=torch.int64, copy=True)
+    return _collation.collate_int_fn(batch, collate_fn_map=collate_fn_map)
 
 
 def _bytes_of(owner: object, address: int, size: int) -> pickle.PickleBuffer:
@@ -107,6 +117,8 @@ class _Torch(Framework):
             by_type[torch.Tensor] = functools.partial(_stack, allocate=allocate)
         if by_type.get(np.ndarray) is _collation.collate_numpy_array_fn:
             by_type[np.ndarray] = _stack_arrays
+        if by_type.get(int) is _collation.collate_int_fn:
+            by_type[int] = _stack_integers
         return _collation.collate(samples, collate_fn_map=by_type)
 
     def convert(self, sample: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import logging
 import sys
 import warnings
@@ -22,6 +23,12 @@ _PILLOW_SWITCHES = (
     (PngImagePlugin, "MAX_TEXT_CHUNK"),
     (PngImagePlugin, "MAX_TEXT_MEMORY"),
 )
+# By name, as most jobs never import them.
+_TORCHVISION_SWITCHES = (
+    ("torchvision", "_image_backend"),
+    ("torchvision", "_video_backend"),
+    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Settings:
     pillow_switches: list[Any]
     pillow_openers: list[tuple[str, Any, Any, list[str]]]
     pillow_decoders: dict[str, Any]
+    torchvision_switches: list[tuple[str, str, Any]]
     numpy_errors: dict[str, Any]
     recursion_limit: int
     warning_filters: list[tuple[Any, ...]]
@@ -51,6 +59,11 @@ class Settings:
                 if not _is_pillows(factory)
             ],
             pillow_decoders={name: kind for name, kind in Image.DECODERS.items() if not _is_pillows(kind)},
+            torchvision_switches=[
+                (home, name, vars(sys.modules[home])[name])
+                for home, name in _TORCHVISION_SWITCHES
+                if "torchvision" in libraries and name in getattr(sys.modules.get(home), "__dict__", ())
+            ],
             numpy_errors={
                 name: action for name, action in np.geterr().items() if action not in ("call", "log")
             },
@@ -69,6 +82,8 @@ class Settings:
             setattr(module, name, value)
         if self.pillow_openers or self.pillow_decoders:
             self._register_with_pillow()
+        for home, name, value in self.torchvision_switches:
+            setattr(importlib.import_module(home), name, value)
         np.seterr(**self.numpy_errors)
         sys.setrecursionlimit(self.recursion_limit)
         self._filter_warnings()

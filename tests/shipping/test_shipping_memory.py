@@ -164,3 +164,11 @@ def test_the_default_dtype_reaches_the_workers(on_workers):
         assert seen(Probe(lambda _: torch.zeros(1).dtype), on_workers)[0] == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_torchvisions_return_type_reaches_the_workers():
+    from torchvision import tv_tensors
+
+    probe = Probe(lambda _: type(tv_tensors.Mask(torch.zeros(2, 2)) + 1).__name__)
+    with tv_tensors.set_return_type("TVTensor"):
+        assert seen(probe, {"num_workers": 1})[0] == "Mask"
