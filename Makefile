@@ -3,7 +3,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 MXNET_VENV := .venv-mxnet
 SANITIZED := build/sanitized
-IN_PARALLEL := --numprocesses 2 --dist loadfile
+# More processes than the two cores that it is sized for, as many tests wait for time-outs.
+IN_PARALLEL := --numprocesses 3 --dist loadfile
 PACKAGES := cli client job protocol server sources transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
@@ -18,7 +19,8 @@ MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 demo: $(VENV)/.with-torch
 	$(BIN)/feedline bench $(if $(DATA),"$(DATA)")
 
-test: test-main test-sanitized test-gluon
+test: test-main
+	$(MAKE) --jobs 2 test-sanitized test-gluon
 
 test-main: $(VENV)/.with-dev
 	scripts/system-packages.sh $(PYTHON) tests
@@ -35,7 +37,7 @@ endif
 
 ifeq ($(MXNET_HAS_WHEELS),True)
 test-gluon: $(MXNET_VENV)/.with-dev
-	$(MXNET_VENV)/bin/pytest $(IN_PARALLEL) tests/gluon
+	$(MXNET_VENV)/bin/pytest tests/gluon
 else
 test-gluon:
 	@echo "Skipping tests/gluon: MXNet 1.9.1 has wheels that work only on x86-64, with Python 3.12 or older."
