@@ -9,6 +9,9 @@ PACKAGES := cli client job protocol server sources transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
 
+# Idle OpenMP threads would spin, and take the cores from the tests beside them.
+test test-main test-sanitized test-gluon: export OMP_WAIT_POLICY := passive
+
 # MXNet's wheel for ARM needs a library that does not come with it, and NumPy 1 has none for Python 3.13.
 MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
