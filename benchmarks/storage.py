@@ -10,7 +10,6 @@ import sys
 import tarfile
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,7 @@ from feedline.job.recognise import recognise
 from feedline.sources.recordio_format import RecordWriter, framed, image_record
 
 HERE = Path(__file__).resolve().parent
-PARTS = ("formats", "latency", "index")
+PARTS = ("formats", "shortcuts", "latency", "index")
 SHARDS = 8
 CACHE_BYTES_A_SAMPLE = 2 << 20  # Only what is used takes memory.
 RECIPE = transforms.Compose(
@@ -42,8 +41,8 @@ RECIPE = transforms.Compose(
 )
 
 
-def loader(dataset: Any, workers: int = WORKERS, **options: Any) -> Any:
-    return feedline.torch.DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=workers, **options)
+def loader(dataset: Any, **options: Any) -> Any:
+    return feedline.torch.DataLoader(dataset, BATCH_SIZE, shuffle=True, num_workers=WORKERS, **options)
 
 
 def warm(dataset: Any, cache: str) -> Any:
@@ -98,7 +97,6 @@ class MXNetIterator:
 
 
 def race_formats(root: Path, out: Path, mxnet_python: Path, rounds: int) -> None:
-    subprocess.run([sys.executable, "-m", "feedline", "pack", root, out / "packed.rec"], check=True)
     folder = sources.ImageFolder(root, RECIPE)
     stream = webdataset.WebDataset(sorted(map(str, out.glob("*.tar"))), shardshuffle=SHARDS).shuffle(1000)
     stream = stream.decode("pil").to_tuple("jpg", "cls").map_tuple(imagenet.recipe("plain"), None)
@@ -107,9 +105,6 @@ def race_formats(root: Path, out: Path, mxnet_python: Path, rounds: int) -> None
             "Feedline, folder": loader(folder),
             "Feedline, RecordIO": loader(sources.RecordIO(out / "plain.rec", RECIPE)),
             "Feedline, tar shards": loader(sources.TarShards(out / "*.tar", RECIPE)),
-            "Feedline, packed file": loader(sources.RecordIO(out / "packed.rec", RECIPE)),
-            "Feedline, folder, warm encoded cache": warm(folder, "encoded"),
-            "Feedline, folder, warm decoded cache": warm(folder, "decoded"),
             "MXNet ImageRecordIter": MXNetIterator(mxnet),
             "webdataset, torch DataLoader": torch.utils.data.DataLoader(
                 stream, BATCH_SIZE, num_workers=WORKERS
@@ -118,8 +113,20 @@ def race_formats(root: Path, out: Path, mxnet_python: Path, rounds: int) -> None
         harness.race(f"Formats, {len(folder):,} images an epoch", loaders, rounds)
 
 
+def race_shortcuts(root: Path, out: Path, rounds: int) -> None:
+    """Apart from the slow peers, whose turns last long enough for a waiting loader to free its slots."""
+    subprocess.run([sys.executable, "-m", "feedline", "pack", root, out / "packed.rec"], check=True)
+    folder = sources.ImageFolder(root, RECIPE)
+    loaders = {
+        "Folder": loader(folder),
+        "Packed file": loader(sources.RecordIO(out / "packed.rec", RECIPE)),
+        "Folder, warm encoded cache": warm(folder, "encoded"),
+        "Folder, warm decoded cache": warm(folder, "decoded"),
+    }
+    harness.race(f"Packing and caches, {len(folder):,} images an epoch", loaders, rounds)
+
+
 def race_latency(out: Path, latency_ms: float, rounds: int) -> None:
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores is the point.
     local = sources.RecordIO(out / "plain.rec", RECIPE)
     with helper(sys.executable, "slow_server.py", out, latency_ms) as server:
         assert server.stdout is not None
@@ -127,7 +134,6 @@ def race_latency(out: Path, latency_ms: float, rounds: int) -> None:
         loaders = {
             "Local": loader(local),
             "HTTP": loader(remote),
-            "HTTP, twice the workers": loader(remote, workers=2 * WORKERS),
             "HTTP, warm encoded cache": warm(remote, "encoded"),
         }
         harness.race(f"RecordIO with {latency_ms:g} ms added to every read", loaders, rounds)
@@ -193,6 +199,8 @@ def main() -> None:
         write_copies(sources.ImageFolder(root), out)
         if "formats" in options.parts:
             race_formats(root, out, options.mxnet_python, options.rounds)
+        if "shortcuts" in options.parts:
+            race_shortcuts(root, out, options.rounds)
         if "latency" in options.parts:
             race_latency(out, options.latency_ms, options.rounds)
         if "index" in options.parts:
