@@ -13,6 +13,7 @@ from typing import Any
 from ..job import frameworks
 from ..job.fetch import Fetcher, adopt_arrays
 from ..job.frameworks.mxnet_compat import import_mxnet
+from ..job.recognise.provenance import STANDS_FOR
 from ..job.spec import Job, Order
 from ..protocol.caches import Keeper
 from ..protocol.messages import ARRAYS, Report
@@ -92,6 +93,7 @@ def _serialise_record_reads() -> None:
         with _record_lock:
             return read(self, idx)
 
+    setattr(read_idx, STANDS_FOR, (read_idx, read))  # So that its datasets are still recognised.
     file_class.read_idx = read_idx
     os.register_at_fork(after_in_child=_renew_record_lock)
 

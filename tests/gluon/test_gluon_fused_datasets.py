@@ -171,7 +171,7 @@ def test_changes_between_epochs_are_seen(make):
 
 def known_files():
     """Those whose pixels under OpenCV are known without it."""
-    files = [content for name, content in odd_files().items() if name != "webp"]
+    files = [content for name, content in odd_files().items() if "webp" not in name]
     files += [jpeg(41, 57, sampling, progressive=flag) for sampling in ("4:4:4", "4:2:2") for flag in (0, 1)]
     grey = noise(9, 9, 1)[..., 0]
     return files + [encode(image, "PNG") for image in (grey, grey.astype(np.uint16) * 251, noise(9, 9, 2))]

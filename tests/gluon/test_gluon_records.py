@@ -131,3 +131,9 @@ def test_a_record_dataset_with_code_replaced_runs_as_written(tmp_path, monkeypat
     dataset = ImageRecordDataset(write_with_mxnet(tmp_path / "a.rec", LABELS))
     monkeypatch.setattr(owner, name, lambda *_: np.zeros(1))
     assert f"{name} has been replaced" in notes(dataset)
+
+
+def test_a_record_dataset_is_still_recognised_after_threads_have_read_it(tmp_path):
+    dataset = ImageRecordDataset(write_with_mxnet(tmp_path / "a.rec", LABELLINGS["numbers"]))
+    assert len(list(DataLoader(dataset, 1, num_workers=2, thread_pool=True, fuse=False))) == COUNT
+    assert recognise(dataset).dataset is not None
