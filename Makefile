@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 MXNET_VENV := .venv-mxnet
 SANITIZED := build/sanitized
 # More processes than the two cores that it is sized for, as many tests wait for time-outs.
-IN_PARALLEL := --numprocesses 3 --dist loadfile
+IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
 PACKAGES := cli client job protocol server sources transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
@@ -22,8 +22,8 @@ MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 demo: $(VENV)/.with-torch
 	$(BIN)/feedline bench $(if $(DATA),"$(DATA)")
 
-test: test-main
-	$(MAKE) --jobs 2 test-sanitized test-gluon
+test: $(VENV)/.with-dev
+	$(MAKE) --jobs 2 test-main test-sanitized test-gluon
 
 test-main: $(VENV)/.with-dev
 	scripts/system-packages.sh $(PYTHON) tests

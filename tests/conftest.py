@@ -3,6 +3,13 @@ import os
 import pytest
 from cluster import Cluster
 
+# Few tests to a file, and long ones. Left until last, they would keep one process busy and the rest idle.
+_STARTED_FIRST = {"on_ray", "faults", "adoption", "integrations", "service"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name not in _STARTED_FIRST)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_configuration(tmp_path_factory):
