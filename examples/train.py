@@ -18,7 +18,9 @@ parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--batch-size", type=int, default=32)
 parser.add_argument("--size", type=int, default=224, help="the side of the crop")
+parser.add_argument("--seed", type=int, default=0, help="of the weights, the order and the crops")
 options = parser.parse_args()
+torch.manual_seed(options.seed)
 
 recipe = transforms.Compose(
     [

@@ -19,18 +19,20 @@ def run_example(name, *arguments):
 
 
 def write_colours(root, counts):
+    """With noise: on images that are all alike, batch normalisation makes training chaotic."""
+    noise = np.random.default_rng(0)
     for channel, (name, count) in enumerate(counts.items()):
         (root / name).mkdir(parents=True)
-        pixels = np.zeros((60, 80, 3), np.uint8)
-        pixels[..., channel] = 255
         for number in range(count):
+            pixels = noise.integers(0, 100, (15, 20, 3), np.uint8).repeat(4, 0).repeat(4, 1)
+            pixels[..., channel] += 155
             Image.fromarray(pixels).save(root / name / f"{number}.jpg")
 
 
 def test_the_training_example_learns_from_a_service(tmp_path, service, monkeypatch):
     write_colours(tmp_path, {"red": 8, "green": 8})
     monkeypatch.setenv("FEEDLINE_KEY_FILE", str(service["key_file"]))
-    shown = run_example("train.py", tmp_path, "--size=32", "--epochs=4", "--address", service["address"])
+    shown = run_example("train.py", tmp_path, "--size=32", "--epochs=6", "--address", service["address"])
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", shown)]
     assert "fused: reading, decoding, RandomResizedCrop" in shown
     assert losses[-1] < losses[0] / 2
