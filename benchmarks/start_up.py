@@ -40,11 +40,11 @@ class Strings(torch.utils.data.Dataset[int]):
         return len(self.paths[index])
 
 
-def long_folder(root: Path) -> ImageFolder:
+def long_folder(root: Path, length: int = IMAGENET_LENGTH) -> ImageFolder:
     dataset = ImageFolder(root, recipe("plain"))
     few = dataset.samples
     # Each path is a string of its own, as in a real listing.
-    dataset.samples = [(few[n % len(few)][0].encode().decode(), n % 1000) for n in range(IMAGENET_LENGTH)]
+    dataset.samples = [(few[n % len(few)][0].encode().decode(), n % 1000) for n in range(length)]
     return dataset
 
 
@@ -101,17 +101,23 @@ def measure_memory(loader_name: str) -> dict[str, float]:
     return {"workers": workers, "other processes": others, "trainer": pss[trainer], "all": sum(pss.values())}
 
 
-def table(title: str, rows: dict[str, list[str]], rounds: int, digits: int) -> None:
-    results: dict[str, list[dict[str, float]]] = {name: [] for name in rows}
+def measure_apart(commands: dict[str, list[str]], rounds: int) -> dict[str, dict[str, float]]:
+    """The medians of the figures that each script prints as JSON, in an interpreter of its own."""
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     for _ in range(rounds):
-        for name, arguments in rows.items():
-            output = subprocess.check_output([sys.executable, __file__, *arguments])
-            results[name].append(json.loads(output))
-    columns = list(next(iter(results.values()))[0])
+        for name, command in commands.items():
+            results[name].append(json.loads(subprocess.check_output([sys.executable, *command])))
+    return {
+        name: {column: statistics.median(run[column] for run in runs) for column in runs[0]}
+        for name, runs in results.items()
+    }
+
+
+def print_table(title: str, rows: dict[str, dict[str, float]], digits: int) -> None:
+    columns = list(next(iter(rows.values())))
     print(f"\n| {title} | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    for name, runs in results.items():
-        medians = (statistics.median(run[column] for run in runs) for column in columns)
-        print(f"| {name} | {' | '.join(f'{median:.{digits}f}' for median in medians)} |", flush=True)
+    for name, figures in rows.items():
+        print(f"| {name} | {' | '.join(f'{figure:.{digits}f}' for figure in figures.values())} |", flush=True)
 
 
 def main() -> None:
@@ -127,12 +133,12 @@ def main() -> None:
     else:
         imports = (seconds(lambda: subprocess.run([sys.executable, "-c", "import torch"])) for _ in range(3))
         print(f"Importing torch takes {statistics.median(imports):.2f} s.")
-        each = {loader: [str(options.folder), "--loader", loader] for loader in LOADERS}
+        each = {loader: [__file__, str(options.folder), "--loader", loader] for loader in LOADERS}
         starts = {
             f"{loader}; {name}": [*each[loader], "--dataset", name] for name in DATASETS for loader in each
         }
-        table("Seconds to the first batch", starts, options.rounds, digits=2)
-        table("PSS in MB, a million strings", each, options.rounds, digits=0)
+        print_table("Seconds to the first batch", measure_apart(starts, options.rounds), digits=2)
+        print_table("PSS in MB, a million strings", measure_apart(each, options.rounds), digits=0)
 
 
 if __name__ == "__main__":
