@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any, TypeGuard, cast
 
 from .decode import decode_image
+from .inputs import AnyBytes
 from .step import Step, check_order
 
 Transform = Callable[[Any], Any]
@@ -49,7 +50,7 @@ class Compose:
         leaves = list(leaves_of(self.transforms))
         if len(leaves) != len(self._compiled) or not all(map(operator.is_, leaves, self._compiled)):
             self._compile(leaves)
-        if isinstance(image, bytes | bytearray | memoryview) and not (leaves and is_fusable(leaves[0])):
+        if isinstance(image, AnyBytes) and not (leaves and is_fusable(leaves[0])):
             image = decode_image(bytes(image))
         if others:
             sample = (image, *others)
@@ -90,7 +91,7 @@ class Lambda:
             raise TypeError(f"Lambda needs a callable, not {self.lambd!r}")
 
     def __call__(self, image: Any, *others: Any) -> Any:
-        if isinstance(image, bytes | bytearray | memoryview):
+        if isinstance(image, AnyBytes):
             image = decode_image(bytes(image))
         return self.lambd(image, *others)
 

@@ -21,6 +21,7 @@ from .pillow_decode import (
 from .program import Array
 
 Encoded = bytes | memoryview  # A view is of contiguous bytes, which must not change while a plan runs.
+AnyBytes = bytes | bytearray | memoryview  # The forms in which users give a step an encoded image.
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .dtypes import BFLOAT16, bits, is_float
+from .dtypes import BFLOAT16, is_float
 from .program import Array, Layout
 
 
@@ -28,7 +28,7 @@ class Picture:
         elif isinstance(image, np.ndarray):
             array, layout = image, expected or (Layout.CHW if is_float(image.dtype) else Layout.HWC)
         elif is_tensor(image):
-            array, layout = _array_of(image), Layout.CHW
+            array, layout = array_of(image), Layout.CHW
         else:
             raise TypeError(
                 f"expected encoded bytes, a Pillow image, an array or a tensor, not {type(image).__name__}"
@@ -53,7 +53,8 @@ class Picture:
             pixel = original.crop((0, 0, 1, 1))
             image.info = pixel.convert(image.mode).info  # Pillow converts a transparent colour too.
             return image
-        if original.ndim == 2 and layout is self.layout and result.shape[2 * (layout is Layout.HWC)] == 1:
+        channels = result.shape[2 if layout is Layout.HWC else 0]
+        if original.ndim == 2 and layout is self.layout and channels == 1:
             result = result[..., 0] if layout is Layout.HWC else result[0]
         return result if isinstance(original, np.ndarray) else tensor_of(result)
 
@@ -67,11 +68,12 @@ def tensor_of(array: Array) -> Any:
     """A torch tensor on the same memory, with the same strides."""
     import torch  # Only those who ask for tensors pay for this.
 
-    tensor = torch.from_numpy(bits(array).view(np.int16) if array.dtype == BFLOAT16 else array)
+    tensor = torch.from_numpy(array.view(np.int16) if array.dtype == BFLOAT16 else array)
     return tensor.view(torch.bfloat16) if array.dtype == BFLOAT16 else tensor
 
 
-def _array_of(tensor: Any) -> Array:
+def array_of(tensor: Any) -> Array:
+    """The reverse of `tensor_of`."""
     torch = sys.modules["torch"]
     array: Array = (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
     return array.view(BFLOAT16) if tensor.dtype is torch.bfloat16 else array

@@ -13,6 +13,7 @@ from ...transforms.cuda.device import DeviceArray, DeviceError
 from ...transforms.cuda.renderer import Renderer
 from ...transforms.deferred import Deferred
 from ...transforms.dtypes import BFLOAT16
+from ...transforms.pictures import array_of
 from ...transforms.program import Array
 from ..frameworks.mxnet_compat import import_mxnet
 from .containers import map_leaves
@@ -22,7 +23,10 @@ Cargo = list[Array | Deferred | DeviceArray | None]
 
 
 class Bridge:
-    """For the loader that yields NumPy arrays, which become CuPy's."""
+    """Takes a batch to a GPU in three stages: `cargo` picks its arrays, `carry` sends them, then `rebuild`.
+
+    This class is for the loader that yields NumPy arrays, which become CuPy's.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -92,14 +96,12 @@ class TorchBridge(Bridge):
         return super()._is_leaf(value) or moves_itself(value)
 
     def _content(self, leaf: Any) -> Array | None:
-        torch = self._torch
-        if type(leaf) is not torch.Tensor or vars(leaf) or not leaf.numel():
+        if type(leaf) is not self._torch.Tensor or vars(leaf) or not leaf.numel():
             return None
         try:
-            content: Array = (leaf.view(torch.int16) if leaf.dtype is torch.bfloat16 else leaf).numpy()
+            return array_of(leaf)
         except (TypeError, RuntimeError):  # Sparse, quantised, with gradients, or on a device.
             return None
-        return content.view(BFLOAT16) if leaf.dtype is torch.bfloat16 else content
 
     def _adopt(self, view: Any, dtype: np.dtype[Any]) -> Any:
         if dtype == BFLOAT16:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..inputs import AnyBytes
 from ..plan import Plan
 from ..program import Array
 from ..step import Step
@@ -17,7 +18,7 @@ def on_array(function: Callable[[Any], Array], image: Any) -> Any:
     """`function(image)`, in the type that `image` came in. Encoded bytes give a NumPy array."""
     if is_ndarray(image):
         return ndarray_like(image, function(image.asnumpy()))
-    if not isinstance(image, np.ndarray | bytes | bytearray | memoryview):
+    if not isinstance(image, np.ndarray | AnyBytes):
         raise TypeError(
             f"Gluon's transforms take a NumPy array, an NDArray or encoded bytes, not {type(image).__name__}"
         )

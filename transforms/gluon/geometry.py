@@ -12,12 +12,11 @@ from ..program import Array, Layout, Program, Size
 from ..reference.opencv_resize import Method, opencv_resize
 from ..step import ValueStep
 from ..steps import geometry
-from ..steps.arguments import bounds
+from ..steps.arguments import bounds, ratios
+from ..steps.rectangles import TRIES, first_that_fits, tried_sides
 from . import arguments
 from .arguments import AT_RANDOM, AUTOMATIC, Padding, PadLike, SizeLike
 from .face import Face
-
-_CROP_TRIES = 10
 
 
 def _emit_resize(program: Program, height: Array | int, width: Array | int, interpolation: int) -> None:
@@ -43,7 +42,7 @@ def _emit_crop(program: Program, top: Array, left: Array, height: ArrayLike, wid
         window[:, 0] += top
         window[:, 1] += left
         window[:, 2], window[:, 3] = height, width
-        top, left = top * ~last.active, left * ~last.active
+        top, left = top * ~last.active, left * ~last.active  # What was resized is cropped already.
     geometry.emit_crop(program, top, left, height, width)
 
 
@@ -167,24 +166,18 @@ class RandomResizedCrop(_Crop):
         self._settle(
             size=arguments.width_and_height(size),
             scale=bounds("scale", (scale, 1.0) if isinstance(scale, int | float | np.number) else scale),
-            ratio=bounds("ratio", ratio),
+            ratio=ratios(ratio),
             interpolation=arguments.interpolation_code(interpolation),
         )
-        if self.ratio[0] == 0:
-            raise ValueError(f"ratio must be positive, not {ratio!r}")
 
     def lower(self, program: Program) -> None:
         full_height, full_width = program.heights, program.widths
-        uniform = program.draws.uniform("gluon.RandomResizedCrop", 2 + 2 * _CROP_TRIES)
-        (least, most), (narrowest, widest) = self.scale, self.ratio
-        areas = (full_height * full_width)[:, None] * (least + (most - least) * uniform[:, 2::2])
-        ratios = narrowest * (widest / narrowest) ** uniform[:, 3::2]
-        heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
+        uniform = program.draws.uniform("gluon.RandomResizedCrop", 2 + 2 * TRIES)
+        widths, heights = tried_sides(full_height * full_width, self.scale, self.ratio, uniform[:, 2:])
         fits = (heights <= full_height[:, None]) & (widths <= full_width[:, None]) & (heights * widths > 0)
 
-        first = (np.arange(len(fits)), fits.argmax(axis=1))
-        found, central = fits[first], _fitted(self.size, full_height, full_width)
-        height, width = np.where(found, (heights[first], widths[first]), central)
+        found, height, width = first_that_fits(fits, heights, widths)
+        height, width = np.where(found, (height, width), _fitted(self.size, full_height, full_width))
         spare = np.array([full_height - height, full_width - width])
         top, left = np.where(found, np.floor(uniform[:, :2].T * (spare + 1)), spare // 2)
         _emit_crop(program, top, left, height, width)

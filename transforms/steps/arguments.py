@@ -64,6 +64,13 @@ def bounds(name: str, pair: Sequence[float]) -> tuple[float, float]:
     return float(pair[0]), float(pair[1])
 
 
+def ratios(pair: Sequence[float]) -> tuple[float, float]:
+    low, high = bounds("ratio", pair)
+    if low == 0:
+        raise ValueError(f"ratio must be positive, not {pair!r}")
+    return low, high
+
+
 def per_channel(name: str, values: float | Sequence[float]) -> tuple[float, ...]:
     try:
         array = np.asarray(values, np.float64)

@@ -16,7 +16,8 @@ from ..step import Step
 from . import arguments
 from .ranges import Range, RangeLike, between, finite_numbers
 
-_JITTERS = np.array([Adjustment.BRIGHTNESS, Adjustment.CONTRAST, Adjustment.SATURATION, Adjustment.HUE])
+# In the order of ColorJitter's arguments.
+JITTERS = np.array([Adjustment.BRIGHTNESS, Adjustment.CONTRAST, Adjustment.SATURATION, Adjustment.HUE])
 
 
 def emit_adjustment(program: Program, adjustment: ArrayLike, amount: ArrayLike, where: ArrayLike) -> None:
@@ -41,7 +42,7 @@ def _is_pillow_like(program: Program) -> bool:
     return program.layout is Layout.HWC and program.dtype == UINT8
 
 
-def _emit_grey(program: Program, channels: int, where: ArrayLike = True) -> None:
+def emit_grey(program: Program, channels: int, where: ArrayLike = True) -> None:
     program.emit(
         colour.grey if _is_pillow_like(program) else tensor_colour.grey_tensor, channels, where=where
     )
@@ -81,7 +82,7 @@ class ColorJitter(Step):
         amounts = between(np.array([bounds or (0, 0) for bounds in ranges]).T, uniform[:, :4])
         rows = np.arange(len(uniform))
         for chosen in np.array(used, np.intp)[uniform[:, 4:][:, used].argsort(axis=1)].T:
-            emit_adjustment(program, _JITTERS[chosen], amounts[rows, chosen], True)
+            emit_adjustment(program, JITTERS[chosen], amounts[rows, chosen], True)
 
 
 def _factors(name: str, value: RangeLike | None) -> Range | None:
@@ -119,7 +120,7 @@ class Grayscale(Step):
 
     def lower(self, program: Program) -> None:
         require_colours(self, program)
-        _emit_grey(program, self.num_output_channels)
+        emit_grey(program, self.num_output_channels)
         program.mode = program.mode and ("L" if self.num_output_channels == 1 else "RGB")
 
     def output_channels(self, channels: int | None) -> int:
@@ -137,7 +138,7 @@ class RandomGrayscale(Step):
 
     def lower(self, program: Program) -> None:
         require_colours(self, program, alpha=False)
-        _emit_grey(program, program.channels, program.draws.uniform("RandomGrayscale", 1)[:, 0] < self.p)
+        emit_grey(program, program.channels, program.draws.uniform("RandomGrayscale", 1)[:, 0] < self.p)
 
 
 @dataclass(frozen=True, init=False)

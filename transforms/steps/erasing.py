@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,8 +13,7 @@ from ..program import Program
 from ..reference import erasing
 from ..step import Step
 from . import arguments
-
-_TRIES = 10
+from .rectangles import TRIES, first_that_fits, tried_sides
 
 
 def emit_erase(
@@ -60,28 +58,22 @@ class RandomErasing(Step):
         self._settle(
             p=arguments.probability(p),
             scale=arguments.bounds("scale", scale),
-            ratio=arguments.bounds("ratio", ratio),
+            ratio=arguments.ratios(ratio),
             value=value if isinstance(value, str) else arguments.per_channel("value", value),
         )
         if self.scale[1] > 1:
             raise ValueError(f"scale must lie between 0 and 1, not {scale!r}")
-        if self.ratio[0] == 0:
-            raise ValueError(f"ratio must be positive, not {ratio!r}")
 
     def lower(self, program: Program) -> None:
         full_height, full_width = program.heights, program.widths
-        uniform = program.draws.uniform("RandomErasing", 4 + 2 * _TRIES)
-        (least, most), (flattest, tallest) = self.scale, self.ratio
-        areas = (full_height * full_width)[:, None] * (least + (most - least) * uniform[:, 4::2])
-        ratios = flattest * np.exp(math.log(tallest / flattest) * uniform[:, 5::2])
-        heights, widths = np.rint(np.sqrt(areas * ratios)), np.rint(np.sqrt(areas / ratios))
+        uniform = program.draws.uniform("RandomErasing", 4 + 2 * TRIES)
+        heights, widths = tried_sides(full_height * full_width, self.scale, self.ratio, uniform[:, 4:])
         fits = (heights < full_height[:, None]) & (widths < full_width[:, None])
 
-        first = (np.arange(len(fits)), fits.argmax(axis=1))
-        height, width = heights[first], widths[first]
+        found, height, width = first_that_fits(fits, heights, widths)
         top = np.floor(uniform[:, 1] * (full_height - height + 1))
         left = np.floor(uniform[:, 2] * (full_width - width + 1))
-        where = fits[first] & (uniform[:, 0] < self.p)
+        where = found & (uniform[:, 0] < self.p)
         if not isinstance(self.value, str):
             emit_erase(program, top, left, height, width, self.value, where)
         elif is_float(program.dtype):

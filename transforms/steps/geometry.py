@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,8 +14,7 @@ from ..reference.pass_order import vertical_first
 from ..step import Step, ValueStep
 from . import arguments
 from .arguments import InterpolationLike, SizeLike
-
-_CROP_TRIES = 10
+from .rectangles import TRIES, first_that_fits, tried_sides
 
 
 def emit_crop(program: Program, top: ArrayLike, left: ArrayLike, height: ArrayLike, width: ArrayLike) -> None:
@@ -132,11 +130,9 @@ class RandomResizedCrop(Step):
         self._settle(
             size=arguments.height_and_width(size),
             scale=arguments.bounds("scale", scale),
-            ratio=arguments.bounds("ratio", ratio),
+            ratio=arguments.ratios(ratio),
             interpolation=arguments.interpolation_name(interpolation),
         )
-        if self.ratio[0] == 0:
-            raise ValueError(f"ratio must be positive, not {ratio!r}")
 
     def lower(self, program: Program) -> None:
         emit_crop(program, *self._draw_windows(program))
@@ -147,23 +143,20 @@ class RandomResizedCrop(Step):
 
     def _draw_windows(self, program: Program) -> tuple[Array, Array, Array, Array]:
         full_height, full_width = program.heights, program.widths
-        uniform = program.draws.uniform("RandomResizedCrop", 2 + 2 * _CROP_TRIES)
-        (least, most), (narrowest, widest) = self.scale, self.ratio
-        areas = (full_height * full_width)[:, None] * (least + (most - least) * uniform[:, 2::2])
-        ratios = narrowest * np.exp(math.log(widest / narrowest) * uniform[:, 3::2])
-        heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
+        uniform = program.draws.uniform("RandomResizedCrop", 2 + 2 * TRIES)
+        widths, heights = tried_sides(full_height * full_width, self.scale, self.ratio, uniform[:, 2:])
         fits = (
             (heights > 0) & (heights <= full_height[:, None]) & (widths > 0) & (widths <= full_width[:, None])
         )
 
-        first = (np.arange(len(fits)), fits.argmax(axis=1))
-        found, height, width = fits[first], heights[first], widths[first]
+        found, height, width = first_that_fits(fits, heights, widths)
         top = np.floor(uniform[:, 0] * (full_height - height + 1))
         left = np.floor(uniform[:, 1] * (full_width - width + 1))
         if found.all():
             return top, left, height, width
 
         # Where no try fits, take the largest central window whose ratio is allowed.
+        narrowest, widest = self.ratio
         height = np.where(found, height, np.clip(np.rint(full_width / narrowest), 1, full_height))
         width = np.where(found, width, np.clip(np.rint(full_height * widest), 1, full_width))
         top = np.where(found, top, (full_height - height) // 2)

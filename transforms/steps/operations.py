@@ -46,7 +46,7 @@ class Operation(enum.IntEnum):
         return Operation.ShearX <= self <= Operation.Solarize
 
 
-_ADJUSTMENTS = {
+ADJUSTMENTS = {
     Operation.Brightness: Adjustment.BRIGHTNESS,
     Operation.Color: Adjustment.SATURATION,
     Operation.Contrast: Adjustment.CONTRAST,
@@ -57,7 +57,7 @@ _ADJUSTMENTS = {
     Operation.Equalize: Adjustment.EQUALIZE,
     Operation.Invert: Adjustment.SOLARIZE,  # With a threshold below every value.
 }
-_ADJUSTMENT_OF = np.array([_ADJUSTMENTS.get(operation, -1) for operation in Operation])
+_ADJUSTMENT_OF = np.array([ADJUSTMENTS.get(operation, -1) for operation in Operation])
 _IS_SIGNED = np.array([operation.is_signed for operation in Operation])
 
 
@@ -129,6 +129,7 @@ def emit_operations(
         emit_rotation(program, sampling, magnitudes, where=chosen)
     if (chosen := operations >= Operation.Brightness).any():
         white = 255 if as_v2 and program.dtype == UINT8 else 1
+        # The signed adjustments take a factor, which is 1 plus their magnitude.
         amounts = np.where(
             operations == Operation.Solarize, white * magnitudes, magnitudes + _IS_SIGNED[operations]
         )

@@ -18,6 +18,7 @@ from .arguments import FillLike, SizeLike
 from .geometry import emit_crop
 
 Margins = tuple[int, int, int, int]  # Left, top, right, bottom.
+_NO_MARGINS = (0, 0, 0, 0)
 
 
 def emit_padded_crop(
@@ -131,16 +132,13 @@ class RandomCrop(Step):
 
     @property
     def pads_in_two_goes(self) -> bool:
-        """Whether its border differs from that of the image extended once, in which any window can lie."""
+        """Whether padding needs an op of its own: a margin cuts, or `pad_if_needed` mirrors a border."""
         if not self.padding or not any(self.padding):
             return False
         return min(self.padding) < 0 or (self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"))
 
     def lower(self, program: Program) -> None:
-        margins = self.padding or (0, 0, 0, 0)
-        if self.pads_in_two_goes:
-            _emit_pad(program, margins, self.fill, self.padding_mode)
-            margins = (0, 0, 0, 0)
+        margins = self._pad_first(program)
         left, top, right, bottom = margins
         height, width = self.size
         spare_rows = program.heights + (top + bottom - height)
@@ -157,10 +155,21 @@ class RandomCrop(Step):
         uniform = program.draws.uniform("RandomCrop", 2)
         down = np.floor(uniform[:, 0] * (np.abs(spare_rows) + 1)) + np.minimum(spare_rows, 0)
         across = np.floor(uniform[:, 1] * (np.abs(spare_columns) + 1)) + np.minimum(spare_columns, 0)
+        self._emit_window(program, down - top, across - left, margins)
+
+    def _pad_first(self, program: Program) -> Margins:
+        """Emit the padding if it needs an op of its own. Returns the margins that are left to the window."""
+        margins = self.padding or _NO_MARGINS
+        if not self.pads_in_two_goes:
+            return margins
+        _emit_pad(program, margins, self.fill, self.padding_mode)
+        return _NO_MARGINS
+
+    def _emit_window(self, program: Program, top: ArrayLike, left: ArrayLike, margins: Margins) -> None:
         if any(margins) or self.pad_if_needed:
-            emit_padded_crop(program, down - top, across - left, height, width, self.fill, self.padding_mode)
+            emit_padded_crop(program, top, left, *self.size, self.fill, self.padding_mode)
         else:
-            emit_crop(program, down, across, height, width)
+            emit_crop(program, top, left, *self.size)
 
     def output_size(self, size: Size | None) -> Size:
         return self.size

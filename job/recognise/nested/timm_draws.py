@@ -1,4 +1,7 @@
-"""timm's crops and augmentation policies. Its own code chooses every operation and its strength."""
+"""timm's crops and augmentation policies. Its own code chooses every operation and its strength.
+
+That code runs on a copy of each transform, since equal transforms share one plan and the original may change.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ _WARPS = (
     *("shear_x", "shear_y", "rotate"),
     *("translate_x_rel", "translate_y_rel", "translate_x_abs", "translate_y_abs"),
 )
-# Each function's adjustment, and its amount given the function's argument.
+# Each function's adjustment, and its amount given the function's argument. With none, that is 0.
 _ADJUSTMENTS: dict[str, tuple[Adjustment, Callable[..., float]]] = {
     "auto_contrast": (Adjustment.AUTOCONTRAST, float),
     "brightness": (Adjustment.BRIGHTNESS, float),
@@ -73,14 +76,11 @@ def _resized_crop(original: Any) -> Translation:
     require_functions("crop", "resize")
     if len(original.size) != 2:
         raise Unfusable("its size is not (height, width)")
-    twin, size, interpolation = (
-        copy.deepcopy(original),
-        height_and_width(original.size),
-        _interpolation(original),
-    )
+    copied, interpolation = copy.deepcopy(original), _interpolation(original)
+    size = height_and_width(original.size)
 
     def draw(program: Program) -> None:
-        top, left, height, width = twin.get_params(StandIn(program), twin.scale, twin.ratio)
+        top, left, height, width = copied.get_params(StandIn(program), copied.scale, copied.ratio)
         if height < 1 or width < 1:  # timm lets a speck of an image shrink to nothing. Pillow gives black.
             top, left, height, width = -1, -1, 1, 1
         emit_crop(program, top, left, height, width)
@@ -92,12 +92,12 @@ def _resized_crop(original: Any) -> Translation:
 def _resize_keeping_ratio(original: Any) -> Translation:
     require_own_methods(original, ["get_params"])
     require_functions("resize")
-    twin, interpolation = copy.deepcopy(original), _interpolation(original)
+    copied, interpolation = copy.deepcopy(original), _interpolation(original)
     names = ("scale_prob", "scale_range", "scale_area", "aspect_prob", "aspect_range")
-    options = [twin.size, twin.longest, *(getattr(twin, f"random_{name}") for name in names)]
+    options = [copied.size, copied.longest, *(getattr(copied, f"random_{name}") for name in names)]
 
     def draw(program: Program) -> None:
-        height, width = twin.get_params(StandIn(program), *options)
+        height, width = copied.get_params(StandIn(program), *options)
         emit_resize(program, height, width, interpolation())
 
     return _on_pillow_images(draw)
@@ -107,8 +107,8 @@ def _crop_or_pad(original: Any, *, centred: bool) -> Translation:
     require_own_methods(original, ["get_params"])
     require_own_functions(TRANSFORMS, ["center_crop_or_pad", "crop_or_pad"])
     require_functions("crop", "pad")
-    twin, (height, width) = copy.deepcopy(original), height_and_width(original.size)
-    border = transforms.Pad(0, twin.fill, twin.padding_mode)
+    copied, (height, width) = copy.deepcopy(original), height_and_width(original.size)
+    border = transforms.Pad(0, copied.fill, copied.padding_mode)
     crop = transforms.CenterCrop((height, width))
 
     def pad(program: Program, *margins: int) -> None:
@@ -122,7 +122,7 @@ def _crop_or_pad(original: Any, *, centred: bool) -> Translation:
             pad(program, across // 2, down // 2, (across + 1) // 2, (down + 1) // 2)
             crop.lower(program)
             return
-        top, left = twin.get_params(StandIn(program), twin.size)
+        top, left = copied.get_params(StandIn(program), copied.size)
         right, bottom = max(left + width - columns, 0), max(top + height - rows, 0)
         pad(program, max(-left, 0), max(-top, 0), right, bottom)
         emit_crop(program, max(top, 0), max(left, 0), height, width)
@@ -180,19 +180,19 @@ def _emitting(operation: Any) -> Any:
     if function is not getattr(sys.modules[_AUGMENT], name, None):
         raise Unfusable(f"its operation {operation.name} is not timm's own")
     require_own_functions(_AUGMENT, [name])
-    twin = copy.copy(operation)
-    twin.kwargs, twin.hparams = copy.deepcopy((operation.kwargs, operation.hparams))
+    copied = copy.copy(operation)
+    copied.kwargs, copied.hparams = copy.deepcopy((operation.kwargs, operation.hparams))
     if name in _WARPS:
-        _require_plain_sampling(**twin.kwargs)
+        _require_plain_sampling(**copied.kwargs)
     elif name in _ADJUSTMENTS:
-        twin.aug_fn = partial(_adjust, name)
+        copied.aug_fn = partial(_adjust, name)
     elif name in ("solarize_add", "gaussian_blur"):
-        twin.aug_fn = partial(_in_pillow, function)
+        copied.aug_fn = partial(_in_pillow, function)
     elif name == "gaussian_blur_rand":
-        twin.aug_fn = _blur_at_random
+        copied.aug_fn = _blur_at_random
     else:
         raise Unfusable(f"Feedline has no fused form of its operation {operation.name}")
-    return twin
+    return copied
 
 
 def _require_plain_sampling(resample: Any, fillcolor: Any) -> None:
@@ -209,9 +209,9 @@ def _require_rgb(size: Size | None, channels: int | None) -> None:
 
 
 def _policy(original: Any, **operations: Any) -> Translation:
-    twin = copy.copy(original)
-    vars(twin).update(operations)
-    return Translation((Drawn(lambda program: twin(_Warped(program))),), keeping(Kind.PILLOW), _require_rgb)
+    copied = copy.copy(original)
+    vars(copied).update(operations)
+    return Translation((Drawn(lambda program: copied(_Warped(program))),), keeping(Kind.PILLOW), _require_rgb)
 
 
 def _rand_augment(original: Any) -> Translation:

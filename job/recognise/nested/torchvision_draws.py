@@ -14,34 +14,20 @@ from typing import Any
 import numpy as np
 
 from .... import transforms
-from ....transforms.program import Kernel, Layout, Program
-from ....transforms.reference import blur, colour, geometry, tensor_colour
+from ....transforms.program import Kernel, Program
+from ....transforms.reference import blur, geometry
 from ....transforms.reference.adjustment import Adjustment
 from ....transforms.step import Step, ValueStep, lower_steps
 from ....transforms.steps.auto_augment import Augment
-from ....transforms.steps.colour import emit_adjustment
+from ....transforms.steps.colour import JITTERS, emit_adjustment, emit_grey
 from ....transforms.steps.geometry import emit_crop, emit_resize
-from ....transforms.steps.padding import emit_padded_crop
+from ....transforms.steps.operations import ADJUSTMENTS, Operation
 from ....transforms.steps.warp import emit_affine, emit_rotation, sampling_parameters
 from ..provenance import Unfusable
 from ..v2_checks import is_v2
 from .drawn import Drawn, StandIn
 
 _FIXED = (transforms.Resize, transforms.CenterCrop, transforms.Pad, transforms.Grayscale)
-_JITTERS = (Adjustment.BRIGHTNESS, Adjustment.CONTRAST, Adjustment.SATURATION, Adjustment.HUE)
-_FACTORS = {
-    "Brightness": Adjustment.BRIGHTNESS,
-    "Color": Adjustment.SATURATION,
-    "Contrast": Adjustment.CONTRAST,
-    "Sharpness": Adjustment.SHARPNESS,
-}
-_AMOUNTS = {
-    "Posterize": Adjustment.POSTERIZE,
-    "Solarize": Adjustment.SOLARIZE,
-    "AutoContrast": Adjustment.AUTOCONTRAST,
-    "Equalize": Adjustment.EQUALIZE,
-    "Invert": Adjustment.SOLARIZE,  # From 0, which is its magnitude.
-}
 _ALL = np.ones(1, np.bool_)
 
 
@@ -58,7 +44,7 @@ def redrawn(original: Any, step: Step) -> Step:
 
 
 def redrawn_container(original: Any, step: Step, branches: Sequence[Sequence[Step]]) -> Step:
-    torch, p = sys.modules["torch"], copy.deepcopy(original.p)
+    torch, p, v2 = sys.modules["torch"], copy.deepcopy(original.p), is_v2(original)
 
     def choose() -> Sequence[Step]:
         if isinstance(step, transforms.RandomApply):
@@ -68,7 +54,6 @@ def redrawn_container(original: Any, step: Step, branches: Sequence[Sequence[Ste
             return branches[int(torch.multinomial(torch.tensor(p), 1))]
         return random.choices(branches, weights=p)[0]
 
-    v2 = is_v2(original)
     return Drawn(lambda program: lower_steps(choose(), program), step)
 
 
@@ -102,10 +87,7 @@ def _resized_crop(original: Any, step: Any, program: Program) -> None:
 
 
 def _crop(original: Any, step: Any, program: Program) -> None:
-    margins = step.padding or (0, 0, 0, 0)
-    if step.pads_in_two_goes:
-        transforms.Pad(margins, step.fill, step.padding_mode).lower(program)
-        margins = (0, 0, 0, 0)
+    margins = step._pad_first(program)
     left, top, right, bottom = margins
     height, width = step.size
     rows, columns = int(program.heights[0]) + top + bottom, int(program.widths[0]) + left + right
@@ -121,10 +103,7 @@ def _crop(original: Any, step: Any, program: Program) -> None:
         down, across = parameters["top"], parameters["left"]
     else:
         down, across, _, _ = original.get_params(StandIn(padded), original.size)
-    if any(margins) or step.pad_if_needed:
-        emit_padded_crop(program, down - top, across - left, height, width, step.fill, step.padding_mode)
-    else:
-        emit_crop(program, down, across, height, width)
+    step._emit_window(program, down - top, across - left, margins)
 
 
 def _flip(kernel: Kernel, original: Any, step: Any, program: Program) -> None:
@@ -136,19 +115,18 @@ def _jitter(original: Any, step: Any, program: Program) -> None:
     if is_v2(original):
         parameters = _v2_parameters(original, program)
         order = parameters["fn_idx"]
-        amounts = [parameters[f"{adjustment.name.lower()}_factor"] for adjustment in _JITTERS]
+        amounts = [parameters[f"{name}_factor"] for name in ("brightness", "contrast", "saturation", "hue")]
     else:
         ranges = original.brightness, original.contrast, original.saturation, original.hue
         order, *amounts = original.get_params(*ranges)
     for number in order.tolist():
         if amounts[number] is not None:
-            emit_adjustment(program, _JITTERS[number], amounts[number], True)
+            emit_adjustment(program, JITTERS[number], amounts[number], True)
 
 
 def _grey(original: Any, step: Any, program: Program) -> None:
     if _happens(original):
-        kernel = colour.grey if program.layout is Layout.HWC else tensor_colour.grey_tensor
-        program.emit(kernel, program.channels)
+        emit_grey(program, program.channels)
 
 
 def _solarize(original: Any, step: Any, program: Program) -> None:
@@ -184,28 +162,28 @@ def _affine(original: Any, step: Any, program: Program) -> None:
     emit_affine(program, sampling, degrees=angle, move=move, scale=scale, shear=shear, centre=step.center)
 
 
-def _augmenting(twin: Any, step: Augment) -> Callable[[Program], object]:
+def _augmenting(copied: Any, step: Augment) -> Callable[[Program], object]:
     """Runs the library's own `forward`, in which applying an operation only emits it."""
-    white = 255 if is_v2(twin) else 1  # v2 gives a threshold as a share.
+    white = 255 if is_v2(copied) else 1  # v2 gives a threshold as a share.
 
     def emit(image: StandIn, name: str, magnitude: float, **sampling: object) -> StandIn:
         _emit_operation(image.program, step, name, magnitude * white if name == "Solarize" else magnitude)
         return image
 
-    forward = type(twin).forward
-    if is_v2(twin):
-        twin._apply_image_or_video_transform = emit
+    forward = type(copied).forward
+    if is_v2(copied):
+        copied._apply_image_or_video_transform = emit
     else:
         forward = FunctionType(forward.__code__, {**forward.__globals__, "_apply_op": emit})
-    return lambda program: forward(twin, StandIn(program))
+    return lambda program: forward(copied, StandIn(program))
 
 
 def _emit_operation(program: Program, step: Augment, name: str, magnitude: float) -> None:
-    if name in _FACTORS:
-        emit_adjustment(program, _FACTORS[name], 1.0 + magnitude, True)
-    elif name in _AMOUNTS:
-        emit_adjustment(program, _AMOUNTS[name], 0 if name == "Invert" else magnitude, True)
-    elif name != "Identity":
+    operation = Operation[name]
+    if operation in ADJUSTMENTS:
+        amount = 1.0 + magnitude if operation.is_signed else magnitude if operation.has_magnitude else 0
+        emit_adjustment(program, ADJUSTMENTS[operation], amount, True)
+    elif operation is not Operation.Identity:
         sampling = sampling_parameters(program, step.interpolation, step.fill)
         x, y = (magnitude, 0.0) if name.endswith("X") else (0.0, magnitude)
         if name == "Rotate":
