@@ -12,16 +12,14 @@ from PIL import Image
 from .backend import open_images
 from .batches import is_array, map_members
 from .dtypes import UINT8
-from .inputs import Inputs
-from .moves import Move, move_boxes, move_mask, moves_in
+from .inputs import AnyBytes, Inputs
+from .moves import Move, move_boxes, move_mask, moves_in, require_movable
 from .pictures import Picture, is_tensor, tensor_of
 from .plan import Plan
 from .program import Array, Layout, Size
 from .randomness import Draws, current_draws, sample_scope
 from .step import Trace, ValueStep, lower_steps
 from .targets import Mask, format_name, from_corners, is_boxes, is_mask, is_tv, to_corners
-
-_ENCODED = bytes | bytearray | memoryview
 
 
 def run_jointly(plan: Plan, sample: Any) -> Any:
@@ -38,6 +36,8 @@ def run_jointly(plan: Plan, sample: Any) -> Any:
         trace = Trace(np.array(size[:1]), np.array(size[1:]), draws, Layout.CHW)
         steps = tuple(step for step in plan.steps if not isinstance(step, ValueStep))
     lower_steps(steps, trace)
+    if any(is_mask(member) or is_boxes(member) for member in members):
+        require_movable(trace)
     moves = list(moves_in(trace, size))
 
     def transformed(place: int, member: Any) -> Any:
@@ -71,16 +71,16 @@ def _places_of_images(members: list[Any]) -> list[int]:
         if isinstance(member, Image.Image) or is_tv(member, "Image") or is_tv(member, "Video")
     ]
     axes = {
-        place: 3 if isinstance(member, _ENCODED) else min(member.ndim, 3)
+        place: 3 if isinstance(member, AnyBytes) else min(member.ndim, 3)
         for place, member in enumerate(members)
-        if isinstance(member, _ENCODED) or (is_array(member) and not is_mask(member) and not is_boxes(member))
+        if isinstance(member, AnyBytes) or (is_array(member) and not is_mask(member) and not is_boxes(member))
     }
     likeliest = [place for count in (3, 2) for place in axes if axes[place] == count][:1]
     return certain or likeliest
 
 
 def _blank_trace(image: Any, plan: Plan, draws: Draws) -> Trace:
-    if isinstance(image, _ENCODED):
+    if isinstance(image, AnyBytes):
         heights, widths = open_images(Inputs([bytes(image)])).sizes.T
         return Trace(heights, widths, draws)
     mode: str | None

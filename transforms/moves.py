@@ -9,12 +9,16 @@ import numpy as np
 
 from .program import Array, Filter, Kernel, Size
 from .reference import geometry, padding, warp
+from .reference.gluon_rotate import gluon_rotate
+from .reference.opencv_resize import opencv_resize
 from .step import Trace
 
 _CROPS = (geometry.crop, padding.crop_padded)
 _RESIZES = (geometry.resize, geometry.resize_with_alpha, geometry.resize_from_corner)
 _FLIPS = (geometry.mirror, geometry.upend)
 _WARPS = (warp.warp, warp.warp_with_alpha, warp.warp_tensor)
+# By name, as each back end has its own function for the second.
+_FOR_IMAGES_ONLY = (opencv_resize.__name__, gluon_rotate.__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +28,16 @@ class Move:
     fill: float
     before: Size
     after: Size
+
+
+def require_movable(trace: Trace) -> None:
+    """Raise if a kernel would move the image and leave its masks and boxes behind, drawn this time or not."""
+    for op, step in zip(trace.ops, trace.steps, strict=True):
+        if op.kernel.__name__ in _FOR_IMAGES_ONLY:
+            raise TypeError(
+                f"Gluon's {type(step).__name__} cannot move masks or boxes with the image: "
+                "use a step from feedline.transforms"
+            )
 
 
 def moves_in(trace: Trace, size: Size) -> Iterator[Move]:

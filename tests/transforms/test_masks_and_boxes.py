@@ -11,6 +11,8 @@ from torchvision.transforms import InterpolationMode, v2
 import feedline
 import feedline.torch
 from feedline import transforms as T
+from feedline.transforms.gluon import geometry as gluon_geometry
+from feedline.transforms.gluon import rotation as gluon_rotation
 from feedline.transforms.randomness import sample_scope
 
 HEIGHT, WIDTH = 37, 52
@@ -198,6 +200,20 @@ def test_a_plain_array_of_the_images_size_is_left_with_a_warning():
 def test_a_mistake_is_named(call, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         call()
+
+
+@pytest.mark.parametrize("target", [T.Mask(np.zeros((HEIGHT, WIDTH), np.uint8)), T.BoundingBoxes(CORNERS)])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.RandomHorizontalFlip(), gluon_geometry.Resize(16)],
+        [T.RandomApply([gluon_geometry.RandomResizedCrop(100)], p=0)],
+        [T.ToTensor(), gluon_rotation.Rotate(30)],
+    ],
+)
+def test_gluons_resizes_and_rotations_refuse_to_leave_a_target_behind(steps, target):
+    with pytest.raises(TypeError, match=r"Gluon's \w+ cannot move masks or boxes"):
+        T.Compose(steps)(pixels(), target)
 
 
 @pytest.mark.parametrize("face", [feedline, feedline.torch])
