@@ -1,8 +1,13 @@
 cmake_minimum_required(VERSION 3.18)
 project(feedline LANGUAGES NONE)
 
-# Feedline works without its native back end, so a missing tool ends the build quietly.
+option(FEEDLINE_REQUIRE_NATIVE "Fail where the native back end cannot be built" OFF)
+
+# Feedline works without its native back end, so by default a missing tool ends the build quietly.
 macro(skip_native_without what)
+  if(FEEDLINE_REQUIRE_NATIVE)
+    message(FATAL_ERROR "FEEDLINE_REQUIRE_NATIVE is on, but the native back end cannot be built: found no ${what}")
+  endif()
   message(WARNING "Building Feedline without its native back end: found no ${what}")
   return()
 endmacro()
@@ -46,6 +51,10 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS transforms/native/src/*.cpp)
 nanobind_add_module(_engine NOMINSIZE ${sources})
 target_link_libraries(_engine PRIVATE JPEG::JPEG)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # Pillow, torchvision and OpenCV each load a libjpeg. A static one here must never trade functions with theirs.
+  target_link_options(_engine PRIVATE LINKER:--exclude-libs,ALL)
+endif()
 # Fused multiply-adds would make results depend on the processor. Nothing reads floating-point flags or a
 # maths function's errno, and saying so lets loops with conditions vectorise without changing a value.
 target_compile_options(_engine PRIVATE -Wall -Wextra -ffp-contract=off -fno-trapping-math -fno-math-errno)

@@ -1,0 +1,65 @@
+"""Fails unless the installed Feedline decodes natively, with a libjpeg-turbo of its own. Run on each wheel."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from PIL import JpegImagePlugin
+
+import feedline
+from feedline import sources, transforms
+from feedline.cli.sample_images import write_sample_folder
+from feedline.transforms.native import VECTOR_LEVELS, _engine
+
+IMAGES = 8
+
+
+def check_the_library_is_private() -> None:
+    # A look-up searches the module and all that it links to. What it cannot find, neither can the libjpeg
+    # of Pillow, torchvision or OpenCV stand in for, nor be replaced by.
+    assert not hasattr(ctypes.CDLL(_engine.__file__), "jpeg_read_header"), "libjpeg is shared or exported"
+    assert _engine.can_take_over_scans(), "this libjpeg-turbo shuts out the quick Huffman reader"
+
+
+def load(folder: Path, workers: int = 0, **variables: str) -> np.ndarray:
+    steps = transforms.Compose([transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()])
+    with (
+        mock.patch.dict(os.environ, variables),
+        feedline.DataLoader(
+            sources.ImageFolder(folder, steps), IMAGES, num_workers=workers, seed=0
+        ) as loader,
+    ):
+        [(pixels, _)] = loader
+        return pixels.astype(int)
+
+
+def check_the_pixels(folder: Path) -> None:
+    expected = load(folder, FEEDLINE_BACKEND="reference")
+    found = load(folder, workers=2, FEEDLINE_BACKEND="native")
+    error = np.abs(found - expected)
+    assert error.max() <= 2 and error.mean() < 0.3, f"{error.max()} levels from Pillow's pixels"
+    with mock.patch.object(
+        JpegImagePlugin.JpegImageFile, "load", side_effect=AssertionError("Pillow decoded")
+    ):
+        for level in VECTOR_LEVELS:
+            again = load(folder, FEEDLINE_BACKEND="native", FEEDLINE_VECTOR_LEVEL=level)
+            assert np.array_equal(again, found), f"{level} gives other pixels"
+
+
+def main() -> None:
+    check_the_library_is_private()
+    with tempfile.TemporaryDirectory() as folder:
+        write_sample_folder(Path(folder), IMAGES)
+        check_the_pixels(Path(folder))
+    subprocess.run([Path(sys.executable).with_name("feedline"), "doctor"], check=True)
+
+
+if __name__ == "__main__":
+    main()
