@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,7 +12,6 @@ from .terminal import plain
 
 app = typer.Typer(
     cls=Commands,
-    help="Feedline: a streaming data-loading service for model training.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # They would show local variables, the key among them.
@@ -29,6 +29,23 @@ for command in (
 ):
     app.command()(command)
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from .. import __version__
+
+        print(f"feedline {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Feedline: a streaming data-loading service for model training."""
 
 
 def main() -> None:
