@@ -18,15 +18,16 @@ double response(Filter filter, double distance) {
 
 }  // namespace
 
-void Taps::compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed) {
+void Taps::compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed,
+                   std::optional<Span> span) {
   outputs = length;
   first.resize(outputs);
   used.resize(outputs);
-  const double scale = double(old_size) / new_size;
-  if (filter == Filter::kNearest || filter == Filter::kCorner || old_size == new_size)
+  const double scale = (span ? span->length : old_size) / double(new_size);
+  if (filter == Filter::kNearest || filter == Filter::kCorner || (old_size == new_size && !span))
     compute_nearest(filter, scale, old_size, from);
   else
-    compute_filtered(filter, scale, old_size, from);
+    compute_filtered(filter, span ? span->start : 0, scale, old_size, from);
   begin = first.front();
   end = first.back() + used.back();
   for (int32_t& input : first) input -= begin;
@@ -48,12 +49,12 @@ void Taps::compute_nearest(Filter filter, double scale, int old_size, int from) 
   }
 }
 
-void Taps::compute_filtered(Filter filter, double scale, int old_size, int from) {
+void Taps::compute_filtered(Filter filter, double start, double scale, int old_size, int from) {
   const double stretch = std::max(scale, 1.0), squeeze = 1.0 / stretch;
   const double reach = stretch * (filter == Filter::kBicubic ? 2 : 1);
   count = 0;
   for (int output = 0; output < outputs; ++output) {
-    const double centre = (from + output + 0.5) * scale;
+    const double centre = start + (from + output + 0.5) * scale;
     first[output] = std::max(int(centre - reach + 0.5), 0);
     used[output] = std::min(int(centre + reach + 0.5), old_size) - first[output];
     count = std::max(count, (used[output] + 1) & ~1);
@@ -62,7 +63,7 @@ void Taps::compute_filtered(Filter filter, double scale, int old_size, int from)
   exact_.assign(size_t(outputs) * count, 0.0);
   double largest = 0;
   for (int output = 0; output < outputs; ++output) {
-    const double offset = first[output] + 0.5 - (from + output + 0.5) * scale;
+    const double offset = first[output] + 0.5 - (start + (from + output + 0.5) * scale);
     double* row = &exact_[size_t(output) * count];
     double total = 0;
     for (int tap = 0; tap < used[output]; ++tap)

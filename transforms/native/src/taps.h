@@ -2,11 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace feedline {
 
 enum class Filter { kNearest = 0, kBilinear = 1, kBicubic = 2, kCorner = 3 };  // The last is torch's "nearest".
+
+// A part of an axis, in fractions of pixels.
+struct Span {
+  double start, length;
+};
 
 struct Taps {
   int outputs = 0;
@@ -18,11 +24,13 @@ struct Taps {
   std::vector<int16_t> weights;  // (outputs, count)
 
   // For outputs [from, from + length) of a resize from `old_size` to `new_size`; last first if `reversed`.
-  void compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed);
+  // Only `span` of the old axis is resized, if it is given; the filter must then not be nearest.
+  void compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed,
+               std::optional<Span> span = {});
 
  private:
   void compute_nearest(Filter filter, double scale, int old_size, int from);
-  void compute_filtered(Filter filter, double scale, int old_size, int from);
+  void compute_filtered(Filter filter, double start, double scale, int old_size, int from);
   void reverse();
 
   std::vector<double> exact_;
