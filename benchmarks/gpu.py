@@ -16,7 +16,7 @@ from typing import Any
 import harness
 import torch
 from harness import MEAN, STD
-from imagenet import Dali, recipe
+from imagenet import recipe
 from torchvision import io
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -68,6 +68,18 @@ def _packed(samples: list[tuple[torch.Tensor, int]]) -> tuple[torch.Tensor, list
     """One tensor for all the files, as each tensor costs the trainer a descriptor and a mapping."""
     files, labels = zip(*samples, strict=True)
     return torch.cat(files), list(map(len, files)), torch.tensor(labels)
+
+
+class Dali:
+    def __init__(self, root: Path, length: int, batch_size: int, threads: int, device: str) -> None:
+        from peers.dali import pipeline
+
+        self._pipeline = pipeline(str(root), batch_size, threads, device != "cpu", exec_dynamic=True)
+        self._batches = length // batch_size
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        for _ in range(self._batches):
+            yield torch.from_dlpack(self._pipeline.run()[0].as_tensor())
 
 
 def contenders(root: Path, batch_size: int, cores: int, device: str) -> dict[str, Iterable[Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import statistics
@@ -16,12 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
-import torch
+from peers.recipe import MEAN as MEAN
+from peers.recipe import STD as STD
 
 from feedline.job.devices.pending import wait_for_devices
 
 WORKERS = 2
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Lap(NamedTuple):
@@ -45,7 +46,7 @@ def run_epoch(loader: Iterable[Any]) -> Lap:
     wait_for_devices()
     samples, busy_s, began = 0, _busy_s(), time.perf_counter()
     for batch in loader:
-        values = batch if isinstance(batch, torch.Tensor) else batch[0]
+        values = batch if hasattr(batch, "sum") else batch[0]
         values.sum()
         samples += len(values)
     wait_for_devices()
@@ -54,6 +55,8 @@ def run_epoch(loader: Iterable[Any]) -> Lap:
 
 def race(title: str, loaders: dict[str, Iterable[Any]], rounds: int) -> None:
     """Print each loader's median, and how many times faster the first one is."""
+    import torch  # Not at the top: `compare.py` would then share its pages, and lower the loaders' PSS.
+
     torch.set_num_threads(1)  # The consumer must not take the loaders' cores.
     for loader in loaders.values():
         for _ in zip(range(2), loader, strict=False):  # Start-up has a benchmark of its own.
@@ -78,17 +81,17 @@ def race(title: str, loaders: dict[str, Iterable[Any]], rounds: int) -> None:
 
 
 @contextlib.contextmanager
-def linked_folder(root: Path, at_least: int) -> Iterator[Path]:
-    """A longer epoch from a small folder: each file, linked as often as it takes."""
+def linked_folder(root: Path, at_least: int, *, exact: bool = False) -> Iterator[Path]:
+    """A longer epoch from a small folder: its files linked over and over, equally often unless `exact`."""
     files = sorted(file for file in root.resolve().glob("*/*") if file.is_file())
     if not files:
         raise SystemExit(f"{root} holds no class folders with images")
     with tempfile.TemporaryDirectory() as temporary:
-        for file in files:
+        links = itertools.product(range(-(-at_least // len(files))), files)
+        for copy, file in itertools.islice(links, at_least if exact else None):
             folder = Path(temporary, file.parent.name)
             folder.mkdir(exist_ok=True)
-            for copy in range(-(-at_least // len(files))):
-                (folder / f"{copy}-{file.name}").symlink_to(file)
+            (folder / f"{copy}-{file.name}").symlink_to(file)
         yield Path(temporary)
 
 

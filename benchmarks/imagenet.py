@@ -1,20 +1,19 @@
-"""ImageNet training recipes from JPEG files: Feedline beside torch's loader and DALI's CPU pipeline."""
+"""ImageNet training recipes from JPEG files: Feedline's pools and transports beside torch's loader."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import harness
 import torch
-from harness import MEAN, STD, WORKERS
+from harness import WORKERS
+from peers import torch_pillow
+from peers.recipe import BATCH_SIZE
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import feedline.torch
-
-BATCH_SIZE = 64
 
 # What each recipe adds before and after ToTensor and Normalize.
 RECIPES: dict[str, tuple[list[Any], list[Any]]] = {
@@ -25,50 +24,7 @@ RECIPES: dict[str, tuple[list[Any], list[Any]]] = {
 
 
 def recipe(name: str) -> transforms.Compose:
-    before, after = RECIPES[name]
-    geometry = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-    return transforms.Compose(
-        [*geometry, *before, transforms.ToTensor(), transforms.Normalize(MEAN, STD), *after]
-    )
-
-
-class Dali:
-    """As DALI's ResNet-50 example sets up the plain recipe, with its window decoder."""
-
-    def __init__(self, root: Path, length: int, batch_size: int, threads: int, device: str) -> None:
-        from nvidia.dali import fn, pipeline_def, types
-
-        on_gpu = device != "cpu"
-
-        @pipeline_def(
-            batch_size=batch_size, num_threads=threads, device_id=0 if on_gpu else None, exec_dynamic=True
-        )
-        def graph() -> Any:
-            files, labels = fn.readers.file(file_root=str(root), random_shuffle=True)
-            images = fn.decoders.image_random_crop(
-                files,
-                device="mixed" if on_gpu else "cpu",
-                random_area=[0.08, 1.0],
-                random_aspect_ratio=[3 / 4, 4 / 3],
-            )
-            images = fn.resize(images, size=[224, 224], interp_type=types.INTERP_LINEAR, antialias=True)
-            images = fn.crop_mirror_normalize(
-                images,
-                dtype=types.FLOAT,
-                output_layout="CHW",
-                mean=[255 * value for value in MEAN],
-                std=[255 * value for value in STD],
-                mirror=fn.random.coin_flip(),
-            )
-            return images, labels
-
-        self._pipeline = graph()
-        self._pipeline.build()
-        self._batches = length // batch_size
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        for _ in range(self._batches):
-            yield torch.from_dlpack(self._pipeline.run()[0].as_tensor())
+    return torch_pillow.transform(*RECIPES[name])
 
 
 def main() -> None:
@@ -86,7 +42,6 @@ def main() -> None:
             "torch DataLoader, Pillow": torch.utils.data.DataLoader(dataset, **shared),
         }
         if options.recipe == "plain":
-            loaders["DALI, CPU"] = Dali(root, len(dataset), BATCH_SIZE, WORKERS, "cpu")
             loaders["Feedline, `feedline serve`"] = feedline.torch.DataLoader(dataset, **shared, **service)
             loaders["Feedline, `feedline serve`, encrypted TCP"] = harness.OverTcp(
                 feedline.torch.DataLoader(dataset, **shared, **service)

@@ -1,0 +1,4 @@
+"""The loaders that `compare.py` races, one a file, and what measures them.
+
+A loader's module has `batches(job, **setting)`, which yields NumPy images and labels, epoch after epoch.
+"""
