@@ -11,29 +11,29 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 
-def substitute(stock: type, substitute: type, homes: Collection[types.ModuleType], *, in_use: bool) -> None:
+def substitute(stock: type, adopted: type, homes: Collection[types.ModuleType], *, in_use: bool) -> None:
     """`in_use` says that the program may have names, subclasses and instances of `stock` already.
 
     They all change over, so that `isinstance` and `type(loader) is DataLoader` answer as before.
     """
     subclasses: list[type] = stock.__subclasses__()
     for subclass in subclasses:
-        if subclass is not substitute:
-            subclass.__bases__ = tuple(substitute if base is stock else base for base in subclass.__bases__)
+        if subclass is not adopted:
+            subclass.__bases__ = tuple(adopted if base is stock else base for base in subclass.__bases__)
     for home in homes:
-        setattr(home, stock.__name__, substitute)
+        setattr(home, stock.__name__, adopted)
     if not in_use:
         return
     for holder in gc.get_referrers(stock):
         if type(holder) is stock:
-            holder.__class__ = substitute
+            holder.__class__ = adopted
         elif type(holder) is dict and "__spec__" in holder and holder.get("__package__") != __package__:
-            holder.update({name: substitute for name, value in holder.items() if value is stock})
+            holder.update({name: adopted for name, value in holder.items() if value is stock})
 
     # For references that cannot be reached, such as local variables.
     @functools.wraps(vars(stock)["__init__"], assigned=())
     def new(kind: type, *arguments: Any, **keywords: Any) -> Any:
-        return object.__new__(substitute if kind is stock else kind)
+        return object.__new__(adopted if kind is stock else kind)
 
     stock.__new__ = staticmethod(new)  # type: ignore[assignment,method-assign]
 
@@ -55,14 +55,9 @@ class _Named:
         return object.__new__(pkgutil.resolve_name(kind._name) if isinstance(kind, _Named) else kind)
 
 
-def own_classes(kind: type, *known: type) -> list[type]:
-    """Those of a loader's classes that are not `known`, nor their bases."""
-    return [base for base in kind.__mro__ if not any(base in one.__mro__ for one in known)]
-
-
 def private_use(kind: type, known: type, *, hooks: Collection[str], parts: Collection[str]) -> str | None:
     """How `kind` overrides one of the framework's private `hooks`, or uses one of its private `parts`."""
-    classes = own_classes(kind, known)
+    classes = [base for base in kind.__mro__ if base not in known.__mro__]
     defined = {name for base in classes for name in vars(base)}
     for base in classes:
         for name, member in vars(base).items():

@@ -3,73 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import os
-import sys
-import warnings
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-_KEY = "_feedline"
+from .state import Adoption
+
 # What enters each batch's seed. The sampler's other members, such as `state_dict`, are the program's alone.
 _IN_SEEDS = ("rank", "process_index", "epoch", "sampler", "_sampler")
-_LIBRARIES = ("feedline", "torch", "mxnet")
-
-_said: set[tuple[int, str]] = set()
-
-
-class Adoption:
-    """What Feedline keeps for one of the program's loaders. A copy of the loader starts without it."""
-
-    def __init__(self, loader: object, framework: str) -> None:
-        self.twin: Any = None  # Feedline's loader, which does the work.
-        self.spare: Any = None  # A loader with the framework's workers, where those start with the loader.
-        self.refusal: str | None = None
-        self._owner = id(loader)
-        self._framework = framework
-
-    @classmethod
-    def of(cls, loader: object, framework: str) -> Adoption:
-        adoption = vars(loader).get(_KEY)
-        if adoption is None or adoption._owner != id(loader):
-            adoption = vars(loader)[_KEY] = cls(loader, framework)
-        return adoption
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def refuse(self, reason: str) -> None:
-        """Leave the loader to the framework from now on."""
-        if self.refusal is None:
-            self.refusal = f"this loader stays {self._framework}'s own, because {reason}"
-            if is_news(self.refusal):
-                _warn(f"Feedline: {self.refusal}")
-
-    def explain(self, twin: Callable[[], Any]) -> str:
-        return f"Not run by Feedline: {self.refusal}" if self.refusal else str(twin().explain())
-
-
-def is_news(text: str) -> bool:
-    """A program may build the same loader for every epoch."""
-    news = (os.getpid(), text) not in _said
-    _said.add((os.getpid(), text))
-    return news
-
-
-def show_plan(twin: Any) -> None:
-    if is_news(text := twin.explain()):
-        print(f"Feedline: {text}", file=sys.stderr)
-
-
-def _warn(text: str) -> None:
-    frame, level = sys._getframe(), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    try:
-        warnings.warn(text, RuntimeWarning, stacklevel=level)
-    except RuntimeWarning as warning:  # The program makes errors of warnings, and ran before.
-        warnings.showwarning(warning, RuntimeWarning, frame.f_code.co_filename, frame.f_lineno)
 
 
 class Recorded:
@@ -91,7 +34,7 @@ class Recorded:
         return len(self._source)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[Any]:
-        self.has_raised = True
+        self.has_raised = True  # It stays so if `iter` raises.
         self._entries = iter(self._source)
         self.has_raised = False
         return self._recording(self._entries)
@@ -112,22 +55,23 @@ class Recorded:
         return self._source if self._entries is None else itertools.chain(self.owed, self._entries)
 
 
-class Batches:
+class Batches(ABC):
     """Feedline's batches until one fails, and then the framework's, from that batch on.
 
-    Only that tells whose fault it was. If the framework fails too, its error is the one that the
-    program would have got, and the next epoch is Feedline's again.
+    Only that second try tells whose fault it was. If the framework fails too, its error is the one
+    that the program would have got, and the next epoch is Feedline's again.
     """
 
     def __init__(self, adoption: Adoption) -> None:
         self._adoption = adoption
 
+    @abstractmethod
     def _start_ours(self) -> Iterator[Any]:
-        raise NotImplementedError
+        """Feedline's iterator, which takes its indices from `_recorded`."""
 
+    @abstractmethod
     def _start_theirs(self) -> Iterator[Any]:
         """The framework's iterator over the rest of the epoch."""
-        raise NotImplementedError
 
     def _begin(self, sampler: Recorded, *, on_workers: bool, in_step: bool) -> None:
         """`in_step` says that the nth batch is that of the sampler's nth entry, and depends on no other."""
@@ -138,13 +82,14 @@ class Batches:
         self._in_step = in_step
         self._num_yielded = 0
         self._is_ours = True
-        self._suspicion: str | None = None
+        self._suspicion: str | None = None  # What failed. It is the refusal if the framework then succeeds.
         try:
             with doubts_as_errors() if on_workers else nullcontext():
                 self._batches = self._start_ours()
             return
         except Exception as error:
-            if not (self._can_hand_over and (on_workers or in_step)):  # A stream has been opened.
+            # A stream that was opened in this process cannot be begun again.
+            if not (self._can_hand_over and (on_workers or in_step)):
                 raise
             reason = _describe(error, "Feedline could not start on it")
         self._hand_over(reason)

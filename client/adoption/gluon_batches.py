@@ -7,8 +7,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..gluon_loader import DataLoader
-from .fall_back import Adoption, Batches, Recorded, show_plan
+from .fall_back import Batches, Recorded
 from .options import Options
+from .state import Adoption, show_plan
 from .unforked import require_no_fork
 
 _ATTRIBUTES = (

@@ -13,8 +13,8 @@ from mxnet.gluon.data.dataloader import default_mp_batchify_fn
 
 from ...job.worker_info import get_worker_info
 from .classes import private_use, reduced_as, substitute
-from .fall_back import Adoption
 from .options import Options
+from .state import Adoption
 
 if TYPE_CHECKING:
     from .gluon_batches import Twin

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import dataloader as torch_module
 
 from ..torch_loader import DataLoader
-from .fall_back import Adoption, Batches, Recorded, show_plan
+from .fall_back import Batches, Recorded
 from .options import Options
+from .state import Adoption, show_plan
 from .unforked import require_no_fork
 
 # Read at every epoch: programs set some of them late, and subclasses get round torch's ban on the rest.

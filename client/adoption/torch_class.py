@@ -15,8 +15,8 @@ from torch.utils.data.dataloader import DataLoader as Stock
 
 from ...job.worker_info import get_worker_info
 from .classes import private_use, reduced_as, substitute
-from .fall_back import Adoption
 from .options import Options
+from .state import Adoption
 
 if TYPE_CHECKING:
     from .torch_batches import Twin

@@ -15,6 +15,7 @@ from PIL import Image
 
 from ...job.recognise.nested.search import search
 from ...job.shipping import bindings
+from ...job.shipping.introspection import Names, names_in
 from ...job.shipping.modules import is_library
 
 # How far calls are followed into a library. ImageFolder's loader is two away from `Image.open`.
@@ -28,7 +29,8 @@ class NeedsAFork(Exception):
 
 
 def require_no_fork(*roots: object) -> None:
-    # No code names the class of the images that it opens.
+    """Raises NeedsAFork if their code uses a patched library, or a queue or lock that a module holds."""
+    # Pillow's class is added, as code calls its methods without ever naming it.
     for holder, name, value in _looked_up([*search(*roots).reached, Image.Image]):
         home = holder.__name__ if isinstance(holder, ModuleType) else str(holder.__module__)
         binding = bindings.Binding(holder, name, value)
@@ -75,7 +77,7 @@ def _looked_up(objects: list[Any]) -> Iterator[tuple[Any, str, Any]]:
                 continue
             seen.add(id(value))
             if type(value) is FunctionType:
-                names = bindings.names_in(value.__code__)
+                names = names_in(value.__code__)
                 mentioned.update(names.attributes)
                 for module, asked in _modules_of(value, names):
                     yield from members(module, asked, depth + 1)
@@ -88,7 +90,7 @@ def _looked_up(objects: list[Any]) -> Iterator[tuple[Any, str, Any]]:
             yield from members(kind, mentioned, depth + 1)
 
 
-def _modules_of(function: FunctionType, names: bindings.Names) -> Iterator[tuple[Any, tuple[str, ...]]]:
+def _modules_of(function: FunctionType, names: Names) -> Iterator[tuple[Any, tuple[str, ...]]]:
     """Its own module and those that it spells out, each with the names that it may look up there."""
     home = sys.modules.get(function.__globals__.get("__name__", ""))
     if getattr(home, "__dict__", None) is function.__globals__:

@@ -92,7 +92,9 @@ class Layout:
 
 
 @dataclass
-class _Stretch:
+class _Span:
+    """Addresses that travel together: as a window on the file at `path`, or else as one copy."""
+
     start: int
     end: int
     region: Region | None
@@ -103,23 +105,23 @@ class _Stretch:
 def lay_out(buffers: Sequence[memoryview], *, private: bool) -> tuple[Layout, list[Chunk], list[Bytes]]:
     """The layout, the bytes of its copies, and the live memory behind those that are mirrored."""
     starts = [address_of(np.frombuffer(buffer, np.uint8)) for buffer in buffers]
-    layout = Layout([], array("q", bytes(24 * len(buffers))), [])
+    layout = Layout([], array("q", [0, 0, 0]) * len(buffers), [])
     copies = _Copies()
     live = []
     # In order of first use, not of address, so that an equal job gives equal bytes.
-    for stretch in sorted(_stretches(buffers, starts, private), key=lambda stretch: min(stretch.members)):
-        region, size = stretch.region, stretch.end - stretch.start
-        if region is not None and stretch.path is not None:
+    for span in sorted(_spans(buffers, starts, private), key=lambda span: min(span.members)):
+        region, size = span.region, span.end - span.start
+        if region is not None and span.path is not None:
             window, offset = len(layout.windows), 0
-            layout.windows.append(_window(stretch.path, region, stretch.start, size))
+            layout.windows.append(_window(span.path, region, span.start, size))
         else:
-            memory = bytes_at(stretch.start, size, [buffers[member].obj for member in stretch.members])
-            window, offset = _COPIES, copies.add(memory.data, stretch.start % _WIDEST_ITEM_BYTES)
+            memory = bytes_at(span.start, size, [buffers[member].obj for member in span.members])
+            window, offset = _COPIES, copies.add(memory.data, span.start % _WIDEST_ITEM_BYTES)
             if region is not None and region.shared and region.writable:
                 layout.mirrored.append((offset, size))
                 live.append(memory)
-        for member in stretch.members:
-            place = window, offset + starts[member] - stretch.start, len(buffers[member])
+        for member in span.members:
+            place = window, offset + starts[member] - span.start, len(buffers[member])
             layout.places[3 * member : 3 * member + 3] = array("q", place)
     return layout, copies.chunks, live
 
@@ -130,7 +132,7 @@ def _window(path: str, region: Region, start: int, size: int) -> Window:
     return Window(path, offset, size, region.writable, region.shared, found.st_ino, found.st_size)
 
 
-def _stretches(buffers: Sequence[memoryview], starts: Sequence[int], private: bool) -> Iterator[_Stretch]:
+def _spans(buffers: Sequence[memoryview], starts: Sequence[int], private: bool) -> Iterator[_Span]:
     by_region: dict[Region | None, list[int]] = defaultdict(list)
     for member, region in enumerate(locate(buffers, starts)):
         by_region[region].append(member)
@@ -141,14 +143,14 @@ def _stretches(buffers: Sequence[memoryview], starts: Sequence[int], private: bo
         if path and not (os.path.isfile(path) and (private or not _is_shared_memory(path))):
             path = None
         members.sort(key=starts.__getitem__)
-        stretch = _Stretch(starts[members[0]], starts[members[0]], region, path)
+        span = _Span(starts[members[0]], starts[members[0]], region, path)
         for member in members:
-            if path is None and starts[member] > stretch.end:  # In a window, gaps cost nothing.
-                yield stretch
-                stretch = _Stretch(starts[member], starts[member], region, path)
-            stretch.end = max(stretch.end, starts[member] + len(buffers[member]))
-            stretch.members.append(member)
-        yield stretch
+            if path is None and starts[member] > span.end:  # In a window, gaps cost nothing.
+                yield span
+                span = _Span(starts[member], starts[member], region, path)
+            span.end = max(span.end, starts[member] + len(buffers[member]))
+            span.members.append(member)
+        yield span
 
 
 def _is_shared_memory(path: str) -> bool:

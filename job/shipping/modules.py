@@ -1,4 +1,4 @@
-"""Tells the user's own modules from libraries, and gives workers the source that the trainer ran."""
+"""Tells the user's own modules from libraries, and finds which of each a job imports."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+
+from .module_source import source_of
 
 _SCRIPTS = ("__main__", "__mp_main__")
 _FROM_IMPORT = re.compile(rb"^from +([\w.]+) +import\b", re.MULTILINE)
@@ -54,7 +54,7 @@ def is_own(name: str) -> bool:
     if spec is None or name in _SCRIPTS or is_library(name):
         return False
     # Importing a module that is iterating a loader as it is being imported would do so again.
-    if getattr(spec, "_initializing", False) or _source_of(sys.modules[name]) is None:
+    if getattr(spec, "_initializing", False) or source_of(sys.modules[name]) is None:
         return False
     parent = name.rpartition(".")[0]
     return not parent or is_own(parent) or is_library(parent)
@@ -80,8 +80,9 @@ def split_modules(names: Iterable[str]) -> tuple[set[str], set[str]]:
 
 
 def cycle_entries(own: Iterable[str]) -> list[str]:
-    """Where the trainer entered each cycle of imports, outermost first. Elsewhere, it may fail."""
-    finished = {name: place for place, name in enumerate(list(sys.modules))}  # A module moves to the end.
+    """Where the trainer entered each cycle of imports, outermost first. Entered elsewhere, one may fail."""
+    # Python moves a module to the end of `sys.modules` when its import has finished.
+    finished = {name: place for place, name in enumerate(list(sys.modules))}
     entries = {
         other for name in own for other in _drawn_on(sys.modules[name]) if finished[other] > finished[name]
     }
@@ -90,7 +91,7 @@ def cycle_entries(own: Iterable[str]) -> list[str]:
 
 def _drawn_on(module: types.ModuleType) -> Iterable[str]:
     """The user's modules from which it imports names. A constant does not show where it came from."""
-    source = _source_of(module)
+    source = source_of(module)
     for written in _from_imports(source.text) if source else ():
         with contextlib.suppress(ImportError):
             if is_own(name := importlib.util.resolve_name(written, module.__package__)):
@@ -109,72 +110,3 @@ def _imported_by(module: types.ModuleType) -> Iterable[str]:
             yield value.__name__
         elif issubclass(type(value), (type, types.FunctionType)):
             yield str(value.__module__)
-
-
-@dataclass(frozen=True)
-class Source:
-    file: str | None  # None for a namespace package.
-    text: bytes
-    folders: tuple[str, ...] | None  # Of its submodules, if it is a package.
-
-
-# With the spec of the import that each belongs to: a reload makes a new one.
-_sources: dict[str, tuple[object, Source | None]] = {}
-
-
-def sources_of(names: Iterable[str]) -> dict[str, Source]:
-    return {name: source for name in sorted(names) if (source := _source_of(sys.modules[name]))}
-
-
-def _source_of(module: types.ModuleType) -> Source | None:
-    """Read once, so that an edit during training does not reach the workers and miss the trainer."""
-    known = _sources.get(module.__name__)
-    if known is None or known[0] is not module.__spec__:
-        file, folders = vars(module).get("__file__"), vars(module).get("__path__")
-        text = b"" if file is None else _text_of(file)
-        source = None if text is None else Source(file, text, None if folders is None else tuple(folders))
-        known = _sources[module.__name__] = module.__spec__, source
-    return known[1]
-
-
-def _text_of(file: str) -> bytes | None:
-    with contextlib.suppress(OSError), open(file, "rb") as stream:
-        return stream.read()
-    return None
-
-
-class SourceFinder:
-    """For `sys.meta_path` in a worker."""
-
-    def __init__(self, sources: Mapping[str, Source]) -> None:
-        self._sources = sources
-
-    def find_spec(
-        self, name: str, path: Any = None, target: Any = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        source = self._sources.get(name)
-        if source is None:
-            return None
-        spec = importlib.machinery.ModuleSpec(name, None)
-        if source.file is None:
-            # importlib.resources takes only Python's own kind of namespace package.
-            folders = set(source.folders or ())
-            found = importlib.machinery.PathFinder.find_spec(name, path)
-            if found and not found.origin and {*(found.submodule_search_locations or ())} >= folders:
-                return found
-        else:
-            loader = _Loader(name, source.file, source.text)
-            spec = importlib.util.spec_from_file_location(name, source.file, loader=loader) or spec
-        spec.submodule_search_locations = None if source.folders is None else list(source.folders)
-        return spec
-
-
-class _Loader(importlib.machinery.SourceFileLoader):
-    def __init__(self, name: str, file: str, text: bytes) -> None:
-        super().__init__(name, file)
-        self._text = text
-
-    def get_code(self, fullname: str) -> types.CodeType | None:
-        if _text_of(self.path) == self._text:
-            return super().get_code(fullname)  # From cached bytecode, as a rule.
-        return compile(self._text, self.path, "exec", dont_inherit=True)

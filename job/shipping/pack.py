@@ -19,8 +19,9 @@ from ...protocol.memory import Bytes, align
 from .. import frameworks
 from ..spec import Job, Order
 from . import buffers, mirror
-from .bindings import Binding, Unsent, hash_probe, is_found_by_name
+from .bindings import Binding, Unsent, hash_probe
 from .buffers import Chunk
+from .introspection import is_found_by_name
 from .modules import split_modules
 from .pickler import JobPickler
 from .py_modules import named_sources

@@ -21,9 +21,11 @@ import numpy as np
 from ...protocol.codec import SMALL_BYTES, Reducer
 from .. import frameworks
 from . import multiprocess, stand_ins, views
-from .bindings import Binding, Reach, home_of, is_found_by_name, names_in, rebind
+from .bindings import Binding, rebind
 from .delegates import delegates, reduce_delegate
+from .introspection import home_of, is_found_by_name, names_in
 from .modules import is_library, is_own
+from .reach import Reach
 
 _registry_lock = threading.Lock()
 
@@ -52,6 +54,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         buffers = self.buffers
 
         def keep_inside(buffer: pickle.PickleBuffer) -> bool:
+            """True leaves it in the pickle. Large arrays go beside it, as do views, which may overlap."""
             raw = buffer.raw()
             owner: Any = raw.obj
             alone = type(owner) is np.ndarray and owner.base is None

@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .modules import Source
+from .module_source import Source
 
 Named = str | types.ModuleType | os.PathLike[str]
 

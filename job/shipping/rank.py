@@ -24,6 +24,7 @@ def trainers_rank() -> tuple[int, int] | None:
 
 
 def assume_rank(rank: int, world_size: int) -> None:
+    """In a worker: make torch.distributed answer as it does in the trainer, without joining its group."""
     importlib.import_module("torch.distributed").GroupMember.WORLD = _AbsentGroup(rank, world_size)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from .bindings import is_found_by_name
+from .introspection import is_found_by_name
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from .. import frameworks
 from ..threads import ONE_THREAD
-from .modules import Source, SourceFinder, cycle_entries, is_installed, is_own, sources_of, split_modules
+from .module_source import Source, SourceFinder, sources_of
+from .modules import cycle_entries, is_installed, is_own, split_modules
 from .rank import LAUNCHER_VARIABLES, assume_rank, trainers_rank
 
 _OWN_PATH = tuple(sys.path)

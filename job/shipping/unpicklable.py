@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..spec import Job
-from .bindings import closure_of, names_in
+from .introspection import closure_of, names_in
 from .pickler import JobPickler
 
 _PARTS = ("dataset", "collate_fn", "worker_init_fn", "batch_transform")
@@ -45,7 +45,10 @@ def explain_failure(job: Job, error: Exception, *, private: bool) -> Unpicklable
 
 
 def _descend(job: Job, error: Exception, private: bool, glance: float) -> tuple[str, Any, Exception | None]:
-    """Walk down through whatever fails, to the culprit. With no error, the walk has gone astray."""
+    """The path to the culprit, the culprit, and its error. No error: a part was wrongly taken on trust.
+
+    A part is pickled for only `glance` bytes before it is put off as large.
+    """
     path, culprit = "", job
     cause: Exception | None = error
     seen: dict[int, Any] = {}

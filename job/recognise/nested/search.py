@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -15,6 +14,7 @@ from ....transforms.plan import Plan
 from ....transforms.step import Step
 from ...members import ImageFiles
 from ...pipeline import Pipeline, Stretch
+from ...shipping.introspection import closure_of
 from ...shipping.modules import is_library
 from ..provenance import class_path
 from .chains import Chain, Remainder, has_plain_members
@@ -91,9 +91,7 @@ def _note(findings: Findings, place: str, value: Any) -> Iterator[tuple[str, Any
 
 
 def _note_function(findings: Findings, function: FunctionType) -> Iterator[tuple[str, Any]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It is not yet assigned.
-            yield f"the variable {name}", cell.cell_contents
+    yield from ((f"the variable {name}", value) for name, value in closure_of(function).items())
     if not _is_users(function):
         return
     names = dict.fromkeys(_names_in(function.__code__))

@@ -1,0 +1,68 @@
+"""Whether Feedline runs one of the program's loaders, and telling the user so once."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+_KEY = "_feedline"
+_LIBRARIES = ("feedline", "torch", "mxnet")
+
+_said: set[tuple[int, str]] = set()
+
+
+class Adoption:
+    """What Feedline keeps for one of the program's loaders. A copy of the loader starts without it."""
+
+    def __init__(self, loader: object, framework: str) -> None:
+        self.twin: Any = None  # Feedline's loader, which does the work.
+        self.spare: Any = None  # A loader with the framework's workers, where those start with the loader.
+        self.refusal: str | None = None
+        self._owner = id(loader)
+        self._framework = framework
+
+    @classmethod
+    def of(cls, loader: object, framework: str) -> Adoption:
+        adoption = vars(loader).get(_KEY)
+        if adoption is None or adoption._owner != id(loader):
+            adoption = vars(loader)[_KEY] = cls(loader, framework)
+        return adoption
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def refuse(self, reason: str) -> None:
+        """Leave the loader to the framework from now on."""
+        if self.refusal is None:
+            self.refusal = f"this loader stays {self._framework}'s own, because {reason}"
+            if _is_news(self.refusal):
+                _warn(f"Feedline: {self.refusal}")
+
+    def explain(self, twin: Callable[[], Any]) -> str:
+        return f"Not run by Feedline: {self.refusal}" if self.refusal else str(twin().explain())
+
+
+def _is_news(text: str) -> bool:
+    """A program may build the same loader for every epoch."""
+    news = (os.getpid(), text) not in _said
+    _said.add((os.getpid(), text))
+    return news
+
+
+def show_plan(twin: Any) -> None:
+    if _is_news(text := twin.explain()):
+        print(f"Feedline: {text}", file=sys.stderr)
+
+
+def _warn(text: str) -> None:
+    """At the program's own line. It never raises, as the program ran without Feedline."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=level)
+    except RuntimeWarning as warning:  # The program makes errors of warnings.
+        warnings.showwarning(warning, RuntimeWarning, frame.f_code.co_filename, frame.f_lineno)
