@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..protocol.codec import SMALL_BYTES, memory_order
+from ..sources.encoded import Rows
 from ..sources.records import Records
 from ..transforms.plan import Allocate
 from ..transforms.program import Array
 from .pipeline import as_ndarray, as_tensor
-
-Rows = NDArray[np.int64]
 
 # Every loader collates these into an array of the same dtype.
 _STACKING_DTYPES = frozenset(map(np.dtype, ["bool", "u1", "i1", "i4", "i8", "f2", "f4", "f8"]))

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..protocol.memory import aligned_empty
 from ..sources.dataset import map_sample
-from ..sources.encoded import EncodedImages, Read, WholeFiles
+from ..sources.encoded import EncodedImages, Read, Rows, WholeFiles
 from ..sources.storage import LocalStorage
 from ..transforms.compose import Transform
 from ..transforms.deferred import stack_deferred
@@ -22,7 +22,7 @@ from ..transforms.plan import Allocate
 from ..transforms.program import Size
 from ..transforms.randomness import Draws, current_draws, sample_scope
 from .blame import blame
-from .columns import Column, RecordLabels, Rows
+from .columns import Column, RecordLabels
 from .pipeline import Pipeline, as_pillow_image
 
 
@@ -157,7 +157,7 @@ class ImageMember:
     def stacks(self) -> bool:
         return (
             self._is_all_fused
-            and self._has_one_shape
+            and self.has_one_shape
             and self.pipeline.wrap is not as_pillow_image
             and bool(self.columns)
             and all(column.stacks for column in self.columns)
@@ -168,9 +168,15 @@ class ImageMember:
         return not self.pipeline.rest and self.target_transform is None and not self.maps
 
     @property
-    def _has_one_shape(self) -> bool:
+    def has_one_shape(self) -> bool:
         plan, images = self.pipeline.plan, self.images
         return plan.output_size(images.size) is not None and plan.output_channels(images.channels) is not None
+
+    @property
+    def hands_on_file_info(self) -> bool:
+        """Whether users' code gets Pillow images as torchvision opens them, each with its file's `info`."""
+        decoder = self.images.decoder if isinstance(self.images, ImageFiles) else None
+        return isinstance(decoder, TorchvisionDecoder) and self.pipeline.wrap is as_pillow_image
 
     def batch(self, picks: Picks, allocate: Allocate, defer: bool) -> list[Any]:
         plan, inputs, size = self.pipeline.plan, self.images.inputs(picks), self.images.size
@@ -181,7 +187,7 @@ class ImageMember:
         return [images, *(column.stack(picks.rows, allocate) for column in self.columns)]
 
     def samples(self, picks: Picks) -> list[Any]:
-        if len(picks) > 1 and not (self._is_all_fused or self._has_one_shape):
+        if len(picks) > 1 and not (self._is_all_fused or self.has_one_shape):
             # User code has yet to shrink these, and a batch of whole photographs may not fit in memory.
             return [self.samples(one)[0] for one in picks.one_by_one()]
         draws = picks.draws()
@@ -212,9 +218,9 @@ class ImageMember:
 
     def _load(self, picks: Picks, draws: Draws) -> list[Any]:
         plan, wrap, inputs = self.pipeline.plan, self.pipeline.wrap, self.images.inputs(picks)
-        if wrap is as_pillow_image and isinstance(inputs.decoder, TorchvisionDecoder):
+        if self.hands_on_file_info:
             return [self._load_with_info(one, draws) for one in picks.one_by_one()]
-        if self._has_one_shape:
+        if self.has_one_shape:
             return list(map(wrap, plan.stack(inputs, draws, aligned_empty, self.images.size)))
         return list(map(wrap, plan.run(inputs, draws)))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..transforms.gluon.ndarrays import is_ndarray, ndarray_like
 from ..transforms.program import Size
-from .pipeline import Stretch
+from .pipeline import Stretch, run_as_written
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,7 @@ class NDArrayStretch(Stretch):
     def __call__(self, image: Any) -> Any:
         if is_ndarray(image) and image.dtype == np.uint8 and self._fits(image.shape):
             return ndarray_like(image, self.plan(image.asnumpy()))
-        for step in self.as_written:
-            image = step(image)
-        return image
+        return run_as_written(self.as_written, image)
 
     def _fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 3 and shape[2] in self.channels and self.size in (None, shape[:2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,12 @@ def as_ndarray(result: Array) -> Any:
     return frameworks.get("mxnet").adopt(result)
 
 
+def run_as_written(transforms: Iterable[Transform], image: Any) -> Any:
+    for transform in transforms:
+        image = transform(image)
+    return image
+
+
 @dataclass(frozen=True)
 class Stretch:
     """Fused steps that follow user code, which may hand them anything."""
@@ -54,9 +60,7 @@ class Stretch:
         if isinstance(image, Image.Image) and CHANNELS.get(image.mode, 0) in self.channels:
             result = self.plan(image)
             return self.wrap(result) if isinstance(result, np.ndarray) else result
-        for step in self.as_written:
-            image = step(image)
-        return image
+        return run_as_written(self.as_written, image)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from ..sources.encoded import Rows
 from .blame import blame
-from .columns import Rows
 
 # The number of the member that holds each sample, or one number for all, and each sample's row there.
 Located = tuple[int | Rows, Rows]

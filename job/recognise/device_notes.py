@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from ...transforms.cuda.device_plan import DevicePlan
-from ...transforms.inputs import TorchvisionDecoder
 from ...transforms.step import Step
 from ..fused import FusedDataset
 from ..members import ImageFiles, ImageMember
-from ..pipeline import as_pillow_image
 
 
 def device_notes(dataset: object) -> tuple[str, ...]:
@@ -41,12 +39,10 @@ def _notes(member: ImageMember) -> Iterator[str]:
     is_files = isinstance(images, ImageFiles)
     decoding = ["decoding"] * is_files
     why = plan.why_not_in_one_launch(images.size, images.channels)
-    keeps_info = isinstance(images, ImageFiles) and isinstance(images.decoder, TorchvisionDecoder)
-    if keeps_info and member.pipeline.wrap is as_pillow_image:
+    if member.hands_on_file_info:
         yield f"on the CPU: {_names(decoding, plan.steps)}, because the result is a Pillow image"
         return
-    stacks = plan.output_size(images.size) and plan.output_channels(images.channels)
-    if why and not (stacks and plan.can_launch_head(images.size, images.channels)):
+    if why and not (member.has_one_shape and plan.can_launch_head(images.size, images.channels)):
         yield f"on the CPU: {_names(decoding, plan.steps) or 'gathering'}, because {why}"
         return
 

@@ -29,6 +29,9 @@ FLOATS = (Kind.TENSOR, Kind.IMAGE)
 TENSORS = BYTES + FLOATS
 TV_IMAGES = (Kind.BYTE_IMAGE, Kind.IMAGE)
 
+# Given the size and channels that come in, each None if it is not known. It may raise Unfusable.
+Check = Callable[[Size | None, int | None], None]
+
 
 def keeping(*kinds: Kind) -> dict[Kind, Kind]:
     return {kind: kind for kind in kinds}
@@ -38,8 +41,7 @@ def keeping(*kinds: Kind) -> dict[Kind, Kind]:
 class Translation:
     steps: tuple[Step, ...]
     kinds: Mapping[Kind, Kind]  # For each type on which `steps` match the original, the type it returns.
-    # Given the size and channels that come in, each None if it is not known. It may raise Unfusable.
-    check: Callable[[Size | None, int | None], None] | None = None
+    check: Check | None = None
     passes: Mapping[Kind, Kind] = field(default_factory=dict)  # As `kinds`, where it leaves the values alone.
     refusal: str = ""  # Why `kinds` lacks some types of tensor, if there is more to say than that it does.
 

@@ -25,8 +25,8 @@ from ..columns import Column, RecordLabels, python_numbers
 from ..gluon_decoder import GluonDecoder
 from ..members import ImageFiles
 from .dialect import Kind
-from .holdings import Holdings, column_of, require_own_access
-from .in_memory import GLUON_DATASETS, integer_labels, require_no_gluon_transform
+from .holdings import Holdings, column_of, integer_labels, require_own_access
+from .in_memory import GLUON_DATASETS, require_no_gluon_transform
 from .provenance import Unfusable, class_path, require_own_functions, require_own_methods
 
 _FOLDER = "torchvision.datasets.folder"
@@ -74,14 +74,14 @@ def _torchvision_folder(dataset: Any) -> Holdings:
     require_own_functions("PIL.Image", ["open"])
     if dataset.loader is folder.default_loader and sys.modules["torchvision"].get_image_backend() != "PIL":
         raise Unfusable("torchvision's image back end is not Pillow")
-    index = index_of(dataset, dataset.samples)
+    index = _index_of(dataset, dataset.samples)
     files = ImageFiles(WholeFiles(index.paths), TorchvisionDecoder())
     return Holdings(files, (index.labels,), Kind.PILLOW, dataset.transform, dataset.target_transform)
 
 
 def _gluon_folder(dataset: Any) -> Holdings:
     _require_gluons_decoding(dataset, "imread")
-    index = index_of(dataset, dataset.items)
+    index = _index_of(dataset, dataset.items)
     return Holdings(_gluon_files(dataset, WholeFiles(index.paths)), (index.labels,), Kind.NDARRAY)
 
 
@@ -111,9 +111,8 @@ def _require_gluons_decoding(dataset: Any, function: str) -> None:
     require_own_access(dataset)
     require_no_gluon_transform(dataset)
     require_own_functions("mxnet.image.image", [function])
-    if getattr(sys.modules[GLUON_DATASETS].image, function) is not getattr(
-        sys.modules["mxnet.image.image"], function
-    ):
+    called = getattr(sys.modules[GLUON_DATASETS].image, function)
+    if called is not getattr(sys.modules["mxnet.image.image"], function):
         raise Unfusable(f"mxnet.image.{function} has been replaced")
     if type(dataset._flag) is not int or dataset._flag not in (0, 1):
         raise Unfusable(f"its flag is {dataset._flag!r}, not 0 or 1")
@@ -124,7 +123,7 @@ def _gluon_files(dataset: Any, source: EncodedImages) -> ImageFiles:
     return ImageFiles(source, GluonDecoder(grey), channels=1 if grey else 3)
 
 
-def index_of(dataset: Any, samples: Any) -> _Index:
+def _index_of(dataset: Any, samples: Any) -> _Index:
     if type(samples) not in (list, tuple):
         raise Unfusable("its samples are not a list")
     known = _indexes.get(dataset)

@@ -17,7 +17,7 @@ from ...transforms.gluon.containers import Compose, RandomApply
 from ...transforms.program import Size
 from ...transforms.reference.opencv_resize import Method
 from ...transforms.step import Step
-from .dialect import Container, Dialect, Kind, Translation, keeping
+from .dialect import Check, Container, Dialect, Kind, Translation, keeping
 from .provenance import Unfusable, class_path, require_own_functions, require_own_methods
 
 _GLUON = "mxnet.gluon.data.vision.transforms"
@@ -26,8 +26,6 @@ _LAYERS = "mxnet.gluon.nn.basic_layers"
 _CROP_HELPERS = ("fixed_crop", "imresize", "scale_down", "_get_interp_method")
 # Gluon's contrast sums an image in one float32: its mean is 0.2 levels off at this size, 16 at 12 million.
 _MOST_PIXELS_SUMMED = 2**20
-
-Check = Callable[[Size | None, int | None], None]
 
 
 def _require_plain_block(block: Any) -> None:

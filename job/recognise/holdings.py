@@ -54,8 +54,23 @@ def column_of(values: Any, name: str) -> Column:
     raise Unfusable(f"its {name} are in a {type(values).__name__}, not an array or a list")
 
 
+def integer_labels(labels: Any) -> Column:
+    """What `int(labels[row])` gives."""
+    values = column_of(labels, "labels").values
+    if values.dtype == object and all(map(_is_number, values)):  # As after `targets[7] = numpy.int64(3)`.
+        values = np.array(list(map(float, values)))
+    is_exact = values.dtype.kind in "bi" or (values.dtype.kind in "uf" and (abs(values) < 2.0**53).all())
+    if values.ndim != 1 or not is_exact:
+        raise Unfusable("its labels are not one integer for each image")
+    return Column(values.astype(np.int64, copy=False), python_numbers)
+
+
 def kind_of(column: Column) -> Kind | None:
     return {list: Kind.ARRAY, ndarrays: Kind.NDARRAY}.get(column.split)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | np.integer | np.floating) and bool(-(2**53) < value < 2**53)
 
 
 def _column_of_items(items: list[Any] | tuple[Any, ...]) -> Column:

@@ -5,35 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ... import sources
-from ..columns import Column, python_numbers, tensors
+from ..columns import Column, tensors
 from .dialect import Kind
-from .holdings import Holdings, column_of, kind_of, require_own_access
+from .holdings import Holdings, column_of, integer_labels, kind_of, require_own_access
 from .provenance import Unfusable, class_path, require_own_functions
 
 GLUON_DATASETS = "mxnet.gluon.data.vision.datasets"
 
 
-def integer_labels(labels: Any) -> Column:
-    """What `int(labels[row])` gives."""
-    values = column_of(labels, "labels").values
-    if values.dtype == object and all(map(_is_number, values)):  # As after `targets[7] = numpy.int64(3)`.
-        values = np.array(list(map(float, values)))
-    is_exact = values.dtype.kind in "bi" or (values.dtype.kind in "uf" and (abs(values) < 2.0**53).all())
-    if values.ndim != 1 or not is_exact:
-        raise Unfusable("its labels are not one integer for each image")
-    return Column(values.astype(np.int64, copy=False), python_numbers)
-
-
 def require_no_gluon_transform(dataset: Any) -> None:
     if dataset._transform is not None:
         raise Unfusable("its constructor's transform takes the whole sample: use transform_first")
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | np.integer | np.floating) and bool(-(2**53) < value < 2**53)
 
 
 def _feedline_images(dataset: Any) -> Holdings:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ... import transforms
 from . import torchvision_shared as shared
-from .dialect import TENSORS, Dialect, Kind, Translation, keeping
+from .dialect import TENSORS, Dialect, Translation, keeping
 from .provenance import require_own_functions
 
 TRANSFORMS = "timm.data.transforms"
@@ -19,7 +18,7 @@ def _maybe_to_tensor(original: Any) -> Translation:
 
 def _maybe_pil_to_tensor(original: Any) -> Translation:
     require_own_functions(shared.FUNCTIONS, ["pil_to_tensor"])
-    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.BYTE_TENSOR}, passes=keeping(*TENSORS))
+    return shared.pil_to_tensor(*TENSORS)
 
 
 DIALECT = Dialect(

@@ -19,7 +19,7 @@ from ...transforms.steps.operations import Operation
 from ...transforms.steps.policies import BINS
 from .dialect import BYTES, Dialect, Kind, Translation, keeping
 from .provenance import Unfusable, require_own_functions, require_own_methods
-from .torchvision_shared import FUNCTIONS
+from .torchvision_shared import FUNCTIONS, ONLY_PIXELS
 from .v2_checks import V2, require_v2, v2_fill
 
 _V1 = "torchvision.transforms"
@@ -35,7 +35,6 @@ _OPERATIONS = (
 )
 # What the functionals call on Pillow images, where it is not their namesake.
 _PILLOW_NAMES = {"rgb_to_grayscale": ["to_grayscale"], "gaussian_blur": []}
-_ONLY_PIXELS = "it is fused only on uint8 pixels: move it before the conversion"
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ def _from_v1(entry: _Entry, original: Any) -> Translation:
         require_own_functions(f"{_V1}.autoaugment", ["_apply_op"])
     if isinstance(step, transforms.GaussianBlur):  # It makes a tensor of a Pillow image.
         require_own_functions(f"{_V1}._functional_tensor", entry.functionals)
-        return Translation((step,), keeping(Kind.PILLOW, Kind.BYTE_TENSOR), refusal=_ONLY_PIXELS)
+        return Translation((step,), keeping(Kind.PILLOW, Kind.BYTE_TENSOR), refusal=ONLY_PIXELS)
     refusal = "on tensors it rounds otherwise than Feedline's step: give it Pillow images, or use v2 on uint8"
     return Translation((step,), keeping(Kind.PILLOW), refusal=refusal)
 
@@ -92,7 +91,7 @@ def _from_v2(entry: _Entry, original: Any) -> Translation:
         step = with_v2_magnitudes(step)
     if refusal := _why_not_on_bytes(step):
         return Translation((step,), keeping(Kind.PILLOW), refusal=refusal)
-    return Translation((step,), keeping(Kind.PILLOW, *BYTES), refusal=_ONLY_PIXELS)
+    return Translation((step,), keeping(Kind.PILLOW, *BYTES), refusal=ONLY_PIXELS)
 
 
 def _step(entry: _Entry, original: Any, **readers: Callable[[], object]) -> Step:

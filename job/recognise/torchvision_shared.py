@@ -10,10 +10,17 @@ from ... import transforms
 from ...transforms.compose import Transform
 from ...transforms.dtypes import is_float, named
 from ...transforms.program import Size
+from ...transforms.step import Step
 from .dialect import BYTES, FLOATS, TENSORS, Container, Kind, Translation, keeping
 from .provenance import Unfusable, require_own_functions
 
 FUNCTIONS = "torchvision.transforms.functional"
+ONLY_PIXELS = "it is fused only on uint8 pixels: move it before the conversion"
+
+
+def moving(step: Step) -> Translation:
+    """For steps that only move values, and so are exact on any type."""
+    return Translation((step,), keeping(Kind.PILLOW, *TENSORS))
 
 
 def resizing(
@@ -26,7 +33,7 @@ def resizing(
     elif name != "nearest" and not antialias:
         refusal = "it does not antialias tensors"
     else:
-        kinds, refusal = [*kinds, *BYTES], "it is fused only on uint8 pixels: move it before the conversion"
+        kinds, refusal = [*kinds, *BYTES], ONLY_PIXELS
     return Translation((step,), keeping(*kinds), refusal=refusal)
 
 
@@ -54,6 +61,11 @@ def to_tensor() -> Translation:
     require_own_functions(FUNCTIONS, ["to_tensor"])
     step = transforms.ToTensor(sys.modules["torch"].get_default_dtype())
     return Translation((step,), {Kind.PILLOW: Kind.TENSOR, Kind.ARRAY: Kind.TENSOR})
+
+
+def pil_to_tensor(*passed: Kind) -> Translation:
+    """`passed` are the types that the original hands on untouched."""
+    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.BYTE_TENSOR}, passes=keeping(*passed))
 
 
 def to_pillow_image(original: Any) -> Translation:

@@ -10,11 +10,10 @@ from ... import transforms
 from ...transforms.step import Step
 from ...transforms.steps.values import DividingCast
 from . import torchvision_shared as shared
-from .dialect import TENSORS, TV_IMAGES, Dialect, Kind, Translation, keeping
+from .dialect import TV_IMAGES, Dialect, Translation
 from .provenance import require_own_functions, require_own_methods
 
 _CLASSES = "torchvision.transforms.transforms"
-_FUNCTIONS = shared.FUNCTIONS
 _PILLOW_FUNCTIONS = "torchvision.transforms._functional_pil"
 _TENSOR_FUNCTIONS = "torchvision.transforms._functional_tensor"
 
@@ -23,19 +22,18 @@ _SMOOTH = ("bilinear",)
 
 
 def require_functions(*names: str) -> None:
-    for layer in (_FUNCTIONS, _PILLOW_FUNCTIONS, _TENSOR_FUNCTIONS):
+    for layer in (shared.FUNCTIONS, _PILLOW_FUNCTIONS, _TENSOR_FUNCTIONS):
         require_own_functions(layer, names)
 
 
 def _require_tensor_function(name: str) -> None:
-    for layer in (_FUNCTIONS, _TENSOR_FUNCTIONS):
+    for layer in (shared.FUNCTIONS, _TENSOR_FUNCTIONS):
         require_own_functions(layer, [name])
 
 
 def _moving(step: Step, *functions: str) -> Translation:
-    """For steps that only move values, and so are exact on any type."""
     require_functions(*functions)
-    return Translation((step,), keeping(Kind.PILLOW, *TENSORS))
+    return shared.moving(step)
 
 
 def _resize(original: Any) -> Translation:
@@ -45,13 +43,13 @@ def _resize(original: Any) -> Translation:
 
 
 def _center_crop(original: Any) -> Translation:
-    require_own_functions(_FUNCTIONS, ["center_crop"])
+    require_own_functions(shared.FUNCTIONS, ["center_crop"])
     return _moving(transforms.CenterCrop(original.size), "crop", "pad")
 
 
 def _random_resized_crop(original: Any) -> Translation:
     require_own_methods(original, ["get_params"])
-    require_own_functions(_FUNCTIONS, ["resized_crop"])
+    require_own_functions(shared.FUNCTIONS, ["resized_crop"])
     require_functions("crop", "resize")
     return shared.resizing(shared.random_resized_crop(original), original.antialias, _SMOOTH)
 
@@ -87,8 +85,8 @@ def _random_erasing(original: Any) -> Translation:
 
 
 def _pil_to_tensor(original: Any) -> Translation:
-    require_own_functions(_FUNCTIONS, ["pil_to_tensor"])
-    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.BYTE_TENSOR})
+    require_own_functions(shared.FUNCTIONS, ["pil_to_tensor"])
+    return shared.pil_to_tensor()
 
 
 def _convert_image_dtype(original: Any) -> Translation:

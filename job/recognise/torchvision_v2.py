@@ -11,18 +11,12 @@ import numpy as np
 
 from ... import transforms
 from ...transforms.program import Size
-from ...transforms.step import Step
 from . import torchvision_shared as shared
 from .dialect import TENSORS, TV_IMAGES, Dialect, Kind, Translation, keeping
 from .provenance import Unfusable
 from .v2_checks import V2, require_v2, v2_fill
 
 _SMOOTH = ("bilinear", "bicubic")
-
-
-def _moving(step: Step) -> Translation:
-    """For steps that only move values, and so are exact on any type."""
-    return Translation((step,), keeping(Kind.PILLOW, *TENSORS))
 
 
 def _resize(original: Any) -> Translation:
@@ -87,10 +81,6 @@ def _to_image(original: Any) -> Translation:
     return Translation((transforms.PILToTensor(),), kinds, passes=unchanged)
 
 
-def _pil_to_tensor(original: Any) -> Translation:
-    return Translation((transforms.PILToTensor(),), {Kind.PILLOW: Kind.BYTE_TENSOR}, passes=keeping(*TENSORS))
-
-
 def _to_pure_tensor(original: Any) -> Translation:
     pure = {Kind.BYTE_IMAGE: Kind.BYTE_TENSOR, Kind.IMAGE: Kind.TENSOR}
     return Translation((), {**pure, **keeping(*pure.values())})
@@ -122,16 +112,16 @@ _STEPS = {
     "_augment.RandomErasing": _checked(_random_erasing, "erase"),
     "_deprecated.ToTensor": _checked(lambda original: shared.to_tensor()),
     "_geometry.CenterCrop": _checked(
-        lambda original: _moving(transforms.CenterCrop(original.size)), "center_crop"
+        lambda original: shared.moving(transforms.CenterCrop(original.size)), "center_crop"
     ),
     "_geometry.Pad": _checked(_pad, "pad"),
     "_geometry.RandomCrop": _checked(_random_crop, "pad", "crop"),
     "_geometry.RandomHorizontalFlip": _checked(
-        lambda original: _moving(transforms.RandomHorizontalFlip(original.p)), "horizontal_flip"
+        lambda original: shared.moving(transforms.RandomHorizontalFlip(original.p)), "horizontal_flip"
     ),
     "_geometry.RandomResizedCrop": _checked(_random_resized_crop, "resized_crop"),
     "_geometry.RandomVerticalFlip": _checked(
-        lambda original: _moving(transforms.RandomVerticalFlip(original.p)), "vertical_flip"
+        lambda original: shared.moving(transforms.RandomVerticalFlip(original.p)), "vertical_flip"
     ),
     "_geometry.Resize": _checked(_resize, "resize"),
     "_misc.ConvertImageDtype": _checked(
@@ -141,7 +131,9 @@ _STEPS = {
     "_misc.Lambda": shared.own_function,
     "_misc.Normalize": _checked(_normalize, "normalize"),
     "_misc.ToDtype": _checked(_to_dtype, "to_dtype"),
-    "_type_conversion.PILToTensor": _checked(_pil_to_tensor, "pil_to_tensor"),
+    "_type_conversion.PILToTensor": _checked(
+        lambda original: shared.pil_to_tensor(*TENSORS), "pil_to_tensor"
+    ),
     "_type_conversion.ToImage": _checked(_to_image, "to_image"),
     "_type_conversion.ToPILImage": _checked(shared.to_pillow_image, "to_pil_image"),
     "_type_conversion.ToPureTensor": _checked(_to_pure_tensor),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...sources import dataset as sources
-from ..columns import Rows
+from ...sources.encoded import Rows
 from ..members import SampleMap
 from ..routes import as_rows
 from .holdings import column_of, require_own_access

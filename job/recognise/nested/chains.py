@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import takewhile
@@ -11,6 +11,7 @@ from typing import Any
 
 from ....transforms.compose import Transform
 from ....transforms.undecoded import Postponer
+from ...pipeline import run_as_written
 from ..provenance import Unfusable, class_path, require_plain_call
 from .options import Options
 from .stretches import COMPOSES, RGB, Compiled, Form, compile_stretch, form_of, may_compile
@@ -28,7 +29,7 @@ class Remainder:
 
     def __call__(self, image: Any) -> Any:
         chains = current.get()
-        return chains.run(self, image) if chains else _as_written(self.transforms, image)
+        return chains.run(self, image) if chains else run_as_written(self.transforms, image)
 
 
 class Chain:
@@ -37,6 +38,7 @@ class Chain:
     def __init__(self, compose: Any) -> None:
         self.options = Options()
         self.leaves = list(self._leaves_of(compose))
+        # Each leaf's options as a hashable value, or None if the leaf is never compiled.
         self.values = [self.options.value_of(leaf) if may_compile(leaf) else None for leaf in self.leaves]
         self.stretches: dict[tuple[int, Form], Compiled | None] = {}
 
@@ -77,7 +79,7 @@ class Chains:
             place += 1
             # A step of the user's may have changed those that follow it.
             if chain.values[place - 1] is None and place < len(leaves) and chain.options.changed():
-                return _as_written(leaves[place:], image)
+                return run_as_written(leaves[place:], image)
         return image
 
     def _chain_of(self, compose: Any) -> Chain:
@@ -112,9 +114,3 @@ def _is_plain_compose(member: Any) -> bool:
     except Unfusable:
         return False
     return True
-
-
-def _as_written(leaves: Sequence[Transform], image: Any) -> Any:
-    for leaf in leaves:
-        image = leaf(image)
-    return image

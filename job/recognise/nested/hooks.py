@@ -25,7 +25,7 @@ _lock = threading.Lock()
 
 
 class _Hook:
-    """It is put only over `original`, and so never over a replacement of the user's. None: inherited."""
+    """Stands in for a method, but never for the user's replacement. `original` is None if it is inherited."""
 
     def __init__(self, owner: type, name: str, function: Callable[..., Any], original: object) -> None:
         self._owner, self._name, self._function, self._original = owner, name, function, original

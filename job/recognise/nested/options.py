@@ -38,7 +38,7 @@ class Options:
         self._copies.append(container.copy())
 
     def value_of(self, option: Any) -> object:
-        """Equal for options that are, in whichever transform. Whatever may change in it is watched."""
+        """A hashable value, equal for equal options. Whatever may change in `option` is watched."""
         kind = type(option)
         if kind in _ATOMS:
             return kind, option
@@ -63,6 +63,7 @@ class Options:
             return option.dtype, repr(option.tolist())
         if type(option) is not Stretch and (may_compile(option) or class_path(type(option)) in _HOLDERS):
             self.watch(vars(option))
+            # Empty private containers are a module's bookkeeping, which would be slow to watch.
             return tuple(
                 (name, self.value_of(item))
                 for name, item in vars(option).items()

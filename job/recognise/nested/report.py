@@ -49,7 +49,8 @@ def notice_if_unfused(job: Job) -> None:
     if not job.fuse or job.match_torch or kind in _told or (kind, id(job.dataset)) in _looked_at:
         return
     _looked_at.add((kind, id(job.dataset)))
-    if not is_native() or not search(job.dataset).transforms_images:  # The first has a warning of its own.
+    # A missing native back end has a warning of its own.
+    if not is_native() or not search(job.dataset).transforms_images:
         return
     if not _fuses_a_step(job.compiled()[0]):
         _told.add(kind)
@@ -67,4 +68,8 @@ def _fuses_a_step(job: Job) -> bool:
     findings = search(job.dataset, job.collate_fn)
     chains = [compose for _, compose in findings.composes] + findings.remainders
     lines = (line for chain in chains for line in describe(Chain(chain).leaves))
-    return findings.has_plans or bool(findings.builds_composes) or any(line[:5] == "fused" for line in lines)
+    return (
+        findings.has_plans
+        or bool(findings.builds_composes)
+        or any(line.startswith("fused") for line in lines)
+    )
