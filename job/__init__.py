@@ -1,1 +1,14 @@
-"""How a task becomes a batch, in a worker or in the trainer's own process."""
+"""How a task becomes a batch, in a worker or in the trainer's own process.
+
+spec, options           what a job and an order are
+runner, fetch           a worker's handling of a task, and the making of one batch
+seeding, scopes         where random draws come from
+salvage, causes, blame  retrying, skipping and naming a sample that fails; `failures` carries the error
+fused, routes, members  a recognised dataset: its views, and its `columns` and `pipeline`
+cache, read_ahead       what lies between that dataset and its storage
+lanes, streams          workers with a history, and finding their place again from `checksums`, `generators`
+                        and `own_state`, which are all kept in `plain` form
+recognise/              turns users' datasets and transforms into fused ones
+shipping/               turns a job into bytes, and back
+frameworks/, devices/   torch, MXNet and NumPy; GPUs
+"""

@@ -45,7 +45,7 @@ def is_samples_fault(error: BaseException, handled: BaseException | None = None)
 
 
 def missing_thing(error: BaseException) -> str:
-    """ "module NAME" or "path PATH" if `error` comes of not finding one, and otherwise nothing."""
+    """What `error` comes of not finding, as "module NAME" or "path PATH". Otherwise it is empty."""
     for cause in _chain(error):
         if isinstance(cause, ModuleNotFoundError) and cause.name:
             return f"module {cause.name}"

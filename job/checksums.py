@@ -69,7 +69,8 @@ def checksum(value: Any, running: int, depth: int = 0) -> int:
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         return _of_tensor(value, running, depth)
     if isinstance(value, _DICTS):  # In any order, which may follow strings' hashes.
-        pairs = (value.data if isinstance(value, UserDict) else value).items()  # The former may be lazy.
+        # A UserDict's own `items` may load its values lazily.
+        pairs = (value.data if isinstance(value, UserDict) else value).items()
         return checksum(sum(checksum(each, checksum(key, 0), depth + 1) for key, each in pairs), running)
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
         # Asking for the pixels of one that is still unread would decode it, and defeat `draft`.

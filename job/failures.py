@@ -48,11 +48,11 @@ def one_line(text: str) -> str:
 def fresh(error: BaseException) -> BaseException:
     """A copy to raise. The original would keep the frames that it passed through, and all that they hold."""
     try:
-        twin = copy.copy(error)
+        copied = copy.copy(error)
     except Exception:
         return error
-    twin.args, twin.__cause__ = error.args, error.__cause__
-    return twin.with_traceback(error.__traceback__)
+    copied.args, copied.__cause__ = error.args, error.__cause__
+    return copied.with_traceback(error.__traceback__)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""A lane says where it stands after each task, and a new process can be brought to that place.
+"""A lane is a logical worker whose batches depend on its earlier ones: a stream's, or with `match_torch`.
 
-It gets there by doing tasks again, which must give the same checksum: those since the stream's own state,
-or else all of the pass. So a state that leaves something out, such as a shuffle buffer, is found out.
+It says where it stands after each task, and a new process can be brought to that place.
+That process does tasks again, which must give the same checksum: those since the stream's own state, or
+else all of the pass. So a state that leaves something out, such as a shuffle buffer, is found out.
 """
 
 from __future__ import annotations
@@ -58,10 +59,12 @@ class Place(NamedTuple):
     earlier: tuple[Place, ...] = ()  # The same place, from the snapshot before and from the pass's start.
 
     def after(self, mark: Mark) -> Place:
+        """The place after one more task, whose answer came with `mark`."""
         if self.ended:
             return self
         if mark.snapshot is None:
             return self._advanced(mark, self.earlier and tuple(each._advanced(mark) for each in self.earlier))
+        # The stream's own state is not trusted until it is checked, so the older ways here are kept too.
         ways = () if mark.ended or mark.snapshot[1] is None else (self, *self.earlier[-1:])
         earlier = tuple(each._advanced(mark) for each in ways)
         return Place(*mark.snapshot, 0, mark.checksum, mark.ended, mark.checksum, earlier)
@@ -152,7 +155,7 @@ class Lane:
         last, self._last_position = self._last_position, order.position
         if last is not None and order.position > last:
             return
-        # Only `seed` makes these two equal. It promises the same draws when an epoch is repeated.
+        # They are equal only under `seed=`, which promises the same draws when an epoch is repeated.
         self._is_reseeded = order.key == order.base_seed
         if last is not None and self._is_reseeded:
             seed_like_torch(order.base_seed, self._number)
@@ -223,13 +226,15 @@ class Lane:
 
         reached = attempt(short)
         # If the short way differs each time, so will the long one, which may take hours.
-        if reached != place.checksum and short is not whole and reached == (reached := attempt(short)):
-            log.warning(
-                "the stream's state_dict() leaves out something that decides its items, such as a shuffle "
-                "buffer, so %d of its batches are read again",
-                whole.tasks_since,
-            )
-            reached = attempt(whole)
+        if reached != place.checksum and short is not whole:
+            reached, first = attempt(short), reached
+            if reached == first:
+                log.warning(
+                    "the stream's state_dict() leaves out something that decides its items, such as a "
+                    "shuffle buffer, so %d of its batches are read again",
+                    whole.tasks_since,
+                )
+                reached = attempt(whole)
         if self._as_seeded is None:
             trainers_generators.restore()
         return reached == place.checksum

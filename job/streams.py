@@ -28,7 +28,11 @@ def _lanes_key(key: int, lane: int) -> int:
 
 
 def _leave_as_after_a_break(dataset: Any, state: Any) -> None:
-    """Tries whether the stream goes on in its next pass, or rewinds unless a state was just loaded."""
+    """Leave the stream as the loop that broke off at `state` left it for the next pass.
+
+    Some streams go on from there and others rewind, but either obeys a state that was just loaded. Two
+    passes of one item each show which kind this is.
+    """
     undo, generators = Undo(dataset), GeneratorStates(undisturbed=True)
 
     def state_after(*passes: int) -> Any:
@@ -43,9 +47,9 @@ def _leave_as_after_a_break(dataset: Any, state: Any) -> None:
         two_passes = state_after(1, 1)
         if two_passes == state_after(1):  # Every pass would begin from the loaded state.
             undo()
-        elif two_passes == state_after(2):
+        elif two_passes == state_after(2):  # The second pass went on from the first.
             state_after()
-        else:
+        else:  # It rewinds, once a pass has used up the loaded state.
             state_after(1)
     except Exception:  # An item's error is raised in its turn.
         state_after()
@@ -87,7 +91,8 @@ class StreamReader:
                 self._loaded = from_plain(states["dataset"])
                 self._job.dataset.load_state_dict(self._loaded)
         stream = self._iterate()
-        name = "dataset" if stream is self._job.dataset else "iterator"  # The former may just have rewound.
+        # A dataset that is its own iterator may have rewound in `iter`, so it is given its state again.
+        name = "dataset" if stream is self._job.dataset else "iterator"
         if items and states and name in states:
             stream.load_state_dict(from_plain(states[name]))
 
