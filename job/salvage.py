@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..protocol.messages import BadSample
+from ..sources.storage import StorageSilent
 from .blame import blame, culprit_of, take_culprit
 from .causes import is_samples_fault, is_transient, missing_thing
 from .failures import one_line
@@ -68,6 +69,7 @@ class Salvage:
                 take_culprit(error)
             attempt.restart()
         good = self._sift(probe or read)
+        # A generator that cannot be saved, as MXNet's, is right again only from the task's start.
         for _ in RETRY_PAUSES_S:
             if probe is None and self._draws_slipped:
                 attempt.restart()
@@ -81,7 +83,9 @@ class Salvage:
         return self._persist(lambda: read(indices, [each.position for each in good]), attempt.restart)
 
     def _may_retry(self, error: Exception) -> bool:
-        return not self._job.match_torch and is_transient(error, self._handled)  # torch tries once.
+        if self._job.match_torch or isinstance(error, StorageSilent):  # torch tries once.
+            return False
+        return is_transient(error, self._handled)
 
     def _may_pass_over(self, error: Exception) -> bool:
         return self._job.on_error != "raise" and is_samples_fault(error, self._handled)
@@ -112,6 +116,7 @@ class Salvage:
 
     def _try(self, read: Read, slot: int, turn: int, index: Any) -> _Good | None:
         """Turn 0 is the sampler's own choice for the slot. Stand-ins are counted when their turn comes."""
+        # A suspect is a number for one turn at one slot, by which a crash is traced to its sample.
         suspect, position = turn * self.count + slot, self._order.position + slot
         try:
             if suspect in self._attempt.crashes:

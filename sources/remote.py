@@ -38,14 +38,10 @@ class RemoteStorage(Storage):
         self.identity = repr((self._kind, self._arguments, self._options))
 
     def read_files(self, names: Sequence[str]) -> list[Callable[[], bytes]]:
-        client = self._client()
-        return client.start([(name, partial(client.read, name, None)) for name in names])
+        return self._client().start_reads([(name, None) for name in names])
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[Callable[[], bytes]]:
-        client = self._client()
-        return client.start(
-            [(name, partial(client.read, name, (offset, size))) for name, offset, size in ranges]
-        )
+        return self._client().start_reads([(name, (offset, size)) for name, offset, size in ranges])
 
     def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
         return self._for_each(self._look_up, names)

@@ -14,17 +14,20 @@ from typing import Any, TypeVar
 
 import fsspec.asyn
 
-from .direct import BUSY_STATUSES, DirectReader, Span
+from .direct import BUSY_STATUSES, Answer, DirectReader
+from .direct_connection import Span
 from .redaction import redacted
+from .storage import StorageSilent
 
 _Result = TypeVar("_Result")
-_Request = tuple[str, Callable[[], Awaitable[_Result]]]  # A file's name, and one try.
+_Try = Callable[[], Awaitable[_Result]]
+_Request = tuple[str, _Try[_Result]]  # With its file's name.
 
 IN_FLIGHT = 64  # Requests at once, from one process to one store.
 TRIES = 8
 FIRST_PAUSE_S = 0.1  # Each pause is about twice the one before.
 SILENCE_S = 60.0
-PATIENCE_S = 120.0  # No try starts later than this after the first.
+PATIENCE_S = 120.0  # No try starts later than this after the first that needed a task.
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 GONE = (404, 410)
@@ -44,7 +47,7 @@ class Client:
         self._connecting, self._is_connected = asyncio.Lock(), False
         self._tasks: set[asyncio.Task[None]] = set()  # The loop does not keep them alive.
         headers = self._direct_headers()
-        self._direct = None if headers is None else DirectReader(headers)
+        self._direct = None if headers is None else DirectReader(headers, IN_FLIGHT, SILENCE_S)
         self._jitter = random.Random()  # The global generator's draws are the user's.
 
     def path_of(self, name: str) -> str:
@@ -56,10 +59,25 @@ class Client:
         outcomes: list[Future[_Result]] = [Future() for _ in requests]
 
         def begin() -> None:
-            for request, outcome in zip(requests, outcomes, strict=True):
-                task = self._loop.create_task(self._settle(request, outcome))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+            for (name, request), outcome in zip(requests, outcomes, strict=True):
+                self._settle(outcome, name, request)
+
+        self._loop.call_soon_threadsafe(begin)
+        return [outcome.result for outcome in outcomes]
+
+    def start_reads(self, parts: Sequence[tuple[str, Span]]) -> list[Callable[[], bytes]]:
+        """The same for reads, nearly all of which take the short cut and need no task."""
+        outcomes: list[Future[bytes]] = [Future() for _ in parts]
+
+        def begin() -> None:
+            for (name, span), outcome in zip(parts, outcomes, strict=True):
+                try:
+                    if self._direct and (not span or span[1]) and (url := self._ready_url(name)):
+                        self._direct.ask(url, span, partial(self._on_answer, outcome, name, span))
+                        continue
+                except Exception:  # A malformed URL, say. The long way meets it too, and reports it.
+                    pass
+                self._settle(outcome, name, partial(self._read, name, span))
 
         self._loop.call_soon_threadsafe(begin)
         return [outcome.result for outcome in outcomes]
@@ -78,14 +96,25 @@ class Client:
                 await self.filesystem.set_session()
                 self._is_connected = True
 
-    async def read(self, name: str, span: Span) -> bytes:
+    def _on_answer(self, outcome: Future[bytes], name: str, span: Span, answer: Answer) -> None:
+        if isinstance(answer, bytes):
+            outcome.set_result(answer)
+        else:
+            first = partial(self._completed, name, span, answer)
+            self._settle(outcome, name, partial(self._read, name, span), first)
+
+    async def _read(self, name: str, span: Span) -> bytes:
         if span and not span[1]:
             return b""
+        answer = None
         if self._direct and (url := await self._direct_url(name, is_reused=span is not None)):
-            data = await self._direct.get(url, span, SILENCE_S)
-            if data is not None:
-                return data
-        return await self._read_with_library(name, span)
+            answer = await self._direct.get(url, span)
+        return await self._completed(name, span, answer)
+
+    async def _completed(self, name: str, span: Span, answer: Answer) -> bytes:
+        if isinstance(answer, OSError):
+            raise answer
+        return await self._read_with_library(name, span) if answer is None else answer
 
     async def _read_with_library(self, name: str, span: Span) -> bytes:
         limits = {"start": span[0], "end": sum(span)} if span else {}
@@ -104,33 +133,41 @@ class Client:
         """What a plain GET must carry, or None if the store or its settings need more than that."""
         return None
 
-    async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
+    def _ready_url(self, name: str) -> str | None:
+        """The URL for a plain GET, if it is known without waiting."""
         return None
 
-    async def _settle(self, request: _Request[_Result], outcome: Future[_Result]) -> None:
-        try:
-            outcome.set_result(await self._persist(redacted(request[0]), request[1]))
-        except BaseException as error:  # Whatever it is, the thread that waits must hear of it.
-            outcome.set_exception(error)
+    async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
+        return self._ready_url(name)
 
-    async def _persist(self, name: str, request: Callable[[], Awaitable[_Result]]) -> _Result:
+    def _settle(
+        self, outcome: Future[_Result], name: str, request: _Try[_Result], first: _Try[_Result] | None = None
+    ) -> None:
+        async def settle() -> None:
+            try:
+                outcome.set_result(await self._persist(redacted(name), request, first or request))
+            except BaseException as error:  # Whatever it is, the thread that waits must hear of it.
+                outcome.set_exception(error)
+
+        task = self._loop.create_task(settle())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _persist(self, name: str, request: _Try[_Result], first: _Try[_Result]) -> _Result:
         """Its errors show no cause, as a library's would give the URL in full."""
         tries, deadline = 0, None
         while True:
             try:
                 async with self._places:
                     deadline = deadline or time.monotonic() + PATIENCE_S
-                    return await request()
+                    return await (request if tries else first)()
             except Exception as error:
                 tries += 1
                 if lasting := _lasting_error(name, error):
                     raise lasting from None
                 if tries >= TRIES or time.monotonic() > (deadline or 0):
-                    kind = (
-                        TimeoutError
-                        if isinstance(error, TimeoutError | asyncio.TimeoutError)
-                        else ConnectionError
-                    )
+                    is_silent = isinstance(error, TimeoutError | asyncio.TimeoutError)
+                    kind = StorageSilent if is_silent else ConnectionError
                     raise kind(f"gave up on {name} after {tries} tries: {_describe(error)}") from None
             await asyncio.sleep(FIRST_PAUSE_S * 2 ** (tries - 1) * self._jitter.uniform(0.5, 1.5))
 

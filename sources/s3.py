@@ -40,16 +40,20 @@ class S3Client(Client):
         )
         return None if s3.req_kw or s3.s3_additional_kwargs or has_own_tls or has_proxy else {}
 
+    def _ready_url(self, name: str) -> str | None:
+        signed_at, url = self._signed.get(name, (0.0, None))
+        return url if time.time() - signed_at <= _SIGN_AGAIN_AFTER_S else None
+
     async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
-        signed_at, url = self._signed.get(name, (0.0, ""))
-        if not url or time.time() - signed_at > _SIGN_AGAIN_AFTER_S:
-            await self._connect()
-            signer = await self.filesystem.get_s3(self.filesystem.split_path(name)[0])
-            signer.meta.events.register("choose-signer.s3.GetObject", _keep_version_4, unique_id=__name__)
-            url = await self.call("url", name)
-            if is_reused:
-                self._signed[name] = time.time(), url
-        return url
+        if url := self._ready_url(name):
+            return url
+        await self._connect()
+        signer = await self.filesystem.get_s3(self.filesystem.split_path(name)[0])
+        signer.meta.events.register("choose-signer.s3.GetObject", _keep_version_4, unique_id=__name__)
+        signed: str = await self.call("url", name)
+        if is_reused:
+            self._signed[name] = time.time(), signed
+        return signed
 
 
 class S3Storage(RemoteStorage):

@@ -25,6 +25,10 @@ class FileInfo(NamedTuple):
     version: str  # Changes when the file does. Empty if the storage does not say.
 
 
+class StorageSilent(TimeoutError):
+    """It has been waited on for minutes already, so a loader does not try again."""
+
+
 class Storage(ABC):
     """It holds nothing open between batches, so it can be pickled, and used on both sides of a fork."""
 

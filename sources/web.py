@@ -6,14 +6,16 @@ import html
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
 
-from .direct import Span
+from .direct_connection import Span
 from .remote import RemoteStorage
 from .remote_client import PAST_THE_END, SILENCE_S, Client, ranges_refused
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d*)")
+_URLS_KEPT = 4096
 
 
 class WebClient(Client):
@@ -24,6 +26,7 @@ class WebClient(Client):
         # aiohttp's own limit is on the whole request: too long for silence, too short for a slow link.
         limits = aiohttp.ClientTimeout(sock_connect=SILENCE_S, sock_read=SILENCE_S)
         filesystem.client_kwargs = {"timeout": limits, **filesystem.client_kwargs}
+        self._quoted = lru_cache(_URLS_KEPT)(self._quote)
 
     async def _read_with_library(self, name: str, span: Span) -> bytes:
         if span is None:
@@ -61,7 +64,10 @@ class WebClient(Client):
         is_plain = not options and all(f"{name}{value}".isprintable() for name, value in headers.items())
         return headers if is_plain and not {"host", "range"} & set(map(str.lower, headers)) else None
 
-    async def _direct_url(self, name: str, *, is_reused: bool) -> str | None:
+    def _ready_url(self, name: str) -> str | None:
+        return self._quoted(name)
+
+    def _quote(self, name: str) -> str | None:
         url = self.filesystem.encode_url(name)
         return None if url.user or url.password else str(url)
 

@@ -266,15 +266,17 @@ def test_pauses_double_and_then_the_trouble_is_raised_as_no_samples_fault(open_f
         open_from("web", "indexed.rec")
 
 
-def test_a_server_that_never_answers_times_out(open_from, web, no_pauses, monkeypatch):
-    dataset, released = open_from("web", "folder"), threading.Event()
-    monkeypatch.setattr(client, "SILENCE_S", 0.01)
+def test_a_server_that_never_answers_times_out_and_the_loader_adds_no_tries(web, no_pauses, monkeypatch):
+    dataset, released, gave_up = ImageFolder(f"{web.url}/folder"), threading.Event(), []
+    monkeypatch.setattr(dataset._encoded.storage._client()._direct, "silence_s", 0.01)
+    monkeypatch.setattr(client, "_describe", gave_up.append)
     web.interfere = lambda request: released.wait() and "hang up"
     try:
         with pytest.raises(TimeoutError, match="gave up"):
-            dataset[0]
+            next(iter(DataLoader(dataset, on_error="skip")))
     finally:
         released.set()
+    assert len(gave_up) == 1
 
 
 def test_a_refusal_is_raised_at_once_and_never_skipped(open_from, web, s3):

@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from storage_servers import web_server
 
-from feedline.sources import direct
-from feedline.sources.direct import Connection, DirectReader
+from feedline.sources import direct, direct_connection
+from feedline.sources.direct import DirectReader
+from feedline.sources.direct_connection import Connection
 
 HEAD = b"HTTP/1.1 206 Partial Content\r\nContent-Range: bytes 5-10/99\r\nContent-Length: 6\r\n\r\n"
 BODY = b"ab\r\n\r\n"
@@ -18,22 +19,18 @@ BODY = b"ab\r\n\r\n"
 
 def answer(reply, span=(5, 6), step=10**6):
     """What a connection makes of `reply`, arriving `step` bytes at a time, and whether it stays open."""
-
-    async def exchange():
-        connection, rest = Connection(), reply
-        connection.connection_made(mock.Mock())
-        outcome = connection.ask(b"", span, 600)
-        while rest and connection.is_open:
-            room = connection.get_buffer(-1)
-            count = min(step, len(room), len(rest))
-            assert count
-            room[:count], rest = rest[:count], rest[count:]
-            connection.buffer_updated(count)
-        if not outcome.done():
-            connection.connection_lost(None)
-        return await outcome, connection.is_open
-
-    return asyncio.run(exchange())
+    connection, replies = Connection(bytearray(20_000)), []
+    connection.connection_made(mock.Mock())
+    connection.ask(b"", span, replies.append)
+    while reply and connection.is_open:
+        room = connection.get_buffer(-1)
+        count = min(step, len(room), len(reply))
+        room[:count], reply = reply[:count], reply[count:]
+        connection.buffer_updated(count)
+    if not replies:
+        connection.connection_lost(None)
+    [only] = replies
+    return only, connection.is_open
 
 
 @pytest.mark.parametrize("step", [1, 7, 10**6])
@@ -64,23 +61,44 @@ def test_a_whole_file_may_outgrow_the_buffer():
 
 
 def test_only_silence_times_out(monkeypatch):
-    monkeypatch.setattr(direct, "time", clock := mock.Mock())
+    clock = mock.Mock(**{"monotonic.return_value": 0})
+    monkeypatch.setattr(direct, "time", clock)
+    monkeypatch.setattr(direct_connection, "time", clock)
 
     async def exchange():
-        connection, clock.monotonic.return_value = Connection(), 0
+        reader, answers = DirectReader({}, 1, 60), []
+        connection = Connection(bytearray(1))
         connection.connection_made(mock.Mock())
-        with mock.patch.object(asyncio.get_running_loop(), "call_later") as call_later:
-            outcome = connection.ask(b"", (5, 6), 60)
-            for now, has_news in [(60, True), (120, True), (180, False)]:
-                assert not outcome.done()
+        with (
+            mock.patch.object(reader, "_reused", return_value=connection),
+            mock.patch.object(asyncio.get_running_loop(), "call_later") as call_later,
+        ):
+            reader.ask("http://127.0.0.1/file", (5, 6), answers.append)
+            for now, has_news in [(61, True), (122, True), (181, False), (183, False)]:
+                assert not answers
                 clock.monotonic.return_value = now
                 if has_news:
                     connection.buffer_updated(1)
-                _, wake, *arguments = call_later.call_args.args
-                wake(*arguments)
-        return outcome.exception()
+                call_later.call_args.args[1]()
+        return answers
 
-    assert isinstance(asyncio.run(exchange()), TimeoutError)
+    assert [type(each) for each in asyncio.run(exchange())] == [TimeoutError]
+
+
+def test_requests_beyond_the_limit_wait_their_turn_on_the_same_connections(tmp_path):
+    (tmp_path / "file").write_bytes(data := bytes(range(200)))
+    ports = set()
+
+    async def read(url):
+        reader = DirectReader({}, 3, 60)
+        bodies = await asyncio.gather(*(reader.get(url, (start, 10)) for start in range(0, 200, 10)))
+        reader.close_idle()
+        return b"".join(bodies)
+
+    with web_server(tmp_path) as server:
+        server.interfere = lambda request: ports.add(request.client_address)
+        assert asyncio.run(read(f"{server.url}/file")) == data
+    assert len(ports) == 3
 
 
 @settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -105,8 +123,8 @@ def test_https_is_read_only_from_a_server_with_a_trusted_certificate(tmp_path, m
     (tmp_path / "file").write_bytes(data := bytes(range(256)) * 2000)
 
     async def read(url):
-        reader = DirectReader({})
-        bodies = [await reader.get(url, span, 60) for span in [(3, 300_000), None, (0, 1)]]
+        reader = DirectReader({}, 1, 60)
+        bodies = [await reader.get(url, span) for span in [(3, 300_000), None, (0, 1)]]
         reader.close_idle()
         return bodies
 
