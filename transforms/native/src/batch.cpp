@@ -53,16 +53,18 @@ Table32 with_formulas(const uint32_t* items, size_t channels) {
   return last;
 }
 
-void write_out(const Image& in, const Format& format, const Level& level, const Destination& out) {
+void write_out(Canvas& canvas, const Format& format, const Destination& out) {
   const size_t* size = out.shape + format.planar;
   const size_t channels = out.shape[format.planar ? 0 : 2];
-  if (size[0] != size_t(in.height) || size[1] != size_t(in.width) || channels != size_t(in.channels) ||
-      (format.table && format.table_channels != channels))
+  if (size[0] != size_t(canvas.height()) || size[1] != size_t(canvas.width()) ||
+      channels != size_t(canvas.channels()) || (format.table && format.table_channels != channels))
     throw std::invalid_argument("the kernels made an image of another shape than their steps declared");
-  if (!format.table) return void(std::memcpy(out.data, in.data, in.bytes()));
-  if (format.item_size == 4 && format.planar)
-    return level.write_planes32(in, with_formulas(static_cast<const uint32_t*>(format.table), channels),
-                                static_cast<uint32_t*>(out.data));
+  if (!format.table) return canvas.finish({out.data, nullptr});
+  if (format.item_size == 4 && format.planar) {
+    const Table32 table = with_formulas(static_cast<const uint32_t*>(format.table), channels);
+    return canvas.finish({out.data, &table});
+  }
+  const Image in = canvas.result();
   switch (format.item_size) {
     case 1:
       return write_items<uint8_t>(in, format.table, format.planar, out.data);
@@ -145,7 +147,7 @@ std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call
       Canvas canvas(source, height, width, channels, level_, workspace);
       for (const Call& call : calls)
         if (call.active[row]) call.kernel->run(canvas, call.parameters + row * call.kernel->parameter_count);
-      write_out(canvas.result(), format, level_, outs.at(row));
+      write_out(canvas, format, outs.at(row));
       slot.done = true;
     };
     try {

@@ -57,6 +57,10 @@ Image Canvas::pixels() {
 
 Image Canvas::result() { return is_source(source_->decoded()) ? *source_->decoded() : pixels(); }
 
+void Canvas::finish(Outlet outlet) {
+  resize_ ? resample_window(blank(height(), width(), channels_), &outlet) : outlet.write(result(), level_);
+}
+
 Image Canvas::blank(int height, int width, int channels) {
   return image_in(workspace_.images[spare_], height, width, channels);
 }
@@ -86,31 +90,17 @@ void Canvas::copy_window(uint8_t* out, size_t stride) {
   }
 }
 
-// Rows are made top to bottom, so whatever a kernel writes past one is overwritten by the next.
-void Canvas::resample_window(Image out) {
+void Canvas::resample_window(Image out, const Outlet* outlet) {
   Taps &across = workspace_.across, &down = workspace_.down;
-  const Buffer& packed = workspace_.packed_taps;
-  across.compute(resize_->filter, window_.width, resize_->width, resized_window_.left, out.width, mirrored_);
-  down.compute(resize_->filter, window_.height, resize_->height, resized_window_.top, out.height, false);
-  level_.pack_taps(across, channels_, workspace_.packed_taps);
+  across.compute(level_, resize_->filter, window_.width, resize_->width, resized_window_.left, out.width,
+                 mirrored_);
+  down.compute(level_, resize_->filter, window_.height, resize_->height, resized_window_.top, out.height,
+               false);
   const Rect needed = {window_.top + down.begin, window_.left + across.begin, down.end - down.begin,
                        across.end - across.begin};
   source_->open(needed, workspace_.source_row);
-
-  if (resize_->vertical_first) {
-    const Image whole = image_in(workspace_.between_passes, needed.height, needed.width, channels_);
-    uint8_t* blended = workspace_.blended_row.reserve(whole.row_bytes());
-    for (int y = 0; y < whole.height; ++y) std::memcpy(whole.row(y), source_->next_row(), whole.row_bytes());
-    for (int y = 0; y < out.height; ++y) {
-      level_.blend_rows(whole, blended, down, y);
-      level_.resample_row(blended, out.row(y), channels_, across, packed);
-    }
-  } else {
-    const Image narrow = image_in(workspace_.between_passes, needed.height, out.width, channels_);
-    for (int y = 0; y < narrow.height; ++y)
-      level_.resample_row(source_->next_row(), narrow.row(y), channels_, across, packed);
-    for (int y = 0; y < out.height; ++y) level_.blend_rows(narrow, out.row(y), down, y);
-  }
+  Resampling{*source_, across, down, resize_->vertical_first, out, outlet}.run(level_,
+                                                                               workspace_.between_passes);
 }
 
 }  // namespace feedline

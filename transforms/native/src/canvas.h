@@ -13,7 +13,7 @@ namespace feedline {
 
 // Scratch memory, kept from one image to the next.
 struct Workspace {
-  Buffer images[2], between_passes, source_row, blended_row, packed_taps;
+  Buffer images[2], between_passes, source_row;
   Taps across, down;
 };
 
@@ -46,6 +46,8 @@ class Canvas {
   Image pixels();
   // The same, only to be read, and with no slack: it may be the caller's own input.
   Image result();
+  // Writes the image out. Nothing may be asked of the canvas afterwards.
+  void finish(Outlet outlet);
 
   // For kernels that cannot work in place: take `pixels()`, fill a `blank()` and `adopt()` that.
   Image blank(int height, int width, int channels);
@@ -55,7 +57,7 @@ class Canvas {
   const Rect& visible() const { return resize_ ? resized_window_ : window_; }
   bool is_source(const Image* image) const;
   void copy_window(uint8_t* out, size_t stride);
-  void resample_window(Image out);
+  void resample_window(Image out, const Outlet* outlet = nullptr);
 
   const Level& level_;
   Workspace& workspace_;

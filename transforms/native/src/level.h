@@ -4,8 +4,7 @@
 #include <vector>
 
 #include "image.h"
-#include "taps.h"
-#include "value_formula.h"
+#include "resampling.h"
 
 namespace feedline {
 
@@ -18,15 +17,11 @@ struct Planes {
   alignas(32) uint8_t red[kPixels], green[kPixels], blue[kPixels];
 };
 
-// What each level of each channel becomes, as 4-byte items.
-struct Table32 {
-  const uint32_t* items;  // (channels, 256)
-  std::optional<ValueFormula> formulas[3];
-};
-
 struct Level {
   const char* name;
-  // Lays the weights out in `packed` as `resample_row` wants them.
+  // A quicker way for some resizes. For the others it reads nothing and returns false. May be null.
+  bool (*resample_at_once)(const Resampling& resampling, Buffer& scratch);
+  // Lays the weights out in `packed` as `resample_row` wants them. May be null.
   void (*pack_taps)(const Taps& taps, int channels, Buffer& packed);
   // The horizontal pass. Both rows need kSlack.
   void (*resample_row)(const uint8_t* in, uint8_t* out, int channels, const Taps& taps, const Buffer& packed);

@@ -1,15 +1,10 @@
-// AVX2 is switched on function by function, so no code shared with other files can come to need it.
 #include "level.h"
 
 #if defined(__x86_64__)
 
-#include <immintrin.h>
+#include "level_avx2.h"
 
-#include <cstring>
-
-#define AVX2 __attribute__((target("avx2,fma")))
-
-namespace feedline {
+namespace feedline::avx2 {
 namespace {
 
 // Eight output pixels: vector i holds pixel i in its low half and pixel i + 4 in its high half.
@@ -17,12 +12,6 @@ namespace {
 struct Group {
   int32_t offsets[8];
 };
-
-AVX2 inline __m256i load(const void* from) { return _mm256_loadu_si256(static_cast<const __m256i*>(from)); }
-
-AVX2 inline __m256i load_halves(const uint8_t* low, const uint8_t* high) {
-  return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(high), reinterpret_cast<const __m128i*>(low));
-}
 
 AVX2 inline __m256i weight_pair(const int16_t* weights) {
   int32_t pair;
@@ -35,8 +24,6 @@ AVX2 inline __m256i to_bytes(const __m256i (&sums)[4], __m256i shift) {
       _mm256_packs_epi32(_mm256_srav_epi32(sums[0], shift), _mm256_srav_epi32(sums[1], shift)),
       _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift)));
 }
-
-inline uint8_t* aligned(uint8_t* bytes) { return bytes + (-reinterpret_cast<uintptr_t>(bytes) & 31); }
 
 // Padding taps are read too, and at a row's end they must stay within the slack.
 bool suits(const Taps& taps, int channels) {
@@ -157,20 +144,13 @@ void blend_rows(const Image& in, uint8_t* out, const Taps& taps, int y) {
 // Streams values from `first` on, while reading 32 bytes stays inside the image. Returns where it stopped.
 AVX2 size_t stream_by_formula(const Image& in, size_t channel, ValueFormula formula, size_t first,
                               uint32_t* out) {
-  const __m256i spread = _mm256_add_epi32(_mm256_setr_epi32(0, 3, 6, 9, 0, 3, 6, 9),
-                                          _mm256_set1_epi32(int(0x80808000 + channel)));
-  const __m256 unit = _mm256_set1_ps(formula.unit), remainder = _mm256_set1_ps(formula.unit_remainder);
-  const __m256 mean = _mm256_set1_ps(formula.mean), deviation = _mm256_set1_ps(formula.deviation);
+  const VectorFormula vector(
+      formula, _mm256_add_epi32(_mm256_setr_epi32(0, 3, 6, 9, 0, 3, 6, 9), _mm256_set1_epi32(int(channel))));
   const uint8_t* const pixels = in.data;
   size_t i = first;
 #pragma GCC unroll 2
-  for (const size_t count = in.pixel_count(); i + 11 <= count; i += 8) {
-    const __m256 levels =
-        _mm256_cvtepi32_ps(_mm256_shuffle_epi8(load_halves(pixels + 3 * i, pixels + 3 * i + 12), spread));
-    const __m256 scaled = _mm256_fmadd_ps(levels, unit, _mm256_mul_ps(levels, remainder));
-    _mm256_stream_ps(reinterpret_cast<float*>(out + i),
-                     _mm256_div_ps(_mm256_sub_ps(scaled, mean), deviation));
-  }
+  for (const size_t count = in.pixel_count(); i + 11 <= count; i += 8)
+    vector.stream(load_halves(pixels + 3 * i, pixels + 3 * i + 12), out + i);
   return i;
 }
 
@@ -202,65 +182,33 @@ void write_planes32(const Image& in, const Table32& table, uint32_t* out) {
   in.channels == 3 ? stream_planes<3>(in, table, out) : stream_planes<1>(in, table, out);
 }
 
-// Sixteen pixels fill three half-vectors, in which a channel never takes the same place twice. So two blends
-// collect a channel, and one shuffle sorts it. Takes each byte from the argument that its place modulo 3
-// names.
-AVX2 inline __m256i by_thirds(__m256i first, __m256i second, __m256i third) {
-  const __m256i seconds =
-      _mm256_broadcastsi128_si256(_mm_setr_epi8(0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0, -1, 0, 0));
-  return _mm256_blendv_epi8(_mm256_blendv_epi8(first, second, seconds), third, _mm256_slli_si256(seconds, 1));
-}
-
-// Byte i of each half comes from its byte (factor * i + offset) % 16.
-AVX2 inline __m256i strided(__m256i bytes, int factor, int offset) {
-  const auto at = [=](int i) { return char((factor * i + offset) % 16); };
-  return _mm256_shuffle_epi8(
-      bytes,
-      _mm256_setr_epi8(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10), at(11),
-                       at(12), at(13), at(14), at(15), at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7),
-                       at(8), at(9), at(10), at(11), at(12), at(13), at(14), at(15)));
-}
-
-AVX2 inline void store(void* to, __m256i bytes) { _mm256_storeu_si256(static_cast<__m256i*>(to), bytes); }
-
-AVX2 inline void store_halves(uint8_t* low, uint8_t* high, __m256i bytes) {
-  _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(high), reinterpret_cast<__m128i*>(low), bytes);
-}
-
 AVX2 void split_rgb(const uint8_t* in, Planes& out, size_t count) {
   size_t i = 0;
-  for (const uint8_t* at = in; i + 32 <= count; i += 32, at += 96) {
-    const __m256i a = load_halves(at, at + 48), b = load_halves(at + 16, at + 64),
-                  c = load_halves(at + 32, at + 80);
-    store(out.red + i, strided(by_thirds(a, c, b), 3, 0));
-    store(out.green + i, strided(by_thirds(b, a, c), 3, 1));
-    store(out.blue + i, strided(by_thirds(c, b, a), 3, 2));
+  for (; i + 32 <= count; i += 32) {
+    const Pixels32 pixels = load_pixels(in + 3 * i);
+    store(out.red + i, pixels.red);
+    store(out.green + i, pixels.green);
+    store(out.blue + i, pixels.blue);
   }
   split_pixels(in, out, i, count);
 }
 
 AVX2 void join_rgb(const Planes& in, uint8_t* out, size_t count) {
   size_t i = 0;
-  for (uint8_t* at = out; i + 32 <= count; i += 32, at += 96) {
-    // 11 undoes 3, modulo 16.
-    const __m256i r = strided(load(in.red + i), 11, 0), g = strided(load(in.green + i), 11, 5),
-                  b = strided(load(in.blue + i), 11, 10);
-    store_halves(at, at + 48, by_thirds(r, g, b));
-    store_halves(at + 16, at + 64, by_thirds(g, b, r));
-    store_halves(at + 32, at + 80, by_thirds(b, r, g));
-  }
+  for (; i + 32 <= count; i += 32)
+    store_pixels(out + 3 * i, {load(in.red + i), load(in.green + i), load(in.blue + i)});
   join_pixels(in, out, i, count);
 }
 
-const Level kAvx2 = {"avx2", pack_taps, resample_row, blend_rows, write_planes32, split_rgb, join_rgb};
+const Level kLevel = {"avx2",     resample_in_planes, pack_taps, resample_row,
+                      blend_rows, write_planes32,     split_rgb, join_rgb};
 
 }  // namespace
+}  // namespace feedline::avx2
 
-const Level* avx2_level() {
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kAvx2 : nullptr;
+const feedline::Level* feedline::avx2_level() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &avx2::kLevel : nullptr;
 }
-
-}  // namespace feedline
 
 #else
 

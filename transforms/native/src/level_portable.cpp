@@ -53,8 +53,7 @@ void join_rgb(const Planes& in, uint8_t* out, size_t count) { join_pixels(in, ou
 
 }  // namespace
 
-const Level kPortable = {
-    "portable", [](const Taps&, int, Buffer&) {}, resample_row, blend_rows, write_planes32, split_rgb,
-    join_rgb};
+const Level kPortable = {"portable", nullptr,        nullptr,   resample_row,
+                         blend_rows, write_planes32, split_rgb, join_rgb};
 
 }  // namespace feedline

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "vectorised.h"
+
 namespace feedline {
 namespace {
 
@@ -18,8 +20,8 @@ double response(Filter filter, double distance) {
 
 }  // namespace
 
-void Taps::compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed,
-                   std::optional<Span> span) {
+void Taps::compute(const Level& level, Filter filter, int old_size, int new_size, int from, int length,
+                   bool reversed, std::optional<Span> span) {
   outputs = length;
   first.resize(outputs);
   used.resize(outputs);
@@ -27,7 +29,7 @@ void Taps::compute(Filter filter, int old_size, int new_size, int from, int leng
   if (filter == Filter::kNearest || filter == Filter::kCorner || (old_size == new_size && !span))
     compute_nearest(filter, scale, old_size, from);
   else
-    compute_filtered(filter, span ? span->start : 0, scale, old_size, from);
+    vectorised(level, [&] { compute_filtered(filter, span ? span->start : 0, scale, old_size, from); });
   begin = first.front();
   end = first.back() + used.back();
   for (int32_t& input : first) input -= begin;
@@ -49,36 +51,57 @@ void Taps::compute_nearest(Filter filter, double scale, int old_size, int from) 
   }
 }
 
+// Each inner loop runs along the outputs, so that it is vectorised.
 void Taps::compute_filtered(Filter filter, double start, double scale, int old_size, int from) {
   const double stretch = std::max(scale, 1.0), squeeze = 1.0 / stretch;
   const double reach = stretch * (filter == Filter::kBicubic ? 2 : 1);
-  count = 0;
-  for (int output = 0; output < outputs; ++output) {
+  const int length = outputs;
+  int32_t *const firsts = first.data(), *const counts = used.data();
+  int most = 0;
+  offsets_.resize(length);
+  for (int output = 0; output < length; ++output) {
     const double centre = start + (from + output + 0.5) * scale;
-    first[output] = std::max(int(centre - reach + 0.5), 0);
-    used[output] = std::min(int(centre + reach + 0.5), old_size) - first[output];
-    count = std::max(count, (used[output] + 1) & ~1);
+    const int low = std::max(int(centre - reach + 0.5), 0);
+    const int high = std::min(int(centre + reach + 0.5), old_size);
+    firsts[output] = low;
+    counts[output] = high - low;
+    offsets_[output] = low + 0.5 - centre;
+    most = std::max(most, high - low);
   }
+  count = (most + 1) & ~1;
 
-  exact_.assign(size_t(outputs) * count, 0.0);
-  double largest = 0;
-  for (int output = 0; output < outputs; ++output) {
-    const double offset = first[output] + 0.5 - (start + (from + output + 0.5) * scale);
-    double* row = &exact_[size_t(output) * count];
-    double total = 0;
-    for (int tap = 0; tap < used[output]; ++tap)
-      total += row[tap] = response(filter, (offset + tap) * squeeze);
-    const double share = 1.0 / total;
-    for (int tap = 0; tap < used[output]; ++tap) largest = std::max(largest, row[tap] *= share);
+  responses_.resize(size_t(most) * length);
+  shares_.assign(length, 0.0);
+  for (int tap = 0; tap < most; ++tap) {
+    double* row = &responses_[size_t(tap) * length];
+    for (int output = 0; output < length; ++output) {
+      const double value = response(filter, (offsets_[output] + tap) * squeeze);
+      shares_[output] += row[output] = double(tap) < double(counts[output]) ? value : 0.0;
+    }
   }
+  for (double& share : shares_) share = 1.0 / share;
 
   // As many bits as fit in 16. The bound is the whole axis's, so a crop has the pixels of the whole.
-  const double bound = std::max(largest, 1.9 / std::min(stretch, double(old_size)));
+  const double bound = 1.9 / std::min(stretch, double(old_size));
   for (shift = kMostBits; bound * (1 << shift) > INT16_MAX;) --shift;
-  weights.resize(exact_.size());
+  while (!round_weights(most)) --shift;
+}
+
+bool Taps::round_weights(int most_used) {
   const double unit = 1 << shift;
-  // The offset makes the values positive, so that truncation rounds them.
-  for (size_t i = 0; i < exact_.size(); ++i) weights[i] = int16_t(int(exact_[i] * unit + 32768.5) - 32768);
+  const int length = outputs, stride = count;
+  int64_t overflows = 0;
+  weights.assign(size_t(length) * stride, 0);
+  for (int tap = 0; tap < most_used; ++tap) {
+    const double* row = &responses_[size_t(tap) * length];
+    for (int output = 0; output < length; ++output) {
+      const double weight = row[output] * shares_[output] * unit;
+      overflows += weight > INT16_MAX;
+      // The offset makes the value positive, so that truncation rounds it.
+      weights[size_t(output) * stride + tap] = int16_t(int(weight + 32768.5) - 32768);
+    }
+  }
+  return !overflows;
 }
 
 void Taps::reverse() {

@@ -7,12 +7,19 @@
 
 namespace feedline {
 
-enum class Filter { kNearest = 0, kBilinear = 1, kBicubic = 2, kCorner = 3 };  // The last is torch's "nearest".
+enum class Filter {
+  kNearest = 0,
+  kBilinear = 1,
+  kBicubic = 2,
+  kCorner = 3
+};  // The last is torch's "nearest".
 
 // A part of an axis, in fractions of pixels.
 struct Span {
   double start, length;
 };
+
+struct Level;
 
 struct Taps {
   int outputs = 0;
@@ -25,15 +32,18 @@ struct Taps {
 
   // For outputs [from, from + length) of a resize from `old_size` to `new_size`; last first if `reversed`.
   // Only `span` of the old axis is resized, if it is given; the filter must then not be nearest.
-  void compute(Filter filter, int old_size, int new_size, int from, int length, bool reversed,
-               std::optional<Span> span = {});
+  void compute(const Level& level, Filter filter, int old_size, int new_size, int from, int length,
+               bool reversed, std::optional<Span> span = {});
 
  private:
   void compute_nearest(Filter filter, double scale, int old_size, int from);
   void compute_filtered(Filter filter, double start, double scale, int old_size, int from);
+  bool round_weights(int most_used);  // False if one does not fit in 16 bits.
   void reverse();
 
-  std::vector<double> exact_;
+  std::vector<double> offsets_;    // From each output's centre to its first input's.
+  std::vector<double> responses_;  // (taps, outputs)
+  std::vector<double> shares_;     // One over the sum of each output's responses.
 };
 
 }  // namespace feedline

@@ -17,23 +17,25 @@ float nudged(double value, int steps) { return same_bits<float>(same_bits<uint32
 
 bool gives(const ValueFormula& formula, const uint32_t* table) {
   for (int level = 0; level < 256; ++level)
-    if (same_bits<uint32_t>(formula(float(level))) != table[level]) return false;
+    if (same_bits<uint32_t>(formula(level)) != table[level]) return false;
   return true;
 }
 
 }  // namespace
 
 std::optional<ValueFormula> ValueFormula::behind(const uint32_t* table) {
-  constexpr float kUnit = float(1.0 / 255), kRemainder = float(1.0 / 255 - kUnit);
   const double first = same_bits<float>(table[0]), last = same_bits<float>(table[255]);
   const double deviation = 1 / (last - first), mean = (0 - first) * deviation;
   if (!(std::abs(deviation) < 1e30 && std::abs(mean) < 1e30)) return {};
   // The table's ends have been rounded, so the true values are only near.
   for (const int mean_steps : {0, 1, -1, 2, -2})
     for (const int deviation_steps : {0, 1, -1, 2, -2})
-      for (const float remainder : {kRemainder, 0.0f}) {
-        const ValueFormula formula = {kUnit, remainder, nudged(mean, mean_steps),
-                                      nudged(deviation, deviation_steps)};
+      for (const int factor : {257, 1}) {
+        const double gain = 1.0 / nudged(deviation, deviation_steps);
+        const float tie_breaker = factor == 1 ? 0 : 0x1p-60f;  // It goes into a mean of zero, too.
+        const ValueFormula formula = {factor,      float(1.0 / (255 * factor)),
+                                      tie_breaker, nudged(mean, mean_steps) + tie_breaker,
+                                      float(gain), float(gain - float(gain))};
         if (gives(formula, table)) return formula;
       }
   return {};

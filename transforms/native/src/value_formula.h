@@ -7,17 +7,26 @@
 
 namespace feedline {
 
-// What scaling to [0, 1] and normalising do to one channel.
+// What scaling to [0, 1] and normalising do to one channel, with products that round as their quotients do.
 struct ValueFormula {
-  float unit, unit_remainder;  // With the second, a product rounds as a quotient would.
-  float mean, deviation;
+  // A factor of 257 repeats a byte. One 65535th of that is level / 255 to the last bit, if ties round up.
+  int factor;
+  float unit, tie_breaker, mean;
+  float gain, gain_remainder;  // Their sum is one over the deviation.
 
-  float operator()(float level) const {
-    return (std::fma(level, unit, level * unit_remainder) - mean) / deviation;
+  float operator()(int level) const {
+    const float centred = std::fma(float(level * factor), unit, tie_breaker) - mean;
+    return std::fma(centred, gain, centred * gain_remainder);
   }
 
   // None unless one gives every bit of all 256 entries.
   static std::optional<ValueFormula> behind(const uint32_t* table);
+};
+
+// What each level of each channel becomes, as 4-byte items.
+struct Table32 {
+  const uint32_t* items;  // (channels, 256)
+  std::optional<ValueFormula> formulas[3];
 };
 
 }  // namespace feedline

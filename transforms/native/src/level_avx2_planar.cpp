@@ -1,0 +1,251 @@
+// The usual resize of a training recipe: RGB, bilinear, and shrunk by less than about 1.8.
+//
+// Rows are split into planes, pass through a ring that stays in the first-level cache, and leave as they are
+// finished. Sums take 16 bits instead of 32, yet are exact: a weight of 14 bits is split into a coarse byte
+// and a fine one, pixels are kept less 128, and
+//
+//   (sum(pixel * weight) + 2**13) >> 14  ==  (coarse sum + (fine sum >> 6) + 2 * sum(weight) + 128) >> 8.
+#if defined(__x86_64__)
+
+#include "level_avx2.h"
+
+namespace feedline::avx2 {
+namespace {
+
+constexpr int kShift = 14, kFineBits = 6, kMostTaps = 4;
+
+// The first pass makes values less 128, as it takes them. The last makes pixels.
+enum class Pass { kFirst, kLast };
+
+// For each 16-bit lane, the weights of two taps, or of four.
+template <int kPairs>
+struct Weights {
+  __m256i coarse[kPairs], fine[kPairs], bias;
+
+  // Each lane of `taps[i]` is the weight of tap i.
+  AVX2 Weights(const __m256i (&taps)[2 * kPairs], Pass pass) {
+    bias = _mm256_set1_epi16(pass == Pass::kFirst ? 128 - 32768 : 128);
+    for (int pair = 0; pair < kPairs; ++pair) {
+      coarse[pair] = fine[pair] = _mm256_setzero_si256();
+      for (int side = 0; side < 2; ++side) {
+        const __m256i weight = taps[2 * pair + side];
+        // Only a weight of one has a ninth coarse bit, and its fine byte has room for that.
+        const __m256i high = _mm256_min_epi16(_mm256_srli_epi16(weight, kFineBits), _mm256_set1_epi16(255));
+        const __m256i low = _mm256_sub_epi16(weight, _mm256_slli_epi16(high, kFineBits));
+        coarse[pair] = _mm256_or_si256(coarse[pair], _mm256_slli_epi16(high, 8 * side));
+        fine[pair] = _mm256_or_si256(fine[pair], _mm256_slli_epi16(low, 8 * side));
+        bias = _mm256_add_epi16(bias, _mm256_add_epi16(weight, weight));
+      }
+    }
+  }
+
+  // Each lane of `pairs[i]` holds the values for taps 2i and 2i + 1.
+  template <Pass kPass>
+  AVX2 __m256i apply(const __m256i (&pairs)[kPairs]) const {
+    __m256i high = _mm256_add_epi16(bias, _mm256_maddubs_epi16(coarse[0], pairs[0]));
+    __m256i low = _mm256_maddubs_epi16(fine[0], pairs[0]);
+    if constexpr (kPairs == 2) {
+      high = _mm256_add_epi16(high, _mm256_maddubs_epi16(coarse[1], pairs[1]));
+      low = _mm256_add_epi16(low, _mm256_maddubs_epi16(fine[1], pairs[1]));
+    }
+    const __m256i sum = _mm256_add_epi16(high, _mm256_srai_epi16(low, kFineBits));
+    return kPass == Pass::kFirst ? _mm256_srai_epi16(sum, 8) : _mm256_srli_epi16(sum, 8);
+  }
+};
+
+template <Pass kPass>
+AVX2 inline __m256i to_bytes(__m256i left, __m256i right) {
+  return kPass == Pass::kFirst ? _mm256_packs_epi16(left, right) : _mm256_packus_epi16(left, right);
+}
+
+// One row, as three planes. Each is a whole number of vectors long.
+struct Row {
+  static size_t bytes(int width) { return 3 * Planes::padded(width); }
+
+  uint8_t* data;
+  size_t plane_bytes;
+
+  uint8_t* plane(int channel) const { return data + channel * plane_bytes; }
+};
+
+// Half of 32 outputs of the horizontal pass: 0 to 7 and 16 to 23, or the others. Each eight take their
+// inputs from 16 bytes.
+template <int kPairs>
+struct Group {
+  Weights<kPairs> weights;
+  __m256i places[kPairs];
+  int32_t offsets[2];
+};
+
+template <int kPairs>
+AVX2 bool make_groups(const Taps& taps, Pass pass, Group<kPairs>* groups) {
+  for (size_t group = 0; group < Planes::padded(taps.outputs) / 16; ++group) {
+    alignas(32) int16_t weights[2 * kPairs][16], places[16];
+    int32_t offsets[2];
+    for (int half = 0; half < 2; ++half) {
+      const int start = int(group / 2 * 32 + group % 2 * 8 + half * 16), last = taps.outputs - 1;
+      offsets[half] = std::min(taps.first[std::min(start, last)], taps.first[std::min(start + 7, last)]);
+      for (int i = 0; i < 8; ++i) {
+        const int output = std::min(start + i, last), place = taps.first[output] - offsets[half];
+        if (place + taps.used[output] > 16) return false;
+        places[8 * half + i] = int16_t(place * 0x101 + 0x100);
+        for (int tap = 0; tap < 2 * kPairs; ++tap)
+          weights[tap][8 * half + i] = taps.weights[output * 2 * kPairs + tap];
+      }
+    }
+    __m256i by_tap[2 * kPairs];
+    for (int tap = 0; tap < 2 * kPairs; ++tap) by_tap[tap] = load(weights[tap]);
+    Group<kPairs>& made = *new (groups + group) Group<kPairs>{{by_tap, pass}, {}, {offsets[0], offsets[1]}};
+    for (int pair = 0; pair < kPairs; ++pair)
+      made.places[pair] = _mm256_add_epi8(load(places), _mm256_set1_epi8(2 * pair));
+  }
+  return true;
+}
+
+template <Pass kPass, int kPairs>
+AVX2 inline void resample_across(Row in, Row out, const Group<kPairs>* groups) {
+  for (size_t x = 0; x < out.plane_bytes; x += 32) {
+    __m256i values[3][2];
+    for (int side = 0; side < 2; ++side) {
+      const Group<kPairs>& group = *groups++;
+      for (int channel = 0; channel < 3; ++channel) {
+        const uint8_t* plane = in.plane(channel);
+        const __m256i inputs = load_halves(plane + group.offsets[0], plane + group.offsets[1]);
+        __m256i pairs[kPairs];
+        for (int pair = 0; pair < kPairs; ++pair)
+          pairs[pair] = _mm256_shuffle_epi8(inputs, group.places[pair]);
+        values[channel][side] = group.weights.template apply<kPass>(pairs);
+      }
+    }
+    for (int channel = 0; channel < 3; ++channel)
+      store(out.plane(channel) + x, to_bytes<kPass>(values[channel][0], values[channel][1]));
+  }
+}
+
+// Input row y is at `ring[y % kMostTaps]`.
+template <Pass kPass, int kPairs>
+AVX2 inline void blend_pairs(const Row* ring, Row out, const Taps& taps, int y) {
+  const uint8_t* rows[2 * kPairs];
+  __m256i by_tap[2 * kPairs];
+  for (int tap = 0; tap < 2 * kPairs; ++tap) {
+    rows[tap] = ring[unsigned(taps.first[y] + tap) % kMostTaps].data;
+    by_tap[tap] = _mm256_set1_epi16(taps.weights[size_t(y) * taps.count + tap]);
+  }
+  const Weights<kPairs> weights(by_tap, kPass);
+  for (size_t x = 0; x < 3 * out.plane_bytes; x += 32) {
+    __m256i left[kPairs], right[kPairs];
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const __m256i upper = load(rows[2 * pair] + x), lower = load(rows[2 * pair + 1] + x);
+      left[pair] = _mm256_unpacklo_epi8(upper, lower);
+      right[pair] = _mm256_unpackhi_epi8(upper, lower);
+    }
+    store(out.data + x,
+          to_bytes<kPass>(weights.template apply<kPass>(left), weights.template apply<kPass>(right)));
+  }
+}
+
+template <Pass kPass>
+AVX2 inline void resample_down(const Row* ring, Row out, const Taps& taps, int y) {
+  taps.used[y] <= 2 ? blend_pairs<kPass, 1>(ring, out, taps, y) : blend_pairs<kPass, 2>(ring, out, taps, y);
+}
+
+// In these two, the last vector overlaps the one before it, so that neither needs slack.
+AVX2 inline void split(const uint8_t* in, Row out, size_t width) {
+  const __m256i middle = _mm256_set1_epi8(-128);
+  for (size_t next = 0; next < width; next += 32) {
+    const size_t x = std::min(next, width - 32);
+    const Pixels32 pixels = load_pixels(in + 3 * x);
+    store(out.plane(0) + x, _mm256_xor_si256(pixels.red, middle));
+    store(out.plane(1) + x, _mm256_xor_si256(pixels.green, middle));
+    store(out.plane(2) + x, _mm256_xor_si256(pixels.blue, middle));
+  }
+}
+
+AVX2 inline void join(Row in, uint8_t* out, size_t width) {
+  for (size_t next = 0; next < width; next += 32) {
+    const size_t x = std::min(next, width - 32);
+    store_pixels(out + 3 * x, {load(in.plane(0) + x), load(in.plane(1) + x), load(in.plane(2) + x)});
+  }
+}
+
+// Only whole cache lines are worth writing around the cache.
+bool streams_rows(const Resampling& job) {
+  const Table32* table = job.outlet ? job.outlet->table : nullptr;
+  return table && table->formulas[0] && table->formulas[1] && table->formulas[2] && job.out.width % 16 == 0 &&
+         reinterpret_cast<uintptr_t>(job.outlet->data) % 64 == 0;
+}
+
+AVX2 inline void stream(Row in, const Resampling& job, int y) {
+  const size_t width = job.out.width;
+  for (int channel = 0; channel < 3; ++channel) {
+    const VectorFormula formula(*job.outlet->table->formulas[channel],
+                                _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    uint32_t* out = static_cast<uint32_t*>(job.outlet->data) + channel * job.out.pixel_count() + y * width;
+    for (const uint8_t *at = in.plane(channel), *end = at + width; at != end; at += 16, out += 16)
+      for (int half = 0; half < 16; half += 8) {
+        int64_t bytes;
+        std::memcpy(&bytes, at + half, sizeof bytes);
+        formula.stream(_mm256_set1_epi64x(bytes), out + half);
+      }
+  }
+}
+
+template <int kPairs>
+AVX2 bool resample(const Resampling& job, Buffer& scratch) {
+  const Taps &across = job.across, &down = job.down;
+  const int in_width = across.end - across.begin, out_width = across.outputs;
+  const size_t group_bytes = Planes::padded(out_width) / 16 * sizeof(Group<kPairs>);
+  const size_t row_bytes = Row::bytes(std::max(in_width, out_width));
+  uint8_t* unused = aligned(scratch.reserve(group_bytes + (kMostTaps + 2) * row_bytes));
+  auto* groups = reinterpret_cast<Group<kPairs>*>(std::exchange(unused, unused + group_bytes));
+  if (!make_groups(across, job.vertical_first ? Pass::kLast : Pass::kFirst, groups)) return false;
+
+  const auto new_row = [&](int width) {
+    return Row{std::exchange(unused, unused + Row::bytes(width)), Planes::padded(width)};
+  };
+  const Row wide = new_row(in_width), finished = new_row(out_width);
+  Row ring[kMostTaps];
+  for (Row& row : ring) row = new_row(job.vertical_first ? in_width : out_width);
+
+  const bool streams = streams_rows(job), joins_in_outlet = job.outlet && !job.outlet->table;
+  Image joined = job.out;
+  if (joins_in_outlet) joined.data = static_cast<uint8_t*>(job.outlet->data);
+  for (int y = 0, rows_read = 0; y < down.outputs; ++y) {
+    for (; rows_read < down.first[y] + down.used[y]; ++rows_read) {
+      const Row kept = ring[unsigned(rows_read) % kMostTaps];
+      split(job.source.next_row(), job.vertical_first ? kept : wide, in_width);
+      if (!job.vertical_first) resample_across<Pass::kFirst>(wide, kept, groups);
+    }
+    if (job.vertical_first) {
+      resample_down<Pass::kFirst>(ring, wide, down, y);
+      resample_across<Pass::kLast>(wide, finished, groups);
+    } else {
+      resample_down<Pass::kLast>(ring, finished, down, y);
+    }
+    streams ? stream(finished, job, y) : join(finished, joined.row(y), out_width);
+  }
+  if (streams)
+    _mm_sfence();
+  else if (job.outlet && !joins_in_outlet)
+    job.outlet->write(joined, *avx2_level());
+  return true;
+}
+
+bool suits(const Taps& taps) {
+  if (taps.shift != kShift || taps.count > kMostTaps) return false;
+  int16_t signs = 0;
+  for (const int16_t weight : taps.weights) signs |= weight;
+  return signs >= 0;
+}
+
+}  // namespace
+
+bool resample_in_planes(const Resampling& job, Buffer& scratch) {
+  const int narrowest = std::min(job.across.end - job.across.begin, job.across.outputs);
+  if (job.out.channels != 3 || narrowest < 32 || !suits(job.across) || !suits(job.down)) return false;
+  return job.across.count == 2 ? resample<1>(job, scratch) : resample<2>(job, scratch);
+}
+
+}  // namespace feedline::avx2
+
+#endif
