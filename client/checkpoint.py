@@ -1,4 +1,4 @@
-"""The value of `state_dict()`. docs/resume.md describes the format, and every release must open version 1."""
+"""The value of `state_dict()`. docs/formats.md describes it, and every release must open version 1."""
 
 from __future__ import annotations
 
