@@ -2,6 +2,7 @@
 
 import os
 
+from docs.manual_python import Interpreter, follow
 from gated_epoch import Trainer
 
 
@@ -36,6 +37,10 @@ class Driver(Trainer):
         import ray
 
         return ray.get(ray.remote(train_elsewhere).options(**options).remote(self._service))
+
+    def follow_in(self, folder, page):
+        os.chdir(folder)
+        follow(page, Interpreter())
 
     def shut_ray_down(self):
         import ray

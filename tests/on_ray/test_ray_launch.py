@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 from cluster import Cluster, eventually, is_gone
+from docs.manual import page
+from docs.manual_files import write_example_files
 from gated_epoch import GatedEpoch, undisturbed
 from namespaces import network_or_skip
 from puppet import Puppet
@@ -179,6 +181,10 @@ def test_it_grows_and_shrinks_in_an_epoch_keeps_its_key_secret_and_leaves_nothin
     assert not key_file.exists()
     with pytest.raises(ServiceError, match="closed"):
         driver.scale(1)
+
+
+def test_the_manuals_example_runs(driver, tmp_path):
+    driver.follow_in(write_example_files(tmp_path), page("cluster"))
 
 
 def test_workers_with_no_room_are_warned_of_and_leave_first(ray_cluster, driver):

@@ -1,0 +1,38 @@
+"""Small files under the names that the manual's examples use."""
+
+import gzip
+import struct
+import tarfile
+
+import numpy as np
+from PIL import Image
+
+from feedline.cli.sample_images import write_sample_folder
+
+
+def write_example_files(root):
+    folder = root / "imagenet" / "train"
+    write_sample_folder(folder, 4)
+    photographs = sorted(folder.rglob("*.jpg"))
+    rows = [f"{path.relative_to(folder)},{path.parent.name}\n" for path in photographs]
+    folder.with_suffix(".csv").write_text("".join(["path,label\n", *rows]))
+    for number, path in enumerate(photographs):
+        (label := root / "label").write_text(str(number))
+        with tarfile.open(root / "imagenet" / f"train-{number:03}.tar", "w") as shard:
+            shard.add(path, f"{number}.jpg")
+            shard.add(label, f"{number}.cls")
+
+    (root / "data").mkdir()
+    for name, shape in (("images-idx3", (4, 28, 28)), ("labels-idx1", (4,))):
+        header = struct.pack(f">{1 + len(shape)}I", 0x0800 + len(shape), *shape)
+        (root / "data" / f"train-{name}-ubyte.gz").write_bytes(gzip.compress(header + bytes(np.prod(shape))))
+
+    (root / "street.jpg").write_bytes(photographs[0].read_bytes())
+    with Image.open(photographs[0]) as street:
+        street.convert("L").save(root / "street.png")
+
+    # Importing torch would cost seconds each time, and tests/adoption covers what becomes of its loader.
+    (root / "project").mkdir()
+    for script in ("train.py", "project/train.py"):
+        (root / script).write_text("import sys\nassert sys.argv[1:] in ([], ['--epochs', '90'])\n")
+    return root
