@@ -1,4 +1,4 @@
-"""Fails unless the installed Feedline decodes natively, with a libjpeg-turbo of its own. Run on each wheel."""
+"""Fails unless the installed wheel decodes natively, with a libjpeg-turbo of its own."""
 
 from __future__ import annotations
 
