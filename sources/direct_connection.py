@@ -1,4 +1,4 @@
-"""One connection of the short cut in `direct.py`. It takes a plain GET's body, and understands nothing else."""
+"""A connection of the short cut in `direct.py`. It takes a plain GET's body, and understands no more."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Connection(asyncio.BufferedProtocol):
         """A loop's connections may share `scratch`, which so stays in the processor's cache."""
         self.is_open = True
         self.heard_at = 0.0
-        self._view = memoryview(scratch)
+        self._scratch, self._view = scratch, memoryview(scratch)
         self._on_reply: Callable[[Reply], None] | None = None
         self._pieces: list[bytes] = []
 
@@ -64,14 +64,15 @@ class Connection(asyncio.BufferedProtocol):
 
     def _read_head(self, earlier: bytes, nbytes: int) -> int | None:
         """Where the body starts in the scratch, if it has started and is wanted."""
-        start = earlier + self._view[: min(nbytes, _MAX_HEAD_BYTES - len(earlier))]
-        end = start.find(b"\r\n\r\n")
+        data = earlier + self._view[:nbytes] if earlier else self._scratch
+        arrived = len(earlier) + nbytes
+        end = data.find(b"\r\n\r\n", 0, min(arrived, _MAX_HEAD_BYTES))
         if end < 0:
-            self._head = start
-            if len(start) >= _MAX_HEAD_BYTES:
+            self._head = bytes(data[:arrived])
+            if arrived >= _MAX_HEAD_BYTES:
                 self.close()
             return None
-        head = start[: end + 2].lower()
+        head = bytes(data[: end + 2]).lower()
         status = int(found[1]) if (found := _STATUS.match(head)) else NO_REPLY
         size = self._plain_body_size(status, head)
         if size is None:

@@ -6,11 +6,12 @@ import asyncio
 import errno
 import os
 import random
+import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import fsspec.asyn
 
@@ -27,12 +28,37 @@ IN_FLIGHT = 64  # Requests at once, from one process to one store.
 TRIES = 8
 FIRST_PAUSE_S = 0.1  # Each pause is about twice the one before.
 SILENCE_S = 60.0
-PATIENCE_S = 120.0  # No try starts later than this after the first that needed a task.
+PATIENCE_S = 120.0  # No try starts later than this after the first, or after the short cut's failure.
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 GONE = (404, 410)
 PAST_THE_END = 416
 _SLOWEST_BYTES_PER_S = 16 << 10  # For one request of many, where its progress cannot be seen.
+
+
+class _Outcome(Generic[_Result]):
+    """A future with nothing but waiting, at a fifth of the cost."""
+
+    __slots__ = ("_error", "_pending", "_value")
+
+    def __init__(self) -> None:
+        self._error: BaseException | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    def set_result(self, value: _Result) -> None:
+        self._value = value
+        self._pending.release()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error = error
+        self._pending.release()
+
+    def result(self) -> _Result:
+        with self._pending:
+            if self._error is not None:
+                raise self._error
+            return self._value
 
 
 class Client:
@@ -56,7 +82,7 @@ class Client:
 
     def start(self, requests: Sequence[_Request[_Result]]) -> list[Callable[[], _Result]]:
         """Each result waits for one request's outcome."""
-        outcomes: list[Future[_Result]] = [Future() for _ in requests]
+        outcomes: list[_Outcome[_Result]] = [_Outcome() for _ in requests]
 
         def begin() -> None:
             for (name, request), outcome in zip(requests, outcomes, strict=True):
@@ -67,7 +93,7 @@ class Client:
 
     def start_reads(self, parts: Sequence[tuple[str, Span]]) -> list[Callable[[], bytes]]:
         """The same for reads, nearly all of which take the short cut and need no task."""
-        outcomes: list[Future[bytes]] = [Future() for _ in parts]
+        outcomes: list[_Outcome[bytes]] = [_Outcome() for _ in parts]
 
         def begin() -> None:
             for (name, span), outcome in zip(parts, outcomes, strict=True):
@@ -96,7 +122,7 @@ class Client:
                 await self.filesystem.set_session()
                 self._is_connected = True
 
-    def _on_answer(self, outcome: Future[bytes], name: str, span: Span, answer: Answer) -> None:
+    def _on_answer(self, outcome: _Outcome[bytes], name: str, span: Span, answer: Answer) -> None:
         if isinstance(answer, bytes):
             outcome.set_result(answer)
         else:
@@ -141,7 +167,11 @@ class Client:
         return self._ready_url(name)
 
     def _settle(
-        self, outcome: Future[_Result], name: str, request: _Try[_Result], first: _Try[_Result] | None = None
+        self,
+        outcome: _Outcome[_Result],
+        name: str,
+        request: _Try[_Result],
+        first: _Try[_Result] | None = None,
     ) -> None:
         async def settle() -> None:
             try:

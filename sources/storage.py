@@ -17,6 +17,7 @@ Listing = tuple[list[str], list[str]]  # The names of a folder's subfolders, and
 
 MAX_DEPTH = 32  # A server that follows a link loop has no end of folders.
 _MAX_OPEN_FILES = 64
+_PROBE = [bytearray(1)]  # Never read, so threads may share it.
 _SCAN_BUFFER_BYTES = 8192  # Enough for the headers and small members between two images in a tar.
 
 
@@ -83,10 +84,8 @@ class LocalStorage(Storage):
         return [partial(_read_file, name) for name in names]
 
     def read_ranges(self, ranges: Sequence[Range]) -> list[Callable[[], bytes]]:
-        files = _OpenFiles()
-        for each in ranges:
-            files.expect(*each)
-        return [partial(files.read, *each) for each in ranges]
+        read = _OpenFiles(ranges).read
+        return [partial(read, *each) for each in ranges]
 
     def look_up(self, names: Sequence[str]) -> list[FileInfo | None]:
         return list(map(_look_up, names))
@@ -111,16 +110,13 @@ class LocalStorage(Storage):
 class _OpenFiles:
     """The files of one batch. They are closed when the last of its reads is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranges: Sequence[Range]) -> None:
         self._descriptors: dict[str, int] = {}
-
-    def expect(self, name: str, offset: int, size: int) -> None:
-        """Let the kernel fetch what it does not hold, for the whole batch at once."""
-        with suppress(OSError):  # The read will say, for the right sample.
-            if name not in self._descriptors and len(self._descriptors) < _MAX_OPEN_FILES:
+        for name in list(dict.fromkeys(name for name, _, _ in ranges))[:_MAX_OPEN_FILES]:
+            with suppress(OSError):  # The read will say, for the right sample.
                 self._descriptors[name] = os.open(name, os.O_RDONLY)
-            if name in self._descriptors and size and hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(self._descriptors[name], offset, size, os.POSIX_FADV_WILLNEED)
+        if hasattr(os, "posix_fadvise"):
+            self._fetch_ahead(ranges)
 
     def read(self, name: str, offset: int, size: int) -> bytes:
         if name in self._descriptors:
@@ -128,9 +124,26 @@ class _OpenFiles:
         with open(name, "rb", buffering=0) as file:
             return _read_range(file.fileno(), offset, size)
 
+    def _fetch_ahead(self, ranges: Sequence[Range]) -> None:
+        """Let the kernel fetch what it does not hold, for the whole batch at once."""
+        for name, offset, size in ranges:
+            descriptor = self._descriptors.get(name)
+            # A range's ends share their pages with its neighbours, so only its middle tells.
+            if descriptor is not None and size and not _is_in_memory(descriptor, offset + size // 2):
+                with suppress(OSError):
+                    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         for descriptor in self._descriptors.values():
             close(descriptor)
+
+
+def _is_in_memory(descriptor: int, offset: int) -> bool:
+    """Several times cheaper than advice about pages that the kernel holds already."""
+    try:
+        return os.preadv(descriptor, _PROBE, offset, os.RWF_NOWAIT) > 0
+    except (OSError, AttributeError):  # It is not, or this system cannot say.
+        return False
 
 
 def _read_range(descriptor: int, offset: int, size: int) -> bytes:

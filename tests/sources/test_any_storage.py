@@ -33,6 +33,7 @@ from feedline.job.causes import is_samples_fault, is_transient
 from feedline.job.recognise import recognise
 from feedline.sources import ImageFolder, RecordIO, TarShards
 from feedline.sources.locations import find_files
+from feedline.sources.storage import LocalStorage
 
 remote = pytest.importorskip("feedline.sources.remote")
 client = pytest.importorskip("feedline.sources.remote_client")
@@ -414,6 +415,23 @@ def test_no_file_stays_open_and_a_batch_may_span_any_number(tmp_path):
     del reads
     assert batches(dataset, batch_size=100, shuffle=False)[0][2] == list(range(100))
     assert not any(str(tmp_path) in file.path for file in psutil.Process().open_files())
+
+
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux says what it holds")
+def test_the_kernel_is_asked_to_fetch_just_the_ranges_that_it_lacks(tmp_path, monkeypatch):
+    (tmp_path / "file").write_bytes(data := bytes(range(100)))
+    advised = []
+
+    def probe(descriptor, buffers, offset, flags):
+        if offset > 50:
+            raise BlockingIOError
+        return 1
+
+    monkeypatch.setattr(os, "preadv", probe)
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, offset, size, advice: advised.append((offset, size)))
+    reads = LocalStorage().read_ranges([(str(tmp_path / "file"), start, 25) for start in (0, 25, 50, 75)])
+    assert advised == [(50, 25), (75, 25)]
+    assert b"".join(read() for read in reads) == data
 
 
 def test_exif_rotation_is_off_unless_asked_for(tmp_path):
