@@ -4,9 +4,10 @@ It shares the cores with the loader, as real storage would not, so it does as li
 """
 
 import asyncio
-import mmap
+import contextlib
 import os
 import re
+import socket
 import sys
 from functools import cache
 from pathlib import Path
@@ -14,17 +15,23 @@ from pathlib import Path
 import uvloop
 
 FOLDER, DELAY_S = Path(sys.argv[1]), float(sys.argv[2]) / 1000
+RANGE = re.compile(r"Range: bytes=(\d+)-(\d+)")
 
 
 @cache
-def contents(name: str) -> memoryview:
-    with open(FOLDER / name, "rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+def opened(name: str) -> tuple[int, int]:
+    """A descriptor, and the file's size."""
+    descriptor = os.open(FOLDER / name, os.O_RDONLY)
+    return descriptor, os.fstat(descriptor).st_size
 
 
 class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, self._request = transport, b""
+        self._socket = transport.get_extra_info("socket").dup()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._socket.close()
 
     def data_received(self, data: bytes) -> None:
         self._request += data
@@ -33,17 +40,27 @@ class Connection(asyncio.Protocol):
             self._request = b""
 
     def _answer(self, request: str) -> None:
+        if self._transport.is_closing():
+            return
         method, path, _ = request.split(" ", 2)
         try:
-            status, body = "200 OK", contents(Path(path).name)
+            status, start, (file, size) = "200 OK", 0, opened(path.rpartition("/")[2])
         except OSError:
-            status, body = "404 Not Found", memoryview(b"")
-        if body and (wanted := re.search(r"Range: bytes=(\d+)-(\d+)", request)):
-            start, total, body = int(wanted[1]), len(body), body[int(wanted[1]) : int(wanted[2]) + 1]
-            status = f"206 Partial Content\r\nContent-Range: bytes {start}-{start + len(body) - 1}/{total}"
-        head = f"HTTP/1.1 {status}\r\nETag: {os.getpid()}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-        if not self._transport.is_closing():
-            self._transport.writelines([head, body] if method == "GET" else [head])
+            status, start, file, size = "404 Not Found", 0, -1, 0
+        if size and (wanted := RANGE.search(request)):
+            start, end = int(wanted[1]), min(int(wanted[2]) + 1, size)
+            status = f"206 Partial Content\r\nContent-Range: bytes {start}-{end - 1}/{size}"
+            size = end - start
+        head = f"HTTP/1.1 {status}\r\nETag: {os.getpid()}\r\nContent-Length: {size}\r\n\r\n".encode()
+        if method != "GET" or not size:
+            return self._transport.write(head)
+        # The last reply has been read, so the socket has room for a head. sendfile saves a copy of the body.
+        sent = 0
+        with contextlib.suppress(OSError):
+            self._socket.sendall(head, socket.MSG_MORE)
+            sent = os.sendfile(self._socket.fileno(), file, start, size)
+        if sent < size:
+            self._transport.write(os.pread(file, size - sent, start + sent))
 
 
 async def serve() -> None:

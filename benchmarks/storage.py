@@ -55,6 +55,14 @@ def warm(dataset: Any, cache: str) -> Any:
     return cached
 
 
+def replace_links_with_copies(root: Path) -> None:
+    """Linked files would be read from the processor's cache, and the packed copies from memory."""
+    for link in list(root.glob("*/*")):
+        data = link.read_bytes()
+        link.unlink()
+        link.write_bytes(data)
+
+
 def write_copies(folder: sources.ImageFolder, out: Path) -> None:
     """The folder's files, unchanged, as RecordIO and as webdataset's own shards."""
     per_shard = -(-len(folder) // SHARDS)
@@ -185,7 +193,7 @@ def main() -> None:
     parser.set_defaults(rounds=3)
     parser.add_argument("folder", type=Path, help="photographs, one class a subfolder")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--images", type=int, default=3200, help="the least length of an epoch")
+    parser.add_argument("--images", type=int, default=6400, help="the least length of an epoch")
     parser.add_argument("--latency-ms", type=float, default=30)
     parser.add_argument("--index-samples", type=int, default=10_000_000)
     parser.add_argument("--mxnet-python", type=Path, default=HERE.parent / ".venv-mxnet/bin/python")
@@ -196,6 +204,7 @@ def main() -> None:
     with harness.linked_folder(options.folder, options.images) as root, tempfile.TemporaryDirectory() as made:
         out = Path(made)
         os.environ["XDG_CACHE_HOME"] = made  # The indexes of these files are of no use afterwards.
+        replace_links_with_copies(root)
         write_copies(sources.ImageFolder(root), out)
         if "formats" in options.parts:
             race_formats(root, out, options.mxnet_python, options.rounds)
