@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 MXNET_VENV := .venv-mxnet
+PEERS_VENV := .venv-peers
 SANITIZED := build/sanitized
 # More processes than the two cores that it is sized for, as many tests wait for time-outs.
 IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
@@ -16,11 +17,15 @@ test test-main test-sanitized test-gluon: export OMP_WAIT_POLICY := passive
 MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
 
-.PHONY: demo test test-main test-sanitized test-gluon gpu check-deploy lint
+.PHONY: demo compare test test-main test-sanitized test-gluon gpu check-deploy lint
 
 # DATA is a folder of images, one class a subfolder. Without it, images are generated.
 demo: $(VENV)/.with-torch
 	$(BIN)/feedline bench $(if $(DATA),"$(DATA)")
+
+# The same beside every other loader, which go into an environment of their own. FLAGS go to the command.
+compare: $(PEERS_VENV)/.with-peers $(if $(filter True,$(MXNET_HAS_WHEELS)),$(MXNET_VENV)/.with-dev)
+	$(PEERS_VENV)/bin/python benchmarks/compare.py $(if $(DATA),"$(DATA)") $(FLAGS)
 
 test: $(VENV)/.with-dev
 	$(MAKE) --jobs 2 test-main test-sanitized test-gluon
@@ -83,4 +88,13 @@ $(MXNET_VENV)/bin/pip:
 
 $(MXNET_VENV)/.with-dev: $(BUILD_INPUTS) | $(MXNET_VENV)/bin/pip
 	$(MXNET_VENV)/bin/pip install --quiet --config-settings 'build-dir=build/mxnet-{wheel_tag}' --editable '.[dev-mxnet]'
+	touch $@
+
+$(PEERS_VENV)/bin/pip:
+	scripts/system-packages.sh $(PYTHON) tests
+	$(PYTHON) -m venv $(PEERS_VENV)
+
+$(PEERS_VENV)/.with-peers: $(BUILD_INPUTS) benchmarks/peers/requirements.txt | $(PEERS_VENV)/bin/pip
+	$(PEERS_VENV)/bin/pip install --quiet --config-settings 'build-dir=build/peers-{wheel_tag}' \
+	--editable '.[torch]' --requirement benchmarks/peers/requirements.txt
 	touch $@
