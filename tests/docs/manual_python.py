@@ -6,7 +6,7 @@ import io
 import os
 import re
 
-_BUILD = re.compile(r"\(\w+, libjpeg-turbo [\d.]+\)")
+_BUILD = re.compile(r"\w+ back end \(.*?\)")
 
 
 class Interpreter:
@@ -45,7 +45,7 @@ class Interpreter:
 
 def assert_shown(block, printed):
     """In the manual, `...` stands for any text."""
-    shown, printed = (_BUILD.sub("(this build)", text).strip() for text in (block.code, printed))
+    shown, printed = (_BUILD.sub("back end", text).strip() for text in (block.code, printed))
     assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), (
         f"{block.page}:{block.line} shows\n{shown}\nbut the code before it prints\n{printed}"
     )

@@ -157,6 +157,7 @@ def written_type(kind):
 def test_every_message_is_listed_with_its_fields_in_order():
     tables = [each for each in page("formats").sections.values() if "| Message | Fields |" in each.text]
     listed = {row[0].strip("`"): row[1].strip("`") for each in tables for row in each.rows}
+    within_a_pool = page("formats").sections["Messages"].spans
     assert listed == {
         name: ", ".join(
             f"{field}: {written_type(hint)}"
@@ -164,7 +165,7 @@ def test_every_message_is_listed_with_its_fields_in_order():
             if field != "types"
         )
         for name, kind in messages.Message.types.items()
-        if kind.__module__ == messages.__name__
+        if kind.__module__ == messages.__name__ and name not in within_a_pool
     }
 
 
