@@ -1,3 +1,4 @@
+import errno
 import gc
 import itertools
 import os
@@ -9,7 +10,8 @@ from cluster import eventually, run_script
 from service_datasets import Blocks, labels_of
 
 from feedline import DataLoader
-from feedline.protocol.memory import address_of
+from feedline.protocol import segments
+from feedline.protocol.memory import Arena, Mapping, address_of, huge_page_bytes
 
 
 def mapped_slots():
@@ -102,3 +104,31 @@ def test_a_batch_that_a_forked_child_holds_is_not_overwritten(tmp_path):
         os.wait()
     """
     assert run_script(tmp_path, source) == "{0}\n"
+
+
+def test_a_slot_keeps_its_content_as_it_grows_by_huge_pages():
+    descriptor, sizes = segments.create("test"), [1000, 5 << 20, 3, 9 << 20]
+    arena = Arena(descriptor, None)
+    offsets = []
+    for value, size in enumerate(sizes, 1):
+        offset, memory = arena.reserve(size)
+        memory[:] = value
+        offsets.append(offset)
+    seen = np.asarray(mapping := Mapping(descriptor))
+    assert os.fstat(descriptor).st_blocks * 512 >= mapping.size
+    os.close(descriptor)
+    assert mapping.size < huge_page_bytes() or mapping.address % (huge_page_bytes() or 1) == 0
+    for value, (offset, size) in enumerate(zip(offsets, sizes, strict=True), 1):
+        assert (seen[offset : offset + size] == value).all()
+
+
+def test_a_slot_that_could_not_grow_does_not_seem_to_have(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    descriptor = segments.create("test")
+    monkeypatch.setattr(os, "posix_fallocate", refuse, raising=False)
+    for _ in range(2):
+        with pytest.raises(MemoryError, match="cannot reserve"):
+            Arena(descriptor, None).reserve(5 << 20)
+    os.close(descriptor)
