@@ -6,19 +6,13 @@ index and memory limit. The key comes on standard input, which the trainer then 
 
 from __future__ import annotations
 
-import asyncio
 import math
 import os
-import shutil
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
-from ..protocol.keys import Key
-from ..protocol.messages import GpuShare
-from .dispatcher import Dispatcher
-from .loop import Ticker
-from .pool import Pool
-from .service import run
+from ..protocol.launch import start_method
+from .spawning import Spawned, allow_many_descriptors, spawn
 
 # Each run's own `num_workers` is the real limit.
 _UNLIMITED_WORKERS = 1 << 16
@@ -27,6 +21,25 @@ _PARENT_POLL_S = 0.5
 
 def main() -> None:
     folder, trainer, transport, *gpu = sys.argv[1:]
+    allow_many_descriptors()
+    spare = None
+    if start_method() == "fork" and not gpu:
+        with suppress(OSError):  # The pool tries again, and tells the trainer why it cannot.
+            spare = spawn()
+    _serve(folder, int(trainer), transport, gpu, spare)
+
+
+def _serve(folder: str, trainer: int, transport: str, gpu: list[str], spare: Spawned | None) -> None:
+    # Not before now, so that these imports overlap with the first importer's.
+    import asyncio
+    import shutil
+
+    from ..protocol.keys import Key
+    from ..protocol.messages import GpuShare
+    from .dispatcher import Dispatcher
+    from .loop import Ticker
+    from .pool import Pool
+    from .service import run
 
     async def body(stack: ExitStack) -> None:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -40,6 +53,7 @@ def main() -> None:
             advertise="127.0.0.1",
             gpu=GpuShare(*map(int, gpu)) if gpu else None,
             importer_linger_s=math.inf,
+            spare=spare,
         )
         stack.callback(pool.close)
         pool.register(dispatcher.connect_own_pool(pool.on_dispatcher_message))
@@ -47,7 +61,7 @@ def main() -> None:
         orphaned = asyncio.Event()
         asyncio.get_running_loop().add_reader(sys.stdin.fileno(), orphaned.set)
         # A child that the trainer forked outside Python may still hold the pipe.
-        watch = Ticker(_PARENT_POLL_S, lambda: None if os.getppid() == int(trainer) else orphaned.set())
+        watch = Ticker(_PARENT_POLL_S, lambda: None if os.getppid() == trainer else orphaned.set())
         stack.callback(watch.close)
         await orphaned.wait()
 

@@ -11,8 +11,9 @@ import subprocess
 from collections.abc import Callable, Iterator
 
 from ..protocol import messages as m
-from ..protocol.launch import is_stopped, module_command
+from ..protocol.launch import is_stopped
 from .loop import AsyncChannel
+from .spawning import Spawned, spawn
 
 _EXIT_GRACE_S = 1.0
 _EXIT_POLL_S = 0.01
@@ -26,7 +27,7 @@ class Process:
     A dead process stays a zombie until this handle has it reaped, so its pid is always safe to kill.
     """
 
-    def __init__(self, parent: Process | None) -> None:
+    def __init__(self, parent: Process | None, spawned: Spawned | None = None) -> None:
         self.on_message: Callable[[m.Message], None] = lambda message: None
         self.on_death: Callable[[str], None] = lambda cause: None
         self.pid: int | None = None
@@ -39,22 +40,14 @@ class Process:
         self._seen_stopped = 0
         self._killed_frozen = False
         self._loop = asyncio.get_running_loop()
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(ours)
-            if parent is None:
-                self._popen = subprocess.Popen(
-                    [*module_command("feedline.server.worker"), str(theirs.fileno())],
-                    stdin=subprocess.DEVNULL,
-                    env={"PYTHONHASHSEED": "0", **os.environ},  # So that all pools order a set alike.
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C is for the pool, which ends its processes itself.
-                )
-                self.pid = self._popen.pid
-            else:
+        if parent is None:
+            self._popen, ours = spawned or spawn()
+            self.pid = self._popen.pid
+        else:
+            ours, theirs = socket.socketpair()
+            with theirs:
                 parent.children.add(self)
                 parent.send(m.Fork(), theirs.fileno())
-            on_failure.pop_all()
         self._channel = AsyncChannel(ours, self._on_message, self._on_lost)
 
     @property

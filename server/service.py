@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import resource
 import shutil
 import signal
 import socket
@@ -21,6 +20,7 @@ from ..protocol.keys import Key
 from ..protocol.messages import GpuShare
 from .dispatcher import Dispatcher
 from .pool import Pool
+from .spawning import allow_many_descriptors
 from .uplink import stay_registered
 
 log = logging.getLogger("feedline.server")
@@ -152,7 +152,7 @@ def run(body: Body, drain: Callable[[], Coroutine[Any, Any, None]] | None = None
 
     The first SIGTERM lets `drain` finish first.
     """
-    _allow_many_descriptors()
+    allow_many_descriptors()
 
     async def main() -> None:
         loop = asyncio.get_running_loop()
@@ -194,9 +194,3 @@ def run(body: Body, drain: Callable[[], Coroutine[Any, Any, None]] | None = None
         asyncio.run(main())
     else:
         uvloop.run(main())
-
-
-def _allow_many_descriptors() -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

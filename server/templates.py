@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from ..protocol import messages as m
 from .processes import Process
+from .spawning import Spawned
 
 _TEMPLATE_LINGER_S = 10.0
 _MAX_LINGERING = 2  # Of templates, and of importers.
@@ -94,9 +95,9 @@ class Template:
 
 
 class _Importer:
-    def __init__(self, templates: list[Template]) -> None:
+    def __init__(self, templates: list[Template], spawned: Spawned | None) -> None:
         self._templates = templates
-        self.process = Process(None)
+        self.process = Process(None, spawned)
         self.used_at = time.monotonic()
         self.waiting: list[Template] = []
         self.process.on_message = self._on_preloaded
@@ -127,12 +128,16 @@ class _Importer:
 
 
 class Templates:
-    def __init__(self, *, fork: bool, importer_linger_s: float, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, *, fork: bool, importer_linger_s: float, on_change: Callable[[], None], spare: Spawned | None
+    ) -> None:
+        """`spare` becomes the first importer."""
         self._fork = fork
         self._importer_linger_s = importer_linger_s
         self._on_change = on_change
         self._importers: dict[str, _Importer] = {}
         self._templates: list[Template] = []
+        self._spare = spare and _Importer(self._templates, spare)
 
     def acquire(self, spec: m.Open, user: object) -> Template:
         """Its `job` is None if the trainer must be asked for the bytes."""
@@ -174,7 +179,10 @@ class Templates:
                 return
             importer = self._importers.get(template.family)
             if importer is None or not importer.process.alive:
-                importer = self._importers[template.family] = _Importer(self._templates)
+                importer, self._spare = self._spare, None
+                if importer is None or not importer.process.alive:
+                    importer = _Importer(self._templates, None)
+                self._importers[template.family] = importer
         except OSError as error:
             template.fail(_could_not_start(error))
             return
@@ -211,7 +219,7 @@ class Templates:
     def close(self) -> None:
         for template in self._templates:
             template.close()
-        for importer in self._importers.values():
+        for importer in filter(None, [*self._importers.values(), self._spare]):
             importer.process.kill()
 
 

@@ -1,0 +1,34 @@
+"""Starts a pool's process afresh. It imports little, so that a private pool can do this before all else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import socket
+import subprocess
+
+from ..protocol.launch import module_command
+
+Spawned = tuple["subprocess.Popen[bytes]", socket.socket]  # With the socket that it takes commands from.
+
+
+def allow_many_descriptors() -> None:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def spawn() -> Spawned:
+    ours, theirs = socket.socketpair()
+    with theirs, contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(ours)
+        popen = subprocess.Popen(
+            [*module_command("feedline.server.worker"), str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            env={"PYTHONHASHSEED": "0", **os.environ},  # So that all pools order a set alike.
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,  # Ctrl-C is for the pool, which ends its processes itself.
+        )
+        on_failure.pop_all()
+    return popen, ours
