@@ -23,6 +23,8 @@ from .worker_device import Backend
 
 # A pool that has just been lost, or has yet to find a restarted dispatcher, may have what the others lack.
 _RETURN_S = 10.0
+_REPORT_S = 0.9 * PULSE_S  # When all is calm, ticks follow the dispatcher's pulses, which may come early.
+_MAX_UNREAD = 64  # More answers than this, left in a socket, might use up the pool's descriptors.
 
 Command = Run | m.Task | m.Close
 
@@ -33,6 +35,7 @@ class _Book:
     pending: dict[int, m.Task] = field(default_factory=dict)
     doubts: dict[int, Doubt] = field(default_factory=dict)
     stragglers: Stragglers = field(default_factory=Stragglers)
+    worked_by: Link | None = None  # Its pool has begun the run, so the dispatcher knows of that.
 
     def fail(self, error: BaseException) -> None:
         self.pending.clear()
@@ -66,6 +69,46 @@ class Conversation:
     @property
     def is_owed(self) -> bool:
         return any(book.pending for book in self._books.values())
+
+    def is_calm(self) -> bool:
+        """Whether a tick each second is enough."""
+        for book in self._books.values():
+            run, number = book.run, book.run.awaited
+            if book.doubts or (number in book.pending and book.stragglers.has_seen(number, run.waited_s)):
+                return False
+        return self._listed and not self.pools.need_tending()
+
+    def _way_round(self, book: _Book) -> Link | None:
+        """A pool that can pass tasks on. Only the sole one, which would hold them up anyway if it froze.
+
+        They may overtake those that went straight to the dispatcher, which a lane's must not.
+        """
+        link = book.worked_by
+        return link if link is self.pools.sole_link() and not book.run.has_lanes else None
+
+    def plain_way(self) -> tuple[Run, Link] | None:
+        """The run and its link, if `submit_by` and `take_plain` are all that is needed for now."""
+        if len(self._books) != 1:
+            return None
+        (book,) = self._books.values()
+        run, link = book.run, self._way_round(book)
+        if link is None or link.is_backed_up or book.doubts or run.failure or run.needs_thread:
+            return None
+        return (run, link) if len(book.pending) <= _MAX_UNREAD else None
+
+    def has_room(self, run: Run) -> bool:
+        return len(self._books[run.spec.run].pending) < _MAX_UNREAD
+
+    def submit_by(self, link: Link, task: m.Task) -> None:
+        self._books[task.run].pending[task.number] = task
+        link.send_task(task)
+
+    def take_plain(self, link: Link, message: m.Message, payload: Payload) -> bool:
+        """Take a pool's message only if it calls for no answer. Returns whether it did."""
+        if type(message) is m.Forget or (isinstance(message, m.Batch) and not message.result.report.missing):
+            self._on_pool_message(link, message, payload)
+            return True
+        return False
 
     def _tell(self, message: m.Message) -> None:
         if self._to_dispatcher is not None:
@@ -103,8 +146,7 @@ class Conversation:
         if isinstance(command, m.Task):
             book = self._books.get(command.run)
             if book is not None and book.run.failure is None:
-                book.pending[command.number] = command
-                self._tell(command)
+                self._submit(book, command)
         elif isinstance(command, Run):
             if not command.has_lanes:
                 self._lacks.shunned.clear()  # What was missing may have been installed.
@@ -116,6 +158,17 @@ class Conversation:
                 book.run.free_memory()
                 self._closed_runs_waited_s += book.run.waited_s
             self._tell(command)
+
+    def _submit(self, book: _Book, task: m.Task) -> None:
+        link = self._way_round(book)
+        if link is None or not link.can_carry(task):
+            book.pending[task.number] = task
+            self._tell(task)
+            return
+        try:
+            self.submit_by(link, task)
+        except OSError as error:
+            self.pools.drop(link, error)
 
     def on_dispatcher_message(self, message: m.Message, frames: Sequence[Frame] = ()) -> None:
         match message:
@@ -177,7 +230,7 @@ class Conversation:
             self._hedge(book)
             for number in list(book.doubts):
                 self._judge(book, number)
-        if self._clock() - self._progress_at >= PULSE_S:
+        if self._clock() - self._progress_at >= _REPORT_S:
             self._report_progress()
 
     def _resubmit(self, book: _Book) -> None:
@@ -207,7 +260,7 @@ class Conversation:
                 if message.number in book.pending:  # Otherwise another copy came first.
                     self._receive(book, link, message, payload)
             case m.Working() if book := self._books.get(message.run):
-                book.run.working = True
+                book.run.working, book.worked_by = True, link
                 book.run.notify()
             case m.NeedJob():
                 runs = (book.run for book in self._books.values())
@@ -250,6 +303,6 @@ class Conversation:
 
     def _settle(self, book: _Book, number: int, arrival: Arrival) -> None:
         book.doubts.pop(number, None)
+        book.run.deliver(number, arrival)  # First: an interruption may repeat a batch, but never lose one.
         if book.pending.pop(number).avoid:  # It may be waiting for a pool that will never come.
             self._tell(m.Withdraw(book.run.spec.run, number))
-        book.run.deliver(number, arrival)

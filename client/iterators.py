@@ -193,6 +193,7 @@ class ServiceIterator(EpochIterator):
         self._outstanding: dict[int, tuple[Order, int | None]] = {}
         self._stale: set[int] = set()  # Tasks of an epoch that was cut short.
         self._batch_bytes = 1
+        self._poll_s = min(_POLL_S, pacing.timeout_s / 10 or _POLL_S)
         self._losses = Losses()
         self._failure: BaseException | None = None
         self._open_run()
@@ -310,7 +311,9 @@ class ServiceIterator(EpochIterator):
                 f"one batch's indices take {len(pickled):,} bytes, over the limit of {_MAX_ORDER_BYTES:,}: "
                 "keep the data in the dataset, and yield keys to it from the sampler"
             )
-        self._session.post(m.Task(self._run.spec.run, number, lane, pickled))
+        task, shortcut = m.Task(self._run.spec.run, number, lane, pickled), self._run.shortcut
+        if shortcut is None or not self._session.owned_here or not shortcut.submit(task):
+            self._session.post(task)
 
     def _arrived_number(self) -> int | None:
         if not self._session.owned_here:
@@ -327,6 +330,14 @@ class ServiceIterator(EpochIterator):
 
     def _await_arrival(self) -> int:
         began = progressed_at = time.monotonic()
+        if self._run.shortcut is not None and self._pacing.in_order and self._session.owned_here:
+            # With caches that training has emptied, the checks below would cost more than the batch.
+            oldest, arrived = next(iter(self._outstanding), -1), self._run.arrived
+            if not self._stale and self._close.alive and not self._session.closed and not self._failure:
+                if oldest not in arrived:
+                    self._run.wait(self._poll_s, oldest)
+                if oldest in arrived:
+                    return oldest
         notice_at = began + _FIRST_NOTICE_S
         progress = None
         while (number := self._arrived_number()) is None:
@@ -345,9 +356,7 @@ class ServiceIterator(EpochIterator):
                     kind,
                 )
             self._fill()  # The window grows as pools join.
-            self._run.wait(
-                min(_POLL_S, self._pacing.timeout_s / 10 or _POLL_S), next(iter(self._outstanding))
-            )
+            self._run.wait(self._poll_s, next(iter(self._outstanding)))
         return number
 
     def _check_alive(self) -> None:

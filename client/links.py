@@ -15,7 +15,7 @@ import numpy as np
 from ..job.shipping.pack import Snapshot
 from ..protocol import messages as m
 from ..protocol import wire
-from ..protocol.channel import Channel
+from ..protocol.channel import Channel, Received
 from ..protocol.connection import ANSWER_TIMEOUT_S, POOL_SILENCE_S, Connection, is_readable
 from ..protocol.errors import MalformedMessageError, ServiceError, UnreachableError
 from ..protocol.limits import MAX_BATCH_BYTES
@@ -26,6 +26,7 @@ from .loans import Loan, Loans
 Payload = Loan | Bytes | None
 
 _MESSAGES_PER_TURN = 64
+_MAX_CARRIED_BYTES = 1 << 15  # A larger order might not leave in one write.
 _CLOCK_DRIFT = 2e-4  # The most that two machines' clocks are taken to differ in rate.
 
 
@@ -57,6 +58,17 @@ class Link(ABC):
         if not self.attached and self._clock() - self._opened_at > ANSWER_TIMEOUT_S:
             raise UnreachableError("it does not answer")
 
+    @property
+    def is_backed_up(self) -> bool:
+        return False
+
+    def can_carry(self, task: m.Task) -> bool:
+        """Whether the pool is the cheaper way to the dispatcher."""
+        return not self.remote and len(task.order) <= _MAX_CARRIED_BYTES and not self.is_backed_up
+
+    def send_task(self, task: m.Task) -> None:
+        self.send(task)
+
     def return_slots(self) -> None:
         return
 
@@ -71,8 +83,19 @@ class LocalLink(Link):
 
     def __init__(self, pool: m.PoolInfo, connected: socket.socket) -> None:
         super().__init__(pool)
+        self.unread: list[tuple[m.Message, Payload]] = []  # Put back, for the next `receive`.
         self._channel = Channel(connected)
         self._loans = Loans()
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self._channel.is_backed_up
+
+    def send_task(self, task: m.Task) -> None:
+        self._channel.send_together([*self._loans.take_releases(), task])
 
     def send(self, message: m.Message) -> None:
         self._channel.send(message)
@@ -81,20 +104,34 @@ class LocalLink(Link):
         self._channel.send(m.JobBytes(snapshot.digest), snapshot.descriptor)
 
     def receive(self) -> Iterator[tuple[m.Message, Payload]]:
-        for message, descriptor in self._channel.receive() or ():
+        if self.unread:
+            unread, self.unread = self.unread, []
+            yield from unread
+        for _ in range(_MESSAGES_PER_TURN):  # Each read stops at a descriptor.
+            if not (received := self.read_once()):
+                return
+            yield from self.unpack(received)
+
+    def read_once(self) -> list[Received]:
+        return self._channel.receive() or []
+
+    def unpack(self, received: list[Received]) -> Iterator[tuple[m.Message, Payload]]:
+        for message, descriptor in received:
             loan = None
             if isinstance(message, m.Forget):
                 self._loans.forget(message.slot)
-            elif isinstance(message, m.Batch) and message.slot is not None and descriptor is not None:
-                try:
-                    loan = self._loans.borrow(message.slot, descriptor, message.result.value.extent)
-                finally:
-                    os.close(descriptor)
+            elif isinstance(message, m.Batch) and message.slot is not None:
+                if descriptor is not None:
+                    try:
+                        self._loans.map(message.slot, descriptor)
+                    finally:
+                        os.close(descriptor)
+                loan = self._loans.borrow(message.slot, message.result.value.extent)
             yield message, loan
 
     def return_slots(self) -> None:
-        while not self._loans.releases.empty():
-            self._channel.send(self._loans.releases.get())
+        if releases := self._loans.take_releases():
+            self._channel.send_together(releases)
 
     def check(self) -> None:
         self._channel.flush()
@@ -103,6 +140,7 @@ class LocalLink(Link):
     def close(self) -> None:
         self._channel.close()
         self._loans.close()
+        self.unread = []
 
 
 class _NetworkLink(Link):

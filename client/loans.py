@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import weakref
-from queue import SimpleQueue
+from collections import deque
 
 import numpy as np
 
 from ..protocol import messages as m
-from ..protocol import segments
+from ..protocol.errors import MalformedMessageError
 from ..protocol.memory import Bytes, Mapping, aligned_empty
 
 # A trainer that keeps more batches than this gets copies, so that the pool's descriptors are bounded.
@@ -29,16 +29,30 @@ if hasattr(os, "register_at_fork"):
 
 class Loans:
     def __init__(self) -> None:
-        # Filled by finalizers, on any thread and at any moment, which a SimpleQueue allows.
-        self.releases: SimpleQueue[m.Release] = SimpleQueue()
-        self.kept: weakref.WeakSet[Loan] = weakref.WeakSet()
+        self.kept: list[weakref.ref[Loan]] = []
+        # Filled as loans are collected, on any thread and at any moment, by no Python code.
+        self._ended: deque[weakref.ref[Loan]] = deque()
+        self._out: dict[weakref.ref[Loan], tuple[int, int]] = {}  # The slot, and the forks before it.
         self._mappings: dict[int, Mapping] = {}
 
-    def borrow(self, slot: int, descriptor: int, size: int) -> Loan:
+    def map(self, slot: int, descriptor: int) -> None:
+        self._mappings[slot] = Mapping(descriptor)
+
+    def borrow(self, slot: int, size: int) -> Loan:
         mapping = self._mappings.get(slot)
-        if mapping is None or mapping.size < segments.size_of(descriptor):
-            mapping = self._mappings[slot] = Mapping(descriptor)
-        return Loan(self, slot, mapping, size)
+        if mapping is None or mapping.size < size:
+            raise MalformedMessageError("a batch lies in memory that the pool has not shared")
+        loan = Loan(self, mapping, size)
+        self._out[weakref.ref(loan, self._ended.append)] = slot, _forks
+        return loan
+
+    def take_releases(self) -> list[m.Message]:
+        releases: list[m.Message] = []
+        while self._ended:
+            slot, forks_when_lent = self._out.pop(self._ended.popleft())
+            # A child forked meanwhile may still hold a view.
+            releases.append(m.Release(slot, forks_when_lent == _forks))
+        return releases
 
     def forget(self, slot: int) -> None:
         self._mappings.pop(slot, None)
@@ -50,22 +64,19 @@ class Loans:
 class Loan:
     """The base of every array and tensor in one batch, so it is collected after the last of them."""
 
-    def __init__(self, loans: Loans, slot: int, mapping: Mapping, size: int) -> None:
+    def __init__(self, loans: Loans, mapping: Mapping, size: int) -> None:
         self._loans = loans
         self._mapping = mapping
-        weakref.finalize(self, _release, loans.releases, slot, _forks).atexit = False
         self.__array_interface__ = {**mapping.__array_interface__, "shape": (size,)}
 
     def memory(self) -> Bytes:
         borrowed: Bytes = np.asarray(self)
-        if len(self._loans.kept) < MAX_KEPT:
-            self._loans.kept.add(self)
+        kept = self._loans.kept
+        if len(kept) >= MAX_KEPT:
+            kept[:] = [loan for loan in kept if loan() is not None]
+        if len(kept) < MAX_KEPT:
+            kept.append(weakref.ref(self))
             return borrowed
         copy = aligned_empty(len(borrowed))
         copy[:] = borrowed
         return copy
-
-
-def _release(releases: SimpleQueue[m.Release], slot: int, forks_when_lent: int) -> None:
-    # A child forked meanwhile may still hold a view.
-    releases.put(m.Release(slot, reusable=forks_when_lent == _forks))

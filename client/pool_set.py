@@ -82,6 +82,15 @@ class PoolSet:
         """Those that are attached, or may be soon."""
         return {pool for pool, entry in self._entries.items() if not self._is_hopeless(entry)}
 
+    def sole_link(self) -> Link | None:
+        """The link to the service's only pool, if that is all that it has."""
+        return next(iter(self._entries.values())).link if len(self._entries) == 1 else None
+
+    def need_tending(self) -> bool:
+        """A local link does not: whatever happens to it makes its socket readable."""
+        links = (entry.link for entry in self._entries.values())
+        return any(not link or link.remote or not link.attached or link.is_backed_up for link in links)
+
     def hopeless(self) -> UnreachableError | None:
         """The error to give when pools exist and none can be used."""
         if not self._entries or not all(map(self._is_hopeless, self._entries.values())):
@@ -105,6 +114,10 @@ class PoolSet:
             self._attempt(entry, lambda: self._read(entry, link))
         elif entry is not None and link is entry.knock:
             self._hear_knock(entry, link)
+
+    def drop(self, link: Link, error: Exception) -> None:
+        """Give up an attached link that has failed in other hands."""
+        self._fail(self._entries[link.pool.id], error)
 
     def read_relayed(self, relay: m.Relay, frames: Sequence[Frame]) -> None:
         entry = self._entries.get(relay.pool)
@@ -202,11 +215,11 @@ class PoolSet:
         try:
             step()
         except (OSError, MalformedMessageError) as error:
-            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-                raise  # This process's own trouble, which no other pool would cure.
             self._fail(entry, error)
 
     def _fail(self, entry: _Entry, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            raise error  # This process's own trouble, which no other pool would cure.
         now, was_attached = self._clock(), entry.link is not None and entry.link.attached
         entry.failure = f"the pool {entry.info.name}: {error}"
         if isinstance(error, VersionError):

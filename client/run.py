@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..job.fetch import adopt_arrays
 from ..job.shipping.pack import Shipment
@@ -15,8 +15,13 @@ from .links import Link, Payload
 from .loans import Loan
 from .recycling import Recycler
 
+if TYPE_CHECKING:
+    from .shortcut import Shortcut
+
 Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as pinning.
 Send = Callable[[Any], Callable[[], Any]]  # Starts a batch towards a device. Its result gives it there.
+
+_NO_REPORT = m.Report()
 
 
 class LanesLostError(RuntimeError):
@@ -40,7 +45,7 @@ class Arrival:
     def __init__(self, unpack: Callable[[], Any], *, kind: str, size: int = 0) -> None:
         self.kind = kind
         self.size = size
-        self.report = m.Report()
+        self.report = _NO_REPORT
         self.pool = ""  # The name of the one that made it.
         self.remote = False
         self.transfer_s = 0.0  # From being ready at the pool to being here, less the link's least latency.
@@ -97,6 +102,8 @@ class Run:
         self.shipment = shipment
         self.has_lanes = has_lanes
         self.send = send
+        self.needs_thread = finish is not None or send is not None  # To work on batches during training.
+        self.shortcut: Shortcut | None = None
         self.working = False
         self.awaited: int | None = None
         self.waited_s = 0.0
@@ -116,8 +123,10 @@ class Run:
     def wait(self, timeout_s: float, number: int | None = None) -> None:
         """Sleep until something changes. `number` is the task that holds the trainer up."""
         self.awaited, began = number, time.monotonic()
-        with contextlib.suppress(Empty):
-            self._changes.get(timeout=timeout_s)
+        shortcut = self.shortcut
+        if shortcut is None or not shortcut.wait(self, timeout_s):
+            with contextlib.suppress(Empty):
+                self._changes.get(timeout=timeout_s)
         self.waited_s += time.monotonic() - began
 
     def fail(self, error: BaseException) -> None:

@@ -1,7 +1,7 @@
 """One loader's conversation with a service, on a thread that owns every socket.
 
-The trainer's thread only queues commands and reads arrivals, so neither Ctrl-C nor a finalizer can
-cut a message in two, and a long training step never looks like a dead trainer.
+The trainer's thread queues commands and reads arrivals, so neither Ctrl-C nor a finalizer can cut a message
+in two, and a long training step never looks like a dead trainer. The one exception is a `Shortcut`.
 """
 
 from __future__ import annotations
@@ -21,17 +21,20 @@ import zmq
 from ..job.failures import fresh
 from ..protocol import messages as m
 from ..protocol.addresses import chosen_transport
-from ..protocol.connection import Connection, Context, is_readable
+from ..protocol.connection import PULSE_S, Connection, Context, Socket, is_readable
 from ..protocol.errors import MalformedMessageError, ServiceError
 from ..protocol.parts import Frame
 from .conversation import Command, Conversation
 from .dialling import SocketDialler
+from .links import LocalLink
+from .shortcut import Shortcut
 from .targets import Target
 from .worker_device import Backend
 
 log = logging.getLogger("feedline")
 
 _TICK_S = 0.1
+_CALM_TICK_S = 1.25 * PULSE_S  # So that the dispatcher's pulse is all that wakes the thread.
 _RECONNECT_S = 60.0
 _MAX_FRUITLESS_CONNECTIONS = 5
 _CLOSE_TIMEOUT_S = 2.0
@@ -72,6 +75,7 @@ class Session:
             self.id, target, self._context, self._poller, self._send, transport=transport
         )
         self._talk = Conversation(self.id, backend, self._dialler, time.monotonic)
+        self._shortcut = Shortcut(self._talk, self.post)
         self._thread = threading.Thread(target=self._main, name="feedline-session", daemon=True)
         self._thread.start()
 
@@ -111,6 +115,7 @@ class Session:
             self._thread.join(_CLOSE_TIMEOUT_S)
         # Not on the session's thread, which may end while the trainer's is about to write.
         self._wake_writer.close()
+        self._shortcut.close()
 
     # The session's own thread
 
@@ -123,6 +128,7 @@ class Session:
         self.failure = failure
         self._settled.set()
         self._talk.end(failure)
+        self._shortcut.lend(None)
         self._hang_up()
         self._context.term()
         self._wake_reader.close()
@@ -135,7 +141,7 @@ class Session:
                     next_tick = now + _TICK_S
                     self._tick()
                 self._talk.flush()
-                readable = dict(self._poller.poll(int(_TICK_S * 1000)))
+                readable = self._sleep()
                 self._talk.pools.return_slots()  # First, so that they are free for new tasks.
                 for link in [link for each in readable if (link := self._dialler.by_socket.get(each))]:
                     self._talk.pools.read(link)
@@ -147,6 +153,17 @@ class Session:
                     self._target.check(self._dispatcher)
             except (ServiceError, MalformedMessageError) as error:
                 self._recover(error)
+
+    def _sleep(self) -> dict[Socket | int, int]:
+        timeout_s = _CALM_TICK_S if self._talk.is_calm() else _TICK_S
+        run, link = self._talk.plain_way() or (None, None)
+        way = (run, link) if run is not None and isinstance(link, LocalLink) else None
+        try:
+            with self._dialler.ignoring(way[1] if way else None):
+                self._shortcut.lend(way)
+                return dict(self._poller.poll(int(timeout_s * 1000)))
+        finally:
+            self._shortcut.recall()
 
     def _tick(self) -> None:
         if self._dispatcher is None:

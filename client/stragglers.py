@@ -23,6 +23,10 @@ class Stragglers:
     def note_batch(self, took_s: float) -> None:
         self._took_s.append(took_s)
 
+    def has_seen(self, number: int, waited_s: float) -> bool:
+        """Whether the trainer was waiting for this task at an earlier look, and has waited since."""
+        return number == self._number and waited_s > self._since_s
+
     def copies_wanted(self, number: int, waited_s: float) -> int | None:
         """How many workers should have the awaited task, if it is time to ask."""
         if number != self._number:

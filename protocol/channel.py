@@ -8,6 +8,7 @@ import os
 import socket
 import struct
 from collections import deque
+from collections.abc import Iterable
 
 from . import wire
 from .errors import MalformedMessageError
@@ -16,7 +17,7 @@ from .messages import Message
 
 _HEADER = struct.Struct("<I?")  # The message's length, and whether a descriptor belongs to it.
 _READ_BYTES = 1 << 16
-_MAX_DESCRIPTORS = 16
+_ANCILLARY_BYTES = 96  # Room for 16 descriptors and their header.
 
 Received = tuple[Message, int | None]
 
@@ -33,11 +34,24 @@ class Channel:
     def fileno(self) -> int:
         return self.socket.fileno()
 
+    @property
+    def is_backed_up(self) -> bool:
+        return bool(self._unsent)
+
     def send(self, message: Message, descriptor: int | None = None) -> bool:
         """Return whether everything has left. The caller keeps its `descriptor`."""
         body = wire.encode(message)
         data = memoryview(_HEADER.pack(len(body), descriptor is not None) + body)
         self._unsent.append((data, None if descriptor is None else os.dup(descriptor)))
+        return self.flush()
+
+    def send_together(self, messages: Iterable[Message]) -> bool:
+        """In one write, which wakes the peer once."""
+        data = bytearray()
+        for message in messages:
+            body = wire.encode(message)
+            data += _HEADER.pack(len(body), False) + body
+        self._unsent.append((memoryview(data), None))
         return self.flush()
 
     def flush(self) -> bool:
@@ -59,18 +73,14 @@ class Channel:
 
     def receive(self) -> list[Received] | None:
         """Read once: the messages that are now whole, whose descriptors the caller owns, or None if idle."""
-        descriptors = array.array("i")
         try:
-            data, ancillary, flags, _ = self.socket.recvmsg(
-                _READ_BYTES, socket.CMSG_SPACE(_MAX_DESCRIPTORS * descriptors.itemsize)
-            )
+            data, ancillary, flags, _ = self.socket.recvmsg(_READ_BYTES, _ANCILLARY_BYTES)
         except BlockingIOError:
             return None
         for _, _, payload in ancillary:
-            descriptors.frombytes(payload)
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        self._descriptors.extend(descriptors)
+            for descriptor in array.array("i", payload):
+                os.set_inheritable(descriptor, False)
+                self._descriptors.append(descriptor)
         if flags and flags & socket.MSG_CTRUNC:
             raise OSError(errno.EMFILE, "too many open files to receive shared memory: raise `ulimit -n`")
         if not data:

@@ -7,21 +7,7 @@ one process. A *slot* is a piece of shared memory that holds one batch.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
-
-from typing_extensions import dataclass_transform
-
-
-@dataclass_transform(frozen_default=True)
-class Message:
-    """Subclasses are frozen dataclasses, known on the wire by their names."""
-
-    types: ClassVar[dict[str, type[Message]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        Message.types[cls.__name__] = dataclass(frozen=True)(cls)
-
+from .message_base import Message as Message
 
 # Any connection
 
@@ -176,6 +162,13 @@ class Lease(Message):
     hedged: bool = False  # Whether another worker has the task too.
 
 
+class Forwarded(Message):
+    """A task that a trainer gave to the pool on its machine, which is cheaper for it to reach."""
+
+    session: str
+    task: Task
+
+
 class Cancel(Message):
     """Nobody needs this lease now. It is answered like any other, once it would hold up no worker."""
 
@@ -240,6 +233,8 @@ class Encoded(Message):
 
     @property
     def extent(self) -> int:
+        if len(self.sizes) == 1 == len(self.offsets):  # Most batches, and much cheaper.
+            return self.offsets[0] + self.sizes[0]
         return max(map(sum, zip(self.offsets, self.sizes, strict=True)), default=0)
 
 
@@ -282,7 +277,7 @@ class Batch(Message):
     run: str
     number: int
     result: Result
-    slot: int | None  # Set when a descriptor comes with it; the trainer then owes a `Release`.
+    slot: int | None  # The trainer owes a `Release` for it. Its descriptor comes too if it is new, or grew.
     took_s: float = 0.0  # From its worker's being given it.
     ready_at: float = 0.0  # By the clock of `Pulse`.
     retries: int = 0  # These two as in its `Lease`.

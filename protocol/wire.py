@@ -18,15 +18,22 @@ from .messages import Message
 
 __all__ = ["MAX_MESSAGE_BYTES", "VERSION", "decode", "encode"]
 
-VERSION = 2
+VERSION = 3
 
 _Reader = Callable[[Any], Any]
 _ANY_TEXT = "surrogatepass"  # Names of files need not be UTF-8.
+_SMALL_BYTES = 1 << 16
+_idle_packers: list[Any] = []  # Making one costs as much as using it, and threads cannot share one.
 
 
 def encode(message: Message) -> bytes:
-    packer = msgpack.Packer(default=_fields, unicode_errors=_ANY_TEXT)
+    try:
+        packer = _idle_packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=_fields, unicode_errors=_ANY_TEXT)
     packed: bytes = packer.pack((VERSION, type(message).__name__, _fields(message)))
+    if len(packed) < _SMALL_BYTES:  # It keeps the largest buffer that it has needed.
+        _idle_packers.append(packer)
     return packed
 
 
@@ -80,12 +87,11 @@ def _reader(kind: Any) -> _Reader:
 
 
 def _message_reader(kind: type[Message]) -> _Reader:
-    fields = [
-        (name, hint, _reader(hint)) for name, hint in typing.get_type_hints(kind).items() if name != "types"
-    ]
+    hints = typing.get_type_hints(kind)
+    fields = [(name, hints[name], _reader(hints[name])) for name in kind._defaults]
 
     def read_message(values: Any) -> Message:
-        # Past the frozen constructor, and with no call for a plain field: a dispatcher does little else.
+        # Past the constructor, and with no call for a plain field: a dispatcher does little else.
         message = object.__new__(kind)
         attributes = vars(message)
         if type(values) is not tuple:

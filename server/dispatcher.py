@@ -21,7 +21,7 @@ log = logging.getLogger("feedline.server")
 
 _PEER_VANISHED_S = 20
 _OWN_POOL: Peer = b"own pool"
-_EVERYDAY = (m.Task, m.Done)
+_EVERYDAY = (m.Task, m.Forwarded, m.Done)
 
 
 class Dispatcher:

@@ -37,6 +37,7 @@ class Events(Protocol):
     def on_attach(self, outlet: Outlet, session: str) -> None: ...
     def on_detach(self, outlet: Outlet) -> None: ...
     def on_job(self, digest: str, job: int | OSError) -> None: ...
+    def on_task(self, session: str, task: m.Task) -> None: ...
     def on_caught_up(self, outlet: Outlet) -> None: ...
     def on_slot_dropped(self, outlet: Outlet, slot_id: int) -> None: ...
 
@@ -49,6 +50,7 @@ class Outlet(ABC):
     def __init__(self, events: Events, on_close: Callable[[Outlet], None]) -> None:
         self.slots = Slots(lambda slot_id: events.on_slot_dropped(self, slot_id))
         self.sent_bytes = 0
+        self._session = ""
         self._keeper = Keeper()
         self._events = events
         self._on_close = on_close
@@ -67,6 +69,7 @@ class Outlet(ABC):
 
     def _hear(self, message: m.Message) -> None:
         if isinstance(message, m.Attach):
+            self._session = message.session
             self._events.on_attach(self, message.session)
         elif isinstance(message, m.Knock):
             self.send(m.Attached(self._events.info.id))
@@ -92,6 +95,8 @@ class _LocalOutlet(Outlet):
     def _on_message(self, message: m.Message, descriptor: int | None) -> None:
         if isinstance(message, m.Release):
             self.slots.release(message.slot, reusable=message.reusable)
+        elif isinstance(message, m.Task):
+            self._events.on_task(self._session, message)
         elif isinstance(message, m.JobBytes) and descriptor is not None:
             self._events.on_job(message.digest, descriptor)
         else:
@@ -105,7 +110,9 @@ class _LocalOutlet(Outlet):
             self.slots.put_back(slot)
             self._channel.send(batch)
         else:
-            self._channel.send(batch, slot.descriptor)
+            size = batch.result.value.extent
+            self._channel.send(batch, slot.descriptor if size > slot.shared_bytes else None)
+            slot.shared_bytes = max(slot.shared_bytes, size)
             self.slots.lend(slot)
 
     def close(self) -> None:

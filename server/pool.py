@@ -22,6 +22,7 @@ from .crew import Crew
 from .loop import Ticker
 from .outlets import Outlet, Outlets
 from .shares import Shares
+from .spawning import Spawned
 from .templates import Template, Templates
 
 log = logging.getLogger("feedline.server")
@@ -38,6 +39,7 @@ class Pool:
         advertise: str,
         gpu: m.GpuShare | None = None,
         importer_linger_s: float = 60.0,
+        spare: Spawned | None = None,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.joined = False  # Whether a dispatcher has answered, and is still there.
@@ -55,7 +57,9 @@ class Pool:
         self._gpu = gpu
         # A mere import may initialise CUDA, and no fork of that process could use it.
         fork = start_method() == "fork" and gpu is None
-        self._templates = Templates(fork=fork, importer_linger_s=importer_linger_s, on_change=self._pump_soon)
+        self._templates = Templates(
+            fork=fork, importer_linger_s=importer_linger_s, on_change=self._pump_soon, spare=spare
+        )
         self._outlets = Outlets(folder, endpoint, key, self)
         self._ticker = Ticker(PULSE_S, self._tick)
         self.info = m.PoolInfo(
@@ -139,6 +143,10 @@ class Pool:
             earlier.close()
         self._sessions[session] = outlet
         outlet.send(m.Attached(self.info.id))
+
+    def on_task(self, session: str, task: m.Task) -> None:
+        """With no dispatcher it is dropped: the trainer will be told to leave this pool, and asks again."""
+        self._tell(m.Forwarded(session, task))
 
     def on_caught_up(self, outlet: Outlet) -> None:
         self._behind.discard(outlet)

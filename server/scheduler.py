@@ -50,6 +50,10 @@ class Scheduler:
                 self._submit(trainer.runs[message.run], message)
             case Pool() as pool, m.Done():
                 self._finish(pool, message.lease)
+            case Pool(), m.Forwarded():
+                sender = self._trainers.get(message.session)
+                if sender is not None and (run := sender.runs.get(message.task.run)):
+                    self._submit(run, message.task)
             case _, None | m.Goodbye():
                 self._remove(peer, vanished=message is None)
             case Trainer() as trainer, m.Message():

@@ -32,6 +32,7 @@ class Slot:
     id: int
     descriptor: int
     freed_at: float = 0.0
+    shared_bytes: int = 0  # How much of it a trainer on this machine is known to have mapped.
 
 
 class Slots:

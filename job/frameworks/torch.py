@@ -125,7 +125,7 @@ class _Torch(Framework):
         return _collation.default_convert(sample)
 
     def adopt(self, array: npt.NDArray[Any]) -> Any:
-        return tensor_of(array)
+        return tensor_of(array) if array.dtype.kind == "V" else torch.from_numpy(array)  # It costs less.
 
     def reduce_in_batch(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and _pickles_as_tensor(type(value)):

@@ -52,10 +52,10 @@ class Dispatcher:
 class Pool:
     """Keeps to the protocol as a real one does. A batch is its indices, or a lane task's number."""
 
-    def __init__(self, world, name, workers, *, firewalled=False, lacking=False):
+    def __init__(self, world, name, workers, *, firewalled=False, lacking=False, local=False):
         self.world, self.clock = world, world.clock
         self.info = m.PoolInfo(name, name, workers, "", b"", "", 0)
-        self.firewalled, self.lacking = firewalled, lacking
+        self.firewalled, self.lacking, self.local = firewalled, lacking, local
         self.alive, self.draining, self.leasing_ended = True, False, False
         self.ends = []
         self.sessions = {}  # To the link's name, and what sends on it.
@@ -111,6 +111,10 @@ class Pool:
     def hear_trainer(self, link, send, message):
         if isinstance(message, m.Goodbye):
             self.detach(link)
+        elif isinstance(message, m.Task):
+            self.world.seen.add("forwarded")
+            for session in [session for session, (other, _) in self.sessions.items() if other == link]:
+                self.uplink.send(m.Forwarded(session, message))
         elif isinstance(message, m.Attach | m.Knock):
             if isinstance(message, m.Attach):
                 if earlier := self.sessions.get(message.session):
@@ -148,6 +152,7 @@ class Pool:
             self.uplink.send(m.Lost(lease.id, "its lane is dead"))
         else:
             self.world.note_start(self, lease.task)
+            self.sessions[self.specs[lease.task.run].session][1](m.Working(lease.task.run))
             self.running[lease.id] = lease
             self.clock.after(self.clock.dice.uniform(0.05, 0.4), self._finish, lease)
 
@@ -195,7 +200,7 @@ class DirectLink(Link):
 
     def __init__(self, session, pool):
         super().__init__(pool.info, session.clock)
-        self.session, self.inbox = session, deque()
+        self.session, self.inbox, self.remote = session, deque(), not pool.local
         far = (lambda end, message: pool.hear_trainer(end, end.send, message), pool.detach)
         self.end = connect(session.clock, (self._hear, lambda end: self._hear(end, m.Goodbye())), far)
         if pool.firewalled or not pool.alive:

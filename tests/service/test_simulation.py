@@ -103,7 +103,8 @@ class World:
 
     def add_pool(self, workers, **options):
         name = f"pool{len(self.pools)}"
-        self.pools[name] = Pool(self, name, workers, firewalled=self.dice.random() < 0.15, **options)
+        firewalled, local = self.dice.random() < 0.15, self.dice.random() < 0.5
+        self.pools[name] = Pool(self, name, workers, firewalled=firewalled, local=local, **options)
 
     def note_start(self, pool, task):
         """A lane's tasks run in order, once, on one pool."""
@@ -211,6 +212,6 @@ def test_every_batch_comes_once_and_in_order_whatever_fails(simulated, group):
         except BaseException as error:
             raise AssertionError(f"seed {seed}, at {world.clock.now:.2f} s, after {world.faults}") from error
         seen.update(world.seen | set(world.faults))
-    assert {"hang", "hedges", "retries", "relay"} <= seen.keys()
+    assert {"hang", "hedges", "retries", "relay", "forwarded"} <= seen.keys()
     assert {name for name in vars(World) if name.startswith("fault_")} <= seen.keys()
     assert seen["error"] < SCHEDULES / GROUPS / 20

@@ -1,0 +1,91 @@
+"""With a pool on its own machine, the trainer's thread fetches batches itself."""
+
+import contextlib
+import itertools
+import sys
+import threading
+
+import pytest
+from cluster import eventually
+from service_datasets import Blocks, Traced, labels_of
+
+from feedline import DataLoader
+from feedline.client import pool_set
+from feedline.client.run import Run
+from feedline.client.shortcut import Shortcut
+from feedline.protocol import messages as m
+from feedline.protocol.connection import Connection
+
+
+@pytest.mark.parametrize("place", ["private", "service"])
+def test_most_batches_need_neither_another_thread_nor_zeromq(place, request, monkeypatch):
+    arguments = request.getfixturevalue("service") if place == "service" else {}
+    threads, sent, deliver, send = [], [], Run.deliver, Connection.send
+    monkeypatch.setattr(
+        Run, "deliver", lambda *given: threads.append(threading.get_ident()) or deliver(*given)
+    )
+    monkeypatch.setattr(Connection, "send", lambda *given: sent.append(type(given[1])) or send(*given))
+    with DataLoader(Blocks(120), num_workers=2, **arguments) as loader:
+        assert labels_of(loader) == list(range(120))
+    assert threads.count(threading.get_ident()) > 60 > sent.count(m.Task)
+
+
+@contextlib.contextmanager
+def interrupted(method, after_calls):
+    """Ctrl-C comes when the method has made or finished so many calls, in C or in Python."""
+    counter, inside = itertools.count(), []
+
+    def profile(frame, event, _):
+        if frame.f_code is method.__code__ and event in ("call", "return"):
+            inside[:] = [frame] if event == "call" else []
+        elif inside and frame is not inside[0] and event != "c_call" and next(counter) == after_calls:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        sys.setprofile(None)
+
+
+def test_ctrl_c_in_the_middle_of_taking_a_batch_loses_none(monkeypatch):
+    monkeypatch.setattr(pool_set, "_RETRY_S", 0)
+    taken = []
+    with DataLoader(Blocks(10_000), num_workers=1) as loader:
+        batches = iter(loader)
+        for after_calls in range(1, 100, 11):
+            with interrupted(Shortcut._read, after_calls):
+                taken += (labels_of([batch])[0] for batch in batches)
+        taken += labels_of(itertools.islice(batches, 10))
+    assert taken == list(range(len(taken)))
+
+
+@pytest.mark.parametrize("after_calls", [12, 24, 36])
+def test_ctrl_c_in_the_middle_of_sending_a_task_leaves_the_next_epoch_whole(monkeypatch, after_calls):
+    monkeypatch.setattr(pool_set, "_RETRY_S", 0)
+    with DataLoader(Blocks(100), num_workers=1) as loader:
+        with interrupted(Shortcut.submit, after_calls):
+            while True:
+                labels_of(loader)
+        assert labels_of(loader) == list(range(100))
+
+
+def test_orders_too_large_for_the_local_link_mix_with_small_ones():
+    entries = [list(range(size)) for size in [3, 20_000, 5, 7, 20_000, 20_000, 2] * 3]
+    with DataLoader(range(20_000), batch_sampler=entries, num_workers=2) as loader:
+        assert [batch.tolist() for batch in loader] == entries
+
+
+def test_closing_from_another_thread_ends_a_wait(tmp_path):
+    dataset = Traced(50, tmp_path / "gate", held_from=20)
+    with DataLoader(dataset, num_workers=1) as loader:
+        batches = iter(loader)
+        assert labels_of(itertools.islice(batches, 20)) == list(range(20))
+        closer = threading.Thread(
+            target=lambda: (eventually(lambda: batches._run.awaited == 20), loader.close())
+        )
+        closer.start()
+        with pytest.raises(RuntimeError, match="closed"):
+            next(batches)
+        closer.join()
