@@ -5,17 +5,17 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import shutil
 import subprocess
 import threading
 from typing import Protocol
 
-from ..protocol.addresses import Address, make_socket_folder
+from ..protocol.addresses import Address
 from ..protocol.connection import DISPATCHER_SILENCE_S, Connection, Context
 from ..protocol.errors import ServiceError
 from ..protocol.keys import Key, KeyFile, find_key_to_dial
 from ..protocol.launch import is_stopped, module_command, start_method
 from ..protocol.messages import GpuShare
+from ..protocol.socket_folder import SocketFolder
 
 _START_TIMEOUT_S = 60.0
 _EXIT_TIMEOUT_S = 2.0
@@ -60,7 +60,8 @@ class PrivateService:
         self._gpu = gpu
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        self._folder = ""
+        self._folder: SocketFolder | None = None
+        self._endpoint = ""
         self.retired = False
 
     def connect(self, context: Context) -> Connection:
@@ -82,13 +83,10 @@ class PrivateService:
         if process is None or process.poll() is not None or connection.endpoint != self._endpoint:
             raise ServiceError("the private worker pool exited; its error, if any, is printed above")
 
-    @property
-    def _endpoint(self) -> str:
-        return f"ipc://{self._folder}/dispatcher"
-
     def _start(self) -> None:
-        self._folder = make_socket_folder()
-        arguments = [self._folder, str(os.getpid()), "tcp" if self._tcp else "local"]
+        self._folder = SocketFolder()
+        self._endpoint = f"ipc://{self._folder.path}/dispatcher"
+        arguments = [self._folder.path, str(os.getpid()), "tcp" if self._tcp else "local"]
         if self._gpu is not None:
             arguments += [str(self._gpu.index), str(self._gpu.memory_bytes)]
         self._process = subprocess.Popen(
@@ -121,7 +119,8 @@ class PrivateService:
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self._folder is not None:
+            self._folder.close()
 
 
 _private: dict[tuple[bool, str, GpuShare | None], PrivateService] = {}

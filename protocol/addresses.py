@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from dataclasses import dataclass
 
 DEFAULT_PORT = 7410
@@ -12,7 +11,6 @@ DEFAULT_ADDRESS = f"tcp://127.0.0.1:{DEFAULT_PORT}"
 WILDCARD_HOSTS = ("*", "0.0.0.0", "[::]")
 
 _TCP = re.compile(r"(?:tcp://)?(?P<host>\[[0-9A-Fa-f:.]+\]|\*|[\w.-]+)(?::(?P<port>\d{1,5}|\*))?/?")
-_MAX_TEMP_FOLDER_BYTES = 60  # A Unix socket's whole path has about 100.
 
 
 @dataclass(frozen=True)
@@ -24,6 +22,8 @@ class Address:
     def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> Address:
         match = _TCP.fullmatch(text.strip()) if isinstance(text, str) else None
         if match is not None:
+            if re.fullmatch(r"[1-9]\d{0,4}", match["host"]) and not match["port"]:
+                raise ValueError(f"{text!r} is only a port: write it as tcp://HOST:PORT")
             port = int((match["port"] or str(default_port)).replace("*", "0"))
             if port <= 65535:
                 return cls(match["host"], port)
@@ -42,9 +42,3 @@ def chosen_transport() -> str:
 
 def forces_tcp() -> bool:
     return chosen_transport() != "auto"
-
-
-def make_socket_folder() -> str:
-    """A new folder of mode 0700 whose path is short enough for Unix sockets."""
-    too_long = len(os.fsencode(tempfile.gettempdir())) > _MAX_TEMP_FOLDER_BYTES
-    return tempfile.mkdtemp(prefix="feedline-", dir="/tmp" if too_long else None)

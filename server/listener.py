@@ -67,8 +67,7 @@ class Listener:
                 self._socket.bind(endpoint)
             except zmq.ZMQError as error:
                 raise ServiceError(
-                    f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}. "
-                    "Choose another address with --bind"
+                    f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}"
                 ) from error
             self._watcher = SocketWatcher(self._socket, self._read_one)
             stack.callback(self._watcher.close)

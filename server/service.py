@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import shutil
 import signal
 import socket
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.addresses import WILDCARD_HOSTS, Address, make_socket_folder
-from ..protocol.errors import UnreachableError
+from ..protocol.addresses import WILDCARD_HOSTS, Address
+from ..protocol.errors import ServiceError, UnreachableError
 from ..protocol.keys import Key
 from ..protocol.messages import GpuShare
+from ..protocol.socket_folder import SocketFolder
 from .dispatcher import Dispatcher
 from .pool import Pool
 from .spawning import allow_many_descriptors
@@ -44,12 +44,14 @@ def serve(
     parts = Parts()
 
     async def body(stack: ExitStack) -> None:
-        dispatcher = parts.dispatcher = stack.enter_context(closing(Dispatcher(str(bind), key)))
+        with _address_from("--bind"):
+            dispatcher = parts.dispatcher = stack.enter_context(closing(Dispatcher(str(bind), key)))
         if workers:
             endpoint = str(Address(bind.host, pool_port))
-            pool = parts.pool = _open_pool(
-                stack, workers=workers, key=key, endpoint=endpoint, advertise=advertise or "", gpu=gpu
-            )
+            with _address_from("--pool-port"):
+                pool = parts.pool = _open_pool(
+                    stack, workers=workers, key=key, endpoint=endpoint, advertise=advertise or "", gpu=gpu
+                )
             pool.register(dispatcher.connect_own_pool(pool.on_dispatcher_message))
         await _monitor(stack, parts, metrics)
         address = Address(bind.host, dispatcher.listener.port)
@@ -79,7 +81,8 @@ def work(
     def open_pool(stack: ExitStack) -> Pool:
         own = bind or Address(_own_host_towards(dispatcher), 0)
         host = advertise or (_own_host_towards(dispatcher) if own.host in WILDCARD_HOSTS else own.host)
-        return _open_pool(stack, workers=workers, key=key, endpoint=str(own), advertise=host, gpu=gpu)
+        with _address_from("--bind"):
+            return _open_pool(stack, workers=workers, key=key, endpoint=str(own), advertise=host, gpu=gpu)
 
     async def body(stack: ExitStack) -> None:
         await _monitor(stack, parts, metrics)
@@ -126,11 +129,18 @@ async def _drain(pool: Pool | None, timeout_s: float) -> None:
         log.info("drained", extra={"event": "drained"})
 
 
+@contextlib.contextmanager
+def _address_from(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except ServiceError as error:
+        raise ServiceError(f"{error}. Choose another with {flag}") from error
+
+
 def _open_pool(
     stack: ExitStack, *, workers: int, key: Key, endpoint: str, advertise: str, gpu: GpuShare | None
 ) -> Pool:
-    folder = make_socket_folder()
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    folder = stack.enter_context(closing(SocketFolder())).path
     pool = Pool(workers=workers, key=key, folder=folder, endpoint=endpoint, advertise=advertise, gpu=gpu)
     return stack.enter_context(closing(pool))
 

@@ -105,7 +105,7 @@ def test_addresses_are_read_as_people_type_them(typed, meant):
     assert str(Address.parse(typed)) == meant
 
 
-@pytest.mark.parametrize("typed", ["", "http://loader:7410", "loader:70000", "a b", 7410])
+@pytest.mark.parametrize("typed", ["", "http://loader:7410", "loader:70000", "a b", 7410, "7410"])
 def test_a_bad_address_shows_the_right_form(typed):
     with pytest.raises(ValueError, match="tcp://HOST:PORT"):
         Address.parse(typed)
