@@ -20,6 +20,7 @@ import numpy.typing as npt
 
 from ...protocol.codec import SMALL_BYTES
 from ...protocol.memory import Bytes, address_of
+from ..shipping.regions import bytes_at
 from .mxnet_compat import import_mxnet
 
 mx = import_mxnet()
@@ -99,23 +100,11 @@ def _reclaim_after_full_collection(phase: str, info: dict[str, int]) -> None:
 gc.callbacks.append(_reclaim_after_full_collection)
 
 
-class _Contents:
-    def __init__(self, array: Any, address: int | None) -> None:
-        self._array = array
-        size = array.size * np.dtype(array.dtype).itemsize
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (size,),
-            "data": (address, False),
-        }
-
-
 def bytes_of(array: Any) -> Bytes:
     """The memory of a dense, non-empty CPU array that has no operation pending."""
     address = ctypes.c_void_p()
     _check(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
-    return np.asarray(_Contents(array, address.value))
+    return bytes_at(address.value or 0, array.size * np.dtype(array.dtype).itemsize, array)
 
 
 def copy_rows(arrays: list[Any], out: npt.NDArray[Any]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy.typing as npt
 
 from ...protocol.codec import SMALL_BYTES
 from ...protocol.memory import Allocate
+from ...transforms.pictures import is_tensor
 from .base import Framework
 
 _UNSUPPORTED = "default_collate: batch must contain tensors, numpy arrays, numbers, dicts or lists; found {}"
@@ -24,7 +24,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 def default_convert(sample: Any) -> Any:
     """Turn the tensors and NumPy scalars in one sample into arrays."""
-    if _is_tensor(sample) or isinstance(sample, (np.number, np.bool_)):
+    if is_tensor(sample) or isinstance(sample, (np.number, np.bool_)):
         return _as_array(sample)
     if isinstance(sample, Mapping):
         return _like_mapping(sample, {key: default_convert(sample[key]) for key in sample})
@@ -35,7 +35,7 @@ def default_convert(sample: Any) -> Any:
 
 def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     first = batch[0]
-    if isinstance(first, np.ndarray) or _is_tensor(first):
+    if isinstance(first, np.ndarray) or is_tensor(first):
         return _stack([_as_array(sample) for sample in batch], allocate)
     if isinstance(first, (np.number, np.bool_, int, float)):
         return _numbers(batch)
@@ -59,13 +59,8 @@ def _numbers(batch: Sequence[Any]) -> npt.NDArray[Any]:
     return numbers
 
 
-def _is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
 def _as_array(value: Any) -> npt.NDArray[Any]:
-    if _is_tensor(value):
+    if is_tensor(value):
         try:
             value = value.numpy(force=True)
         except TypeError as error:
