@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from .pillow_decode import open_image
 from .program import Array
 
@@ -21,11 +23,13 @@ def orientation_of(data: bytes) -> int:
         return UPRIGHT
 
 
+def reversed_axes(orientation: int) -> tuple[bool, bool]:
+    """Whether the upright image's rows, and its columns, run against the order in which they are stored."""
+    return orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+
+
 def upright(pixels: Array, orientation: int) -> Array:
     if orientation == UPRIGHT:
         return pixels
-    if orientation in (3, 4, 6, 7):
-        pixels = pixels[::-1]
-    if orientation in (2, 3, 7, 8):
-        pixels = pixels[:, ::-1]
-    return (pixels.swapaxes(0, 1) if orientation >= 5 else pixels).copy()
+    turned = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+    return np.flip(turned, tuple(np.flatnonzero(reversed_axes(orientation)))).copy()

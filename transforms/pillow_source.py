@@ -58,7 +58,7 @@ class OneImage:
         if not isinstance(image, Image.Image):
             return Inputs(image[None], self.channels)
         if self.channels == 3 and (jpeg := jpeg_of(image)):
-            return jpeg.for_a_view()
+            return jpeg.for_a_view(ops)
         if ops and ops[0].kernel is geometry.crop:  # Pillow too pads with zeros.
             top, left, height, width = ops.pop(0).parameters[0].tolist()
             image = image.crop((left, top, left + width, top + height))

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import io
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
+from . import scaling
 from .backend import describe_backend, open_images
 from .inputs import Decoder, Inputs
 from .program import Array, Layout, Op
@@ -91,8 +93,10 @@ class Jpeg:
         self._pixels: Array | None = None
         self._views = [0]
 
-    def for_a_view(self) -> Inputs:
+    def for_a_view(self, ops: Sequence[Op]) -> Inputs:
         """One view needs only its window decoded, and several share the whole. The pixels are the same."""
+        if scaling.is_wanted.get() and scaling.Scaling(ops, np.array([self._size[::-1]])).scales[0] > 1:
+            return Inputs([self._data], decoder=_LENIENT)  # These are not, so it never shares.
         several = self._views[0] > 0 or self._postponer.views[0] > 1
         self._views[0] += 1
         self._postponer.views = self._views

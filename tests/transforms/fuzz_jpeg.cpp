@@ -1,11 +1,12 @@
 // A libFuzzer target for all the native code that reads JPEGs. fuzz_jpeg.py builds and runs it.
 //
-// Besides the sanitizers' checks: a window that decodes has libjpeg's own pixels, and so has a rewritten
-// file.
+// Besides the sanitizers' checks: a window that decodes has libjpeg's own pixels at each scale, and so has
+// a rewritten file.
 #include <optional>
 
 #include "jpeg.h"
 #include "restarts.h"
+#include "scaled_jpeg.h"
 #include "upright.h"
 
 namespace feedline {
@@ -26,16 +27,46 @@ void require(bool holds, const char* complaint) {
 struct Plain : JpegFile {
   explicit Plain(const Bytes& file) : JpegFile(file.data(), file.size(), Metadata::kSkipped) {}
 
-  Bytes decode(int channels) {
+  Bytes decode(int channels, int scale) {
     decoder_.out_color_space = is_cmyk() ? JCS_CMYK : channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
-    const size_t stride = size_t(width()) * (is_cmyk() ? 4 : channels);
-    Bytes pixels(height() * stride);
+    decoder_.scale_num = 1;
+    decoder_.scale_denom = scale;
+    decoder_.buffered_image = scale > 1;  // So that quantisers can be changed after every scan is read.
+    errors_.guard([&] { jpeg_start_decompress(&decoder_); });
+    const size_t stride = size_t(decoder_.output_width) * decoder_.output_components;
+    Bytes pixels(decoder_.output_height * stride);
+    bool overflows = false;
     errors_.guard([&] {
-      jpeg_start_decompress(&decoder_);
+      if (decoder_.buffered_image) {
+        while (jpeg_consume_input(&decoder_) != JPEG_REACHED_EOI) {
+        }
+        drop_unused_terms(decoder_);
+        overflows = has_terms_out_of_range();
+        jpeg_start_output(&decoder_, decoder_.input_scan_number);
+      }
       for (uint8_t* row = pixels.data(); row != pixels.data() + pixels.size(); row += stride)
         jpeg_read_scanlines(&decoder_, &row, 1);
     });
+    if (overflows) throw Declined{};
     return pixels;
+  }
+
+  // No picture has these. They overflow libjpeg's vector code, in ways that even unused terms can change.
+  bool has_terms_out_of_range() {
+    const jvirt_barray_ptr* arrays = jpeg_read_coefficients(&decoder_);
+    for (int index = 0; index < decoder_.num_components; ++index) {
+      const jpeg_component_info& component = decoder_.comp_info[index];
+      for (JDIMENSION y = 0; component.quant_table && y < component.height_in_blocks; ++y) {
+        const JBLOCKROW row =
+            *decoder_.mem->access_virt_barray(j_common_ptr(&decoder_), arrays[index], y, 1, FALSE);
+        for (size_t i = 0; i < component.width_in_blocks * DCTSIZE2; ++i)
+          if (std::abs(row[i / DCTSIZE2][i % DCTSIZE2]) *
+                  int64_t(component.quant_table->quantval[i % DCTSIZE2]) >
+              4096)
+            return true;
+      }
+    }
+    return false;
   }
 };
 
@@ -48,9 +79,9 @@ std::optional<Bytes> unless_declined(Make make) {
   }
 }
 
-Bytes window_of(Source& stored, const JpegFile& file, int channels, const uint8_t* choices) {
+Bytes window_of(Source& stored, int height, int width, int channels, const uint8_t* choices) {
   Buffer held, scratch;
-  UprightSource source(stored, file.height(), file.width(), channels, {choices[0] % 8 + 1}, held);
+  UprightSource source(stored, height, width, channels, {choices[0] % 8 + 1}, held);
   const int top = source.height() * choices[1] / 256, left = source.width() * choices[2] / 256;
   const Rect window = {top, left, 1 + (source.height() - top) * choices[3] / 256,
                        1 + (source.width() - left) * choices[4] / 256};
@@ -70,21 +101,22 @@ bool pads_a_stuffed_byte(const Bytes& file) {
 }
 
 void check(const Bytes& file, const uint8_t* choices) {
-  const int channels = choices[5] % 4 ? 3 : 1;
+  const int channels = choices[5] % 4 ? 3 : 1, scale = 1 << choices[5] / 4 % 4;
   const Plain header(file);
   if (int64_t(header.height()) * header.width() > kMostPixels) return;
+  const int height = (header.height() + scale - 1) / scale, width = (header.width() + scale - 1) / scale;
   const auto decode_window = [&](const Bytes& data) {
     return unless_declined([&] {
-      JpegSource source(data.data(), data.size(), channels);
-      return window_of(source, header, channels, choices);
+      JpegSource source(data.data(), data.size(), channels, scale);
+      return window_of(source, height, width, channels, choices);
     });
   };
-  std::optional<Bytes> whole = unless_declined([&] { return Plain(file).decode(channels); });
+  std::optional<Bytes> whole = unless_declined([&] { return Plain(file).decode(channels, scale); });
   if (pads_a_stuffed_byte(file)) whole.reset();
   const std::optional<Bytes> window = decode_window(file);
   if (whole && window && !header.is_cmyk()) {
-    PixelSource source({whole->data(), header.height(), header.width(), channels});
-    require(window == window_of(source, header, channels, choices), "a window differs from libjpeg's");
+    PixelSource source({whole->data(), height, width, channels});
+    require(window == window_of(source, height, width, channels, choices), "a window differs from libjpeg's");
   }
 
   const Bytes rewritten = JpegRewriter(file.data(), file.size()).with_restarts(choices[6]);

@@ -5,36 +5,47 @@ Usage: fuzz_jpeg.py FOLDER [libFuzzer's flags, such as -max_total_time=600]
 FOLDER keeps the corpus from run to run, and any input that fails.
 """
 
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from sample_images import small_jpegs
+from sample_images import SAMPLINGS, jpeg, small_jpegs
 
 HERE = Path(__file__).resolve().parent
 SOURCES = HERE.parents[1] / "transforms/native/src"
 PARSERS = [
+    "block_finder",
     "coded_scan",
     "huffman_table",
     "jpeg",
     "jpeg_file",
     "lanes",
     "restarts",
+    "scaled_jpeg",
     "scan",
+    "skim",
     "source",
     "upright",
 ]
-# The orientation, the window, the channels and the spacing of restart markers.
-CHOICES = [bytes([0, 0, 0, 255, 255, 1, 200]), bytes([5, 130, 110, 90, 120, 1, 20])]
+# The orientation, the window, the channels with the scale, and the spacing of restart markers.
+CHOICES = [
+    bytes([0, 0, 0, 255, 255, 1, 200]),
+    bytes([5, 130, 110, 90, 120, 1, 20]),
+    bytes([0, 40, 200, 200, 255, 1 + 4, 60]),
+    bytes([2, 0, 0, 255, 255, 1 + 8, 200]),
+    bytes([5, 130, 110, 90, 120, 1 + 12, 20]),
+]
 
 
 def main() -> None:
     folder = Path(sys.argv[1]).resolve()
     corpus, program = folder / "corpus", folder / "fuzz_jpeg"
     corpus.mkdir(parents=True, exist_ok=True)
-    for number, data in enumerate(small_jpegs()):
-        (corpus / f"seed-{number}").write_bytes(CHOICES[number % 2] + data)
+    wide = [jpeg(24, 400, sampling, quality=20) for sampling in SAMPLINGS]  # Cropped even at 1/8.
+    for number, (data, choices) in enumerate(itertools.product(small_jpegs() + wide, CHOICES)):
+        (corpus / f"seed-{number}").write_bytes(choices + data)
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
     files = [HERE / "fuzz_jpeg.cpp", *(SOURCES / f"{name}.cpp" for name in PARSERS)]
     subprocess.run(["clang++", *flags, f"-I{SOURCES}", *files, "-ljpeg", "-o", program], check=True)

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .. import scaling
 from ..inputs import Encoded, Files, Gathered, Inputs
+from ..orientation import UPRIGHT, reversed_axes
 from ..pillow_decode import pixel_limit
 from ..program import Array, Layout, Op
 from ._engine import Batch, jpeg_version, vector_levels
@@ -20,9 +22,11 @@ class NativeImages:
         self._inputs = inputs
         self._batch = Batch(len(inputs), level, inputs.channels, inputs.decoder.converts_cmyk_as_pillow)
         self.sizes = np.zeros((len(inputs), 2), np.int64)
+        self._orientations: dict[int, int] = {}  # By row: of the images that native code is to decode.
         items = inputs.items
         if isinstance(items, Files) and not inputs.decoder.exif_rotation:
             self._batch.read_files(items.blob, items.starts, items.ends)
+            self._orientations = dict.fromkeys(range(len(items)), UPRIGHT)
         elif isinstance(items, Gathered):
             self._batch.gather(items.images, items.rows)
         elif isinstance(items, np.ndarray):
@@ -31,7 +35,8 @@ class NativeImages:
             for row in range(len(inputs)):
                 item = inputs.read(row)
                 if isinstance(item, Encoded):
-                    self._batch.set_encoded(row, item, inputs.decoder.orientation(item))
+                    self._orientations[row] = inputs.decoder.orientation(item)
+                    self._batch.set_encoded(row, item, self._orientations[row])
                 else:
                     self._batch.set_pixels(row, np.ascontiguousarray(item))
         for row in self._batch.measure(self.sizes, pixel_limit()):
@@ -41,15 +46,23 @@ class NativeImages:
         self, ops: Sequence[Op], table: Array | None, layout: Layout, outs: Array | Sequence[Array]
     ) -> None:
         outs = [outs] if isinstance(outs, np.ndarray) else outs
-        calls = [(op.kernel.__name__, op.parameters, op.active) for op in ops]
         planar = layout is Layout.CHW
-        declined = self._batch.render(calls, table, planar, outs)
+        declined = self._batch.render(self._calls(ops), table, planar, outs)
         for row, damage in declined:
             self._load_in_python(row, damage)
         if declined:
-            self._batch.render(calls, table, planar, outs)  # Skips the rows that are done.
+            self._batch.render(self._calls(ops), table, planar, outs)  # Skips the rows that are done.
+
+    def _calls(self, ops: Sequence[Op]) -> list[tuple[str, Array, Array]]:
+        if self._orientations and scaling.is_wanted.get():
+            rows = range(len(self.sizes))
+            chosen = scaling.Scaling(ops, self.sizes, np.array([row in self._orientations for row in rows]))
+            ops = chosen.ops(np.array([reversed_axes(self._orientations.get(row, UPRIGHT)) for row in rows]))
+            self._batch.set_scales(chosen.scales)
+        return [(op.kernel.__name__, op.parameters, op.active) for op in ops]
 
     def _load_in_python(self, row: int, damage: str = "") -> Array:
         pixels = np.ascontiguousarray(self._inputs.pixels(row, damage))
         self._batch.set_pixels(row, pixels)
+        self._orientations.pop(row, None)
         return pixels

@@ -57,6 +57,25 @@ def resize(image: Array, height: float, width: float, method: float, vertical_fi
     return resized.astype(image.dtype, copy=False).reshape(*resized.shape[:2], *image.shape[2:])
 
 
+def resize_window(image: Array, height: float, width: float, method: float, *window: float) -> Array:
+    """Shrink what lies in `window` of a uint8 image: top, left, height and width, in fractions of pixels.
+
+    The filters are Pillow's. A pixel that lies partly in the window counts for that part.
+    """
+    for axis, new in ((1, int(width)), (0, int(height))):
+        start, extent, inputs = window[axis], window[axis + 2], np.arange(image.shape[axis])
+        x = np.abs((inputs + 0.5 - start) * new / extent - (np.arange(new)[:, None] + 0.5))
+        if method == Filter.BICUBIC:
+            far = (((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
+            weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
+        else:
+            weights = np.maximum(1 - x, 0)
+        weights *= np.maximum(np.minimum(inputs + 1, start + extent) - np.maximum(inputs, start), 0)
+        blended = np.tensordot(weights / weights.sum(axis=1, keepdims=True), image, (1, axis))
+        image = np.moveaxis(np.clip(np.rint(blended), 0, 255), 0, axis).astype(np.uint8)
+    return image
+
+
 def resize_with_alpha(image: Array, height: float, width: float, method: float) -> Array:
     """The last channel is alpha, and weights the others."""
     return _pillow_resize(image, height, width, method)

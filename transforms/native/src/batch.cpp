@@ -11,8 +11,8 @@
 namespace feedline {
 namespace {
 
-// A thread keeps no buffer larger than this between batches.
-constexpr size_t kKeptBytes = size_t(64) << 20;
+// What a thread keeps between batches, in all: enough for a 12-megapixel image and its file.
+constexpr size_t kKeptBytes = size_t(52) << 20;
 
 thread_local Buffer idle_files, packed_input;
 thread_local Workspace workspace;
@@ -85,10 +85,13 @@ Batch::Batch(size_t count, const Level& level, Decoding decoding)
     : level_(level), decoding_(decoding), slots_(count), files_(std::move(idle_files)) {}
 
 Batch::~Batch() {
-  if (files_.capacity() <= kKeptBytes) idle_files = std::move(files_);
-  for (Buffer* buffer :
-       {&workspace.images[0], &workspace.images[1], &workspace.between_passes, &packed_input})
-    if (buffer->capacity() > kKeptBytes) *buffer = Buffer();
+  idle_files = std::move(files_);
+  size_t kept = 0;
+  for (Buffer* buffer : {&workspace.between_passes, &workspace.source_row, &idle_files, &packed_input,
+                         &workspace.images[0], &workspace.images[1]}) {
+    if (kept + buffer->capacity() > kKeptBytes) *buffer = Buffer();
+    kept += buffer->capacity();
+  }
 }
 
 void Batch::read_file(size_t row, const std::string& path) {
@@ -156,8 +159,9 @@ std::vector<std::pair<size_t, std::string>> Batch::render(const std::vector<Call
         render_from(source, slot.pixels.height, slot.pixels.width, slot.pixels.channels);
       } else {
         const int channels = decoding_.channels;
-        JpegSource jpeg(encoded(slot), slot.size, channels);
-        UprightSource upright(jpeg, jpeg.height(), jpeg.width(), channels, slot.orientation, packed_input);
+        JpegSource jpeg(encoded(slot), slot.size, channels, slot.scale);
+        UprightSource upright(jpeg, jpeg.scaled_height(), jpeg.scaled_width(), channels, slot.orientation,
+                              packed_input);
         Source& source = slot.orientation.code == 1 ? static_cast<Source&>(jpeg) : upright;
         render_from(source, upright.height(), upright.width(), channels);
       }

@@ -46,6 +46,8 @@ class Batch {
   // The caller keeps the memory alive for these two.
   void set_encoded(size_t row, const uint8_t* data, size_t size, Orientation orientation);
   void set_pixels(size_t row, StridedImage pixels);
+  // Has an encoded image decoded with its sides divided by 1, 2, 4 or 8. `measure` takes no notice.
+  void set_scale(size_t row, int scale) { slots_.at(row).scale = scale; }
 
   // Fills `sizes` (images, 2), and returns the rows that need `set_pixels` first.
   std::vector<size_t> measure(int64_t* sizes, double pixel_limit);
@@ -61,6 +63,7 @@ class Batch {
     StridedImage pixels;
     Orientation orientation;  // Of the encoded image.
     bool done = false;
+    int scale = 1;
   };
 
   const uint8_t* encoded(const Slot& slot) const {

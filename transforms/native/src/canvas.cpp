@@ -41,7 +41,7 @@ void Canvas::crop(Rect window, Colour fill) {
 }
 
 void Canvas::resize(Resize resize) {
-  if (resize.height == height() && resize.width == width()) return;
+  if (resize.height == height() && resize.width == width() && !resize.rows) return;
   if (resize_ || mirrored_) pixels();  // Rounding keeps a resize from commuting with either.
   resize_ = resize;
   resized_window_ = {0, 0, resize.height, resize.width};
@@ -93,9 +93,9 @@ void Canvas::copy_window(uint8_t* out, size_t stride) {
 void Canvas::resample_window(Image out, const Outlet* outlet) {
   Taps &across = workspace_.across, &down = workspace_.down;
   across.compute(level_, resize_->filter, window_.width, resize_->width, resized_window_.left, out.width,
-                 mirrored_);
+                 mirrored_, resize_->columns);
   down.compute(level_, resize_->filter, window_.height, resize_->height, resized_window_.top, out.height,
-               false);
+               false, resize_->rows);
   const Rect needed = {window_.top + down.begin, window_.left + across.begin, down.end - down.begin,
                        across.end - across.begin};
   source_->open(needed, workspace_.source_row);

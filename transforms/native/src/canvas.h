@@ -21,6 +21,7 @@ struct Resize {
   int height, width;
   Filter filter;
   bool vertical_first;
+  std::optional<Span> rows = {}, columns = {};  // What is resized, if not all. Both or neither.
 };
 
 class Canvas {

@@ -35,6 +35,17 @@ ALWAYS_INLINE uint64_t big_endian_word(const uint8_t* bytes) {
   return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? __builtin_bswap64(word) : word;
 }
 
+// At least 57 bits from `position` on, the first highest.
+ALWAYS_INLINE uint64_t window_at(const uint8_t* bytes, size_t position) {
+  return big_endian_word(bytes + position / 8) << position % 8;
+}
+
+// Keeps the compiler from working ahead on a lane, which takes more registers than there are.
+template <typename Word>
+ALWAYS_INLINE void settle(uint64_t& window, Word& state) {
+  asm volatile("" : "+r"(window), "+r"(state)::"memory");
+}
+
 // Where each coefficient of the zigzag lies in a block. As in libjpeg, all past the end are the last.
 inline constexpr std::array<uint8_t, 128> kUnzigzag = [] {
   std::array<uint8_t, 128> places{};

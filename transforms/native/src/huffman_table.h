@@ -16,6 +16,7 @@ struct Symbol {
   // How far it moves through the block's 64 coefficients. An end-of-block code moves past them all.
   unsigned advance() const { return packed >> 8 & 0xFF; }
   unsigned magnitude_mask() const { return packed >> 16; }
+  unsigned code_bits() const { return bits() - __builtin_ctz(magnitude_mask() + 1); }
 
   // `window` holds the next bits, first bit highest, starting with this code.
   int value(uint64_t window) const {
@@ -59,6 +60,10 @@ class HuffmanTable {
   // `window` holds the next bits, first bit highest.
   Symbol quick_symbol(uint64_t window) const { return quick_[window >> (64 - kSymbolBits)]; }
   Symbol any_symbol(uint64_t window) const;
+  Symbol symbol(uint64_t window) const {
+    const Symbol quick = quick_symbol(window);
+    return __builtin_expect(quick.packed != 0, 1) ? quick : any_symbol(window);
+  }
   Stride stride(uint64_t window) const {
     return strides_[(1 << kStrideBits) + (window >> (64 - kStrideBits))];
   }

@@ -1,7 +1,9 @@
 #include "jpeg.h"
 
 #include "lanes.h"
+#include "scaled_jpeg.h"
 #include "scan.h"
+#include "skim.h"
 
 namespace feedline {
 namespace {
@@ -35,6 +37,16 @@ std::vector<uint8_t> trial_jpeg() {
   return data;
 }
 
+// The first marker that is not a restart.
+const uint8_t* end_of_scan(const uint8_t* data, const uint8_t* end) {
+  for (; end - data >= 2; ++data) {
+    data = static_cast<const uint8_t*>(std::memchr(data, 0xFF, end - data - 1));
+    if (!data) break;
+    if (data[1] != 0 && data[1] != 0xFF && (data[1] & ~7) != JPEG_RST0) return data;
+  }
+  return end;
+}
+
 // Like Pillow, takes every four-channel JPEG to hold inverted inks, as Adobe's do.
 void inks_to_rgb(uint8_t* row, int width) {
   for (int x = 0; x < width; ++x) {
@@ -46,10 +58,12 @@ void inks_to_rgb(uint8_t* row, int width) {
 
 }  // namespace
 
-JpegSource::JpegSource(const uint8_t* data, size_t size, int channels)
-    : JpegFile(data, size, Metadata::kSkipped), end_(data + size) {
+JpegSource::JpegSource(const uint8_t* data, size_t size, int channels, int scale)
+    : JpegFile(data, size, Metadata::kSkipped), end_(data + size), scale_(scale) {
   if (is_cmyk() && channels == 1) throw Declined{};
   decoder_.out_color_space = is_cmyk() ? JCS_CMYK : channels == 1 ? JCS_GRAYSCALE : JCS_RGB;
+  decoder_.scale_num = 1;
+  decoder_.scale_denom = scale;
 }
 
 void JpegSource::open(Rect window, Buffer& scratch) {
@@ -58,14 +72,16 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   const size_t row_bytes = size_t(width()) * 4 + kSlack;
   row_ = scratch.reserve(row_bytes + CodedScan::scratch_bytes(end_ - scan_data) + kSkew) + kSkew;
   if (!decoder_.progressive_mode) input_.take_over(decoder_);  // For the scans that libjpeg reads itself.
+  if (scale_ > 1) prepare_scaling();
   errors_.guard([&] { jpeg_start_decompress(&decoder_); });
   require_all_scans();
 
-  const int right = std::min(width(), std::max(window.left + window.width + kMargin, kNarrowest));
+  const int right = std::min(scaled_width(), std::max(window.left + window.width + kMargin, kNarrowest));
   JDIMENSION left = std::max(0, std::min(window.left - kMargin, right - kNarrowest));
   JDIMENSION columns = right - left;
   errors_.guard(
       [&] { jpeg_crop_scanline(&decoder_, &left, &columns); });  // Moves `left` to the edge of an MCU.
+  if (scale_ > 1 && int(columns) < scaled_width()) restore_component_widths(decoder_);
   // A file with several scans was read to its end as decompression started.
   if (!jpeg_has_multiple_scans(&decoder_)) {
     scan_.reset(new CodedScan);  // make_unique would zero its tables.
@@ -74,12 +90,39 @@ void JpegSource::open(Rect window, Buffer& scratch) {
   }
   errors_.guard([&] {
     // Skipping leaves the upsampler in a sound state only at the edge of a row of blocks.
-    const int block_height = decoder_.max_v_samp_factor * DCTSIZE;
+    const int block_height = decoder_.max_v_samp_factor * DCTSIZE / scale_;
     const int skipped = window.top / block_height * block_height;
     if (skipped) jpeg_skip_scanlines(&decoder_, skipped);
   });
   columns_before_ = window.left - int(left);
   while (int(decoder_.output_scanline) < window.top) read_row();
+}
+
+void JpegSource::prepare_scaling() {
+  errors_.guard([&] { jpeg_calc_output_dimensions(&decoder_); });
+  if (!jpeg_has_multiple_scans(&decoder_)) {
+    copy_quantisers(decoder_, quantisers_);
+    return drop_unused_terms(decoder_);
+  }
+  decoder_.client_data = this;
+  decoder_.progress = &progress_;
+  // libjpeg calls this before each step through the file, so also between a scan's header and its data.
+  progress_.progress_monitor = [](j_common_ptr codec) {
+    JpegSource& self = *static_cast<JpegSource*>(codec->client_data);
+    const int scan = self.decoder_.input_scan_number;
+    if (std::exchange(self.scans_seen_, scan) != scan) self.begin_scaled_scan();
+  };
+}
+
+// Most of a progressive file is scans of AC terms, which a block that becomes one pixel has no use for.
+void JpegSource::begin_scaled_scan() {
+  drop_unused_terms(decoder_);
+  const bool is_unused =
+      decoder_.progressive_mode && decoder_.Ss > 0 && terms_used(*decoder_.cur_comp_info[0]) == 1;
+  if (!is_unused || !can_take_over_scans()) return;
+  entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr, JBLOCKROW*) -> boolean { return TRUE; };
+  decoder_.src->next_input_byte = end_of_scan(decoder_.src->next_input_byte, end_);
+  decoder_.src->bytes_in_buffer = end_ - decoder_.src->next_input_byte;
 }
 
 // Asked of the library that is loaded, which may be newer than the headers.
@@ -120,15 +163,23 @@ bool JpegSource::passes_trial() {
   return trial.calls == 112 && pixels[0] == CENTERJSAMPLE + kLift;
 }
 
+std::unique_ptr<McuReader> JpegSource::new_reader() {
+  if (scale_ > 1 && BlockFinder::suits(*scan_)) {
+    SkimReader::Terms terms{};
+    for (int i = 0; i < decoder_.comps_in_scan; ++i) terms[i] = terms_used(*decoder_.cur_comp_info[i]);
+    return std::make_unique<SkimReader>(*scan_, wanted_, terms);
+  }
+  if (LaneReader::suits(*scan_)) return std::make_unique<LaneReader>(*scan_, wanted_);
+  return std::make_unique<ScanReader>(*scan_);
+}
+
 void JpegSource::take_over_scan(size_t left, size_t columns) {
-  const size_t mcu_width = DCTSIZE * (decoder_.num_components == 1 ? 1 : decoder_.max_h_samp_factor);
-  const size_t mcu_height = DCTSIZE * (decoder_.num_components == 1 ? 1 : decoder_.max_v_samp_factor);
+  const size_t side = DCTSIZE / scale_;
+  const size_t mcu_width = side * (decoder_.num_components == 1 ? 1 : decoder_.max_h_samp_factor);
+  const size_t mcu_height = side * (decoder_.num_components == 1 ? 1 : decoder_.max_v_samp_factor);
   wanted_ = {left / mcu_width, (left + columns - 1) / mcu_width,
              (window_.top + window_.height - 1) / mcu_height};
-  if (LaneReader::suits(*scan_))
-    reader_ = std::make_unique<LaneReader>(*scan_, wanted_);
-  else
-    reader_ = std::make_unique<ScanReader>(*scan_);
+  reader_ = new_reader();
   decoder_.client_data = this;
   // libjpeg asks for every MCU in turn, with no blocks for those in the rows that it skips.
   entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {

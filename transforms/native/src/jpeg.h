@@ -1,4 +1,5 @@
 // Decodes a window of a JPEG to RGB or grey, with exactly the pixels that a full decode has there.
+// It may be at a smaller scale, and then has the pixels of a full decode at that scale.
 #pragma once
 
 #include "coded_scan.h"
@@ -10,8 +11,12 @@ namespace feedline {
 
 class JpegSource final : public JpegFile, public Source {
  public:
-  // Reads the header. The data must outlive the source.
-  JpegSource(const uint8_t* data, size_t size, int channels);
+  // Reads the header. The data must outlive the source. Its sides are divided by `scale`: 1, 2, 4 or 8.
+  JpegSource(const uint8_t* data, size_t size, int channels, int scale = 1);
+
+  // Windows lie within these.
+  int scaled_height() const { return (height() + scale_ - 1) / scale_; }
+  int scaled_width() const { return (width() + scale_ - 1) / scale_; }
 
   // Whether libjpeg lets an McuReader stand in for its Huffman decoder. If not, it is only slower.
   static bool can_take_over_scans();
@@ -21,12 +26,19 @@ class JpegSource final : public JpegFile, public Source {
 
  private:
   bool passes_trial();
+  void prepare_scaling();
+  void begin_scaled_scan();
+  std::unique_ptr<McuReader> new_reader();
   void take_over_scan(size_t left, size_t columns);
   void read_row();
   void check_remainder();
 
   const uint8_t* end_;
+  const int scale_;
   TrickledInput input_;
+  jpeg_progress_mgr progress_{};
+  int scans_seen_ = 0;
+  JQUANT_TBL quantisers_[4];  // For each component, when scaling.
   std::unique_ptr<CodedScan> scan_;
   std::unique_ptr<McuReader> reader_;
   McuWindow wanted_{};

@@ -9,15 +9,6 @@ constexpr int kTableBits = HuffmanTable::kSignedBits;
 // A window has at least 57 bits.
 constexpr int kCodesPerWindow = 57 / HuffmanTable::kMostSignedBits;
 
-ALWAYS_INLINE uint64_t window_at(const uint8_t* bytes, size_t position) {
-  return big_endian_word(bytes + position / 8) << position % 8;
-}
-
-// Keeps the compiler from working ahead on a lane, which takes more registers than there are.
-ALWAYS_INLINE void settle(uint64_t& window, size_t& state) {
-  asm volatile("" : "+r"(window), "+r"(state)::"memory");
-}
-
 }  // namespace
 
 LaneReader::LaneReader(const CodedScan& scan, McuWindow window)

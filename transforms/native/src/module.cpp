@@ -104,6 +104,15 @@ class PythonBatch {
     owners_.emplace_back(images);
   }
 
+  void set_scales(Array<const int64_t, 1> scales) {
+    require(scales.size() == batch_.size(), "expected one scale for each image");
+    for (size_t row = 0; row < batch_.size(); ++row) {
+      const int64_t scale = scales(row);
+      require(scale == 1 || scale == 2 || scale == 4 || scale == 8, "expected a scale of 1, 2, 4 or 8");
+      batch_.set_scale(row, int(scale));
+    }
+  }
+
   std::vector<size_t> measure(Array<int64_t, 2> sizes, double pixel_limit) {
     require(sizes.shape(0) == batch_.size() && sizes.shape(1) == 2, "expected two sides for each image");
     const nb::gil_scoped_release unlocked;
@@ -187,6 +196,7 @@ NB_MODULE(_engine, module) {
       .def("set_encoded", &PythonBatch::set_encoded, "row"_a, "data"_a.noconvert(), "orientation"_a = 1)
       .def("set_pixels", &PythonBatch::set_pixels)
       .def("gather", &PythonBatch::gather, "images"_a.noconvert(), "rows"_a)
+      .def("set_scales", &PythonBatch::set_scales)
       .def("measure", &PythonBatch::measure, "sizes"_a.noconvert(), "pixel_limit"_a)
       .def("render", &PythonBatch::render, "calls"_a, "table"_a.none(), "planar"_a, "outs"_a.noconvert());
 }

@@ -8,6 +8,7 @@ void UprightSource::open(Rect window, Buffer& scratch) {
   if (orientation_.reverses_rows()) part.top = height_ - part.top - part.height;
   if (orientation_.reverses_columns()) part.left = width_ - part.left - part.width;
   stored_.open(part, scratch);
+  held_.reserve(size_t(height_) * width_ * channels_);  // Growing with the windows would leave large holes.
   const Image held = image_in(held_, part.height, part.width, channels_);
   for (int y = 0; y < held.height; ++y) std::memcpy(held.row(y), stored_.next_row(), held.row_bytes());
 
