@@ -18,7 +18,7 @@ from PIL import Image
 
 from .backend import Images, open_images
 from .dtypes import UINT8, bits, convert
-from .inputs import Gathered, Inputs
+from .inputs import AnyBytes, Gathered, Inputs
 from .pictures import Picture
 from .pillow_source import OneImage, pillow_image_of
 from .program import Array, Layout, Program, Size
@@ -34,6 +34,7 @@ Outs = Sequence[Array]  # An array for each image, with its axes in memory's ord
 
 # Files are read this many at a time: enough to spread the cost of drawing, few enough to stay in cache.
 _FILES_AT_ONCE = 32
+_PIXELS_AT_ONCE = 24_000_000  # Fewer of large photographs, whose files would fill a worker's memory.
 _SAMPLES = (tuple, list, Mapping, Mask, BoundingBoxes)
 
 
@@ -48,6 +49,7 @@ class Plan:
         self._in_place = all(isinstance(part, ValueStep) or part.overwrites for part in _parts(rest))
         self._needy = next((part for part in _parts(self.steps) if part.needs), None)
         self._tables: dict[tuple[int, bool], Array | None] = {}
+        self._files_at_once = 1  # It follows the size of the latest images, and changes no result.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plan, (self.steps,)
@@ -83,7 +85,7 @@ class Plan:
 
             return run_jointly(self, (image, *others) if others else image)
         draws = current_draws()
-        if isinstance(image, bytes | bytearray | memoryview):
+        if isinstance(image, AnyBytes):
             return self.run(Inputs([bytes(image)]), draws)[0]
         if isinstance(image, Image.Image) and image.mode == "RGB" and jpeg_of(image):
             return self._on_undecoded(image)
@@ -136,23 +138,28 @@ class Plan:
     def _run_in_parts(self, inputs: Inputs, draws: Draws, outs: Outs | None) -> list[Array]:
         """Returns the results if there are no `outs` to fill."""
         self._require(Layout.HWC)
-        at_once = len(inputs) if isinstance(inputs.items, list | np.ndarray | Gathered) else _FILES_AT_ONCE
-        if channels_diverge(self.steps, inputs.channels):
-            at_once = 1
-        if len(inputs) <= at_once:
+        if len(inputs) <= self._at_once(inputs):
             return self._run(inputs, draws, outs) if len(inputs) else []
-        results = []
-        for start in range(0, len(inputs), at_once):
-            rows = slice(start, start + at_once)
+        results, start = [], 0
+        while start < len(inputs):
+            rows = slice(start, start + self._at_once(inputs))
             forked = draws.fork(rows)
             results += self._run(inputs.part(rows), forked, None if outs is None else outs[rows])
+            start = rows.stop
         draws.calls = forked.calls
         return results
+
+    def _at_once(self, inputs: Inputs) -> int:
+        if channels_diverge(self.steps, inputs.channels):
+            return 1
+        return len(inputs) if isinstance(inputs.items, list | np.ndarray | Gathered) else self._files_at_once
 
     def _run(
         self, inputs: Inputs, draws: Draws, outs: Outs | None, layout: Layout = Layout.HWC
     ) -> list[Array]:
         images = open_images(inputs)
+        pixels = int(images.sizes[:, 0] @ images.sizes[:, 1])
+        self._files_at_once = min(_PIXELS_AT_ONCE * len(inputs) // (pixels + 1) + 1, _FILES_AT_ONCE)
         program = Program(images.sizes[:, 0], images.sizes[:, 1], draws, layout, channels=inputs.channels)
         if report := inputs.on_error:
             program.on_error = lambda error, row: report(error, inputs.first_row + row)
