@@ -53,6 +53,9 @@ GpuMemoryOption = Annotated[
         show_default=False,
     ),
 ]
+ScaledDecodeOption = Annotated[
+    bool, typer.Option(help="Decode large JPEGs at 1/2, 1/4 or 1/8 size where they shrink anyway.")
+]
 
 
 def usable_cores() -> int:

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..client.adoption.options import Options, hand_down
-from .options import KeyFileOption
+from .options import KeyFileOption, ScaledDecodeOption
 
 # Whatever follows the program's name is the program's, `--help` included.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -35,6 +35,7 @@ def run(
     fuse: Annotated[bool, typer.Option(help="Fuse the transforms that are recognised.")] = True,
     match_torch: Annotated[bool, typer.Option(help="Give torch's batches bit for bit, unfused.")] = False,
     worker_device: Annotated[str, typer.Option(help="Where workers run: cpu, cuda, cuda:N or auto.")] = "cpu",
+    scaled_decode: ScaledDecodeOption = False,
     explain: Annotated[bool, typer.Option(help="Print what is fused in each loader, and why.")] = False,
 ) -> None:
     """Run an unedited program with torch's and Gluon's loaders replaced by Feedline's."""
@@ -44,6 +45,7 @@ def run(
         fuse=fuse,
         match_torch=match_torch,
         worker_device=worker_device,
+        scaled_decode=scaled_decode,
         explain=explain,
     )
     command = _command(program, module)

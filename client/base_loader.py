@@ -13,7 +13,9 @@ from typing_extensions import Self
 
 from ..job.devices.names import CUDA, parse_device
 from ..job.fused import FusedDataset
+from ..job.options import check_scaled_decode
 from ..job.recognise.nested.report import nested_notes, notice_if_unfused
+from ..job.recognise.scaling_notes import scaling_notes, warn_if_never_scaled
 from ..job.spec import Job
 from ..protocol.addresses import Address, forces_tcp
 from ..protocol.keys import KeyFile
@@ -46,6 +48,7 @@ class BaseLoader(Resumable):
     device: Any = None
 
     _framework: str
+    _has_checked_scaling = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -69,9 +72,17 @@ class BaseLoader(Resumable):
         return getattr(self, name) if name in self._obeyed else KEPT_IF_GIVEN[name]
 
     def _job_of(self, dataset: Any, collate_fn: Callable[[Any], Any] | None, **more: Any) -> Job:
-        passed_on = ("batch_transform", "on_error", "cache", "cache_bytes", "py_modules")
+        passed_on = ("batch_transform", "on_error", "cache", "cache_bytes", "scaled_decode", "py_modules")
         more |= {name: self._keyword(name) for name in passed_on}
-        return Job(self._framework, dataset, collate_fn, fuse=self.fuse, **more)
+        job = Job(self._framework, dataset, collate_fn, fuse=self.fuse, **more)
+        check_scaled_decode(  # Again, as attributes may have been set since.
+            job.scaled_decode,
+            fuse=job.fuse,
+            match_torch=job.match_torch,
+            worker_device=self.worker_device,
+            cache=job.cache,
+        )
+        return job
 
     @classmethod
     def from_loader(cls, loader: Any, **options: Any) -> Self:
@@ -99,7 +110,7 @@ class BaseLoader(Resumable):
     def explain(self) -> str:
         """Say where the work runs, what is fused into native code, and why the rest is not."""
         job, notes = self._job().compiled()
-        lines = [self._describe_place(), *notes, *nested_notes(job)]
+        lines = [self._describe_place(), *notes, *nested_notes(job), *scaling_notes(job)]
         if job.stacks_natively:
             lines.append("fused: collation, as each batch is written in one piece")
         elif isinstance(job.dataset, FusedDataset) and job.collate_fn is not None:
@@ -143,9 +154,16 @@ class BaseLoader(Resumable):
         """A face may add what is too costly to work out for every `_job()`."""
         return self._job()
 
-    def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
+    def _give_notices(self) -> None:
         _warn_if_slow()
-        notice_if_unfused(self._job())
+        job = self._job()
+        notice_if_unfused(job)
+        if job.scaled_decode and not self._has_checked_scaling:
+            self._has_checked_scaling = True
+            warn_if_never_scaled(job)
+
+    def _iterate_in_process(self, epoch: Epoch, finish: Finish | None) -> InProcessIterator:
+        self._give_notices()
         job, finish, send = self._delivered(self._job_to_run(), finish)
         self._worker_backend(job, on_service=False)  # "auto" says why it takes the CPU.
         iterator = InProcessIterator(compiled(job), epoch, finish, send, self._engine.keeper)
@@ -153,8 +171,7 @@ class BaseLoader(Resumable):
         return iterator
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
-        _warn_if_slow()
-        notice_if_unfused(self._job())
+        self._give_notices()
         address = service_address(self.address)
         job, finish, send = self._delivered(self._job_to_run(), finish)
         backend = self._worker_backend(job, on_service=address is not None)
@@ -183,4 +200,4 @@ class BaseLoader(Resumable):
 @functools.cache
 def _warn_if_slow() -> None:
     if reason := missing_native_reason():
-        warnings.warn(reason, RuntimeWarning, stacklevel=4)
+        warnings.warn(reason, RuntimeWarning, stacklevel=5)

@@ -67,6 +67,7 @@ class DataLoader(BaseLoader):
         max_error_share: float = DEFAULT_MAX_ERROR_SHARE,
         cache: str | None = None,
         cache_bytes: int | None = None,
+        scaled_decode: bool = False,
         py_modules: Collection[Any] | None = (),
     ) -> None:
         gluon_data = import_mxnet().gluon.data

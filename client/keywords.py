@@ -6,7 +6,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from ..job.options import DEFAULT_MAX_ERROR_SHARE, check_options
+from ..job.options import DEFAULT_MAX_ERROR_SHARE, check_options, check_scaled_decode
 from .order_state import nested_samplers
 from .ranks import check_ranks
 
@@ -26,6 +26,7 @@ KEPT_IF_GIVEN: dict[str, Any] = {
     "max_error_share": DEFAULT_MAX_ERROR_SHARE,
     "cache": None,
     "cache_bytes": None,
+    "scaled_decode": False,
     "py_modules": (),
 }
 
@@ -41,6 +42,8 @@ _DESCRIPTION = """\
         on_error: "raise", "skip" or "replace" a sample that fails.
         max_error_share: Stop once more than this share of samples has been skipped or replaced.
         cache, cache_bytes: Keep "encoded" or "decoded" images in memory, up to this size.
+        scaled_decode: Decode a JPEG at 1/2, 1/4 or 1/8 of its size where it is about to shrink by more
+            than that. Large photographs load faster, and their pixels differ a little.
         py_modules: Local modules to send to workers, beyond those that are found by themselves.
         fuse: False runs every transform as written.
         batch_transform: Applied to each finished batch, in the worker, on its device.
@@ -58,6 +61,11 @@ def checked_keywords(arguments: Mapping[str, Any], *, stream: bool) -> dict[str,
         given["seed"] = integer("seed", given["seed"])
     for_job = ("on_error", "max_error_share", "cache", "cache_bytes", "py_modules")
     check_options(stream=stream, **{name: given[name] for name in for_job})
+    check_scaled_decode(
+        given["scaled_decode"],
+        match_torch=arguments.get("match_torch", False),
+        **{name: given[name] for name in ("fuse", "worker_device", "cache")},
+    )
     samplers = [
         part for name in ("sampler", "batch_sampler") for part in nested_samplers(arguments[name]).values()
     ]

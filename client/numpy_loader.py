@@ -71,6 +71,7 @@ class DataLoader(TorchShapedLoader, Generic[_Sample_co]):
         max_error_share: float = DEFAULT_MAX_ERROR_SHARE,
         cache: str | None = None,
         cache_bytes: int | None = None,
+        scaled_decode: bool = False,
         py_modules: Collection[Any] | None = (),
     ) -> None:
         check_match_torch(match_torch, seed)

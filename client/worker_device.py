@@ -64,6 +64,8 @@ def choose_backend(kind: str, job: Job, *, workers: int, private_gpu: int | None
 
 
 def _why_unsuited(kind: str, job: Job, workers: int, *, private: bool) -> str | None:
+    if job.scaled_decode:
+        return "scaled_decode=True decodes on the CPU"
     if job.has_lanes and workers > 1:
         return "a stream or match_torch needs a process for each worker, and a job has one on a GPU"
     if kind != AUTO:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..protocol.memory import Allocate, aligned_empty
 from ..protocol.messages import ARRAYS, END, VALUE, Report
+from ..transforms import scaling
 from ..transforms.deferred import Deferred
 from . import frameworks
 from .blame import blame, blame_on, culprit_of
@@ -97,6 +98,7 @@ class Fetcher:
         Memory from `allocate` goes to the trainer and is then reused, so users' code never sees it.
         With `defer`, a fused batch leaves its last step to `adopt_arrays`.
         """
+        token = scaling.is_wanted.set(self._job.scaled_decode)
         try:
             with self._nesting():
                 return self._fetch(order, allocate, defer or self._job.defers, attempt)
@@ -107,6 +109,8 @@ class Fetcher:
             if isinstance(error, StopIteration):  # It would end the trainer's loop without a word.
                 raise RuntimeError(f"StopIteration was raised while loading {culprit_of(error)}") from error
             raise
+        finally:
+            scaling.is_wanted.reset(token)
 
     def _fetch(
         self, order: Order, allocate: Allocate | None, defer: bool, attempt: Attempt

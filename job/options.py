@@ -7,6 +7,8 @@ import os
 import types
 from typing import Any
 
+from .devices.names import CUDA
+
 DEFAULT_MAX_ERROR_SHARE = 0.1
 
 _MODULE_FORMS = (str, types.ModuleType, os.PathLike)
@@ -32,6 +34,25 @@ def check_options(
     is_list = isinstance(py_modules, list | tuple | set | frozenset | None)
     if not is_list or not all(isinstance(each, _MODULE_FORMS) for each in py_modules or ()):
         raise TypeError(f"py_modules must be a list of modules, their names or paths, not {py_modules!r}")
+
+
+def check_scaled_decode(
+    scaled_decode: Any, *, fuse: bool, match_torch: bool, worker_device: str, cache: str | None = None
+) -> None:
+    if not isinstance(scaled_decode, bool):
+        raise TypeError(f"scaled_decode must be True or False, not {scaled_decode!r}")
+    conflicts = {
+        "match_torch=True, which promises torch's own pixels": match_torch,
+        "fuse=False, which leaves decoding to the dataset": not fuse,
+        "cache='decoded', which keeps images at their full size (cache='encoded' is fine)": cache
+        == "decoded",
+        f"worker_device={worker_device!r}, as a GPU decodes at full size": str(worker_device).startswith(
+            CUDA
+        ),
+    }
+    for conflict, holds in conflicts.items():
+        if scaled_decode and holds:
+            raise ValueError(f"scaled_decode=True cannot be used with {conflict}: leave one of them out")
 
 
 def _require_one_of(name: str, value: Any, allowed: tuple[str | None, ...]) -> None:

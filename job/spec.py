@@ -30,6 +30,7 @@ class Job:
     on_error: str = "raise"
     cache: str | None = None
     cache_bytes: int | None = None
+    scaled_decode: bool = False
     py_modules: tuple[Any, ...] = ()
     nests: bool = False  # Whether a Compose is compiled where code that runs as written calls it.
     defers: bool = False  # Whether the trainer runs a fused batch's last step itself, on its GPU.

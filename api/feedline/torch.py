@@ -18,6 +18,7 @@ def install(
     fuse: bool = True,
     match_torch: bool = False,
     worker_device: str = "cpu",
+    scaled_decode: bool = False,
     explain: bool = False,
 ) -> None:
     """Do as `feedline run` does: run torch's loaders on Feedline, here and in processes started from here.
@@ -30,6 +31,7 @@ def install(
         fuse=fuse,
         match_torch=match_torch,
         worker_device=worker_device,
+        scaled_decode=scaled_decode,
         explain=explain,
     )
     _options.hand_down(options, "torch")

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ...job.devices.names import parse_device
+from ...job.options import check_scaled_decode
 from ...protocol.addresses import Address
 from .watch import VARIABLE
 
@@ -22,6 +23,7 @@ class Options:
     fuse: bool = True
     match_torch: bool = False
     worker_device: str = "cpu"
+    scaled_decode: bool = False
     explain: bool = False
 
     def __post_init__(self) -> None:
@@ -29,6 +31,9 @@ class Options:
             Address.parse(self.address)
         if self.worker_device != "auto":
             parse_device("worker_device", self.worker_device)
+        check_scaled_decode(
+            self.scaled_decode, fuse=self.fuse, match_torch=self.match_torch, worker_device=self.worker_device
+        )
 
     def for_loaders(self, has_processes: bool) -> dict[str, Any]:
         """The keywords that every loader has."""
@@ -38,6 +43,7 @@ class Options:
             "key_file": self.key_file,
             "fuse": self.fuse,
             "worker_device": device,
+            "scaled_decode": self.scaled_decode,
         }
 
 

@@ -14,7 +14,7 @@ from ...transforms.undecoded import is_native
 from ..columns import Column
 from ..members import ImageArray, ImageFiles, ImageMember, Member, SampleMap, TableMember
 from ..pipeline import Pipeline, Stretch, as_pillow_image
-from .chain import compile_chain
+from .chain import compile_chain, name_of
 from .dialect import Kind
 from .holdings import Holdings
 from .nested import timm_draws
@@ -50,13 +50,13 @@ class Compiler:
             _require_use_for(pipeline, first, notes)
 
         notes = notes + ["as written: target_transform"] * (holdings.target_transform is not None)
-        notes += [f"as written: {_name(each.function)}, because {_why_later(each)}" for each in later]
+        notes += [f"as written: {name_of(each.function)}, because {_why_later(each)}" for each in later]
         return ImageMember(images, holdings.others, pipeline, holdings.target_transform, later), notes
 
     def _table(self, first: Column, holdings: Holdings, maps: Maps) -> TableMember:
         table = TableMember((first, *cast("tuple[Column, ...]", holdings.others)))
         if maps:
-            raise Unfusable(f"{_name(maps[0].function)} takes the whole sample: use transform_first")
+            raise Unfusable(f"{name_of(maps[0].function)} takes the whole sample: use transform_first")
         if holdings.bare:
             raise Unfusable("it is one array, with no transform")
         if not self._collated:
@@ -107,7 +107,3 @@ def _require_use_for(pipeline: Pipeline, column: Column, notes: list[str]) -> No
 
 def _why_later(function: SampleMap) -> str:
     return "it follows a function of the whole sample" if function.first_only else "it takes the whole sample"
-
-
-def _name(function: object) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))

@@ -35,6 +35,13 @@ def scene(height, width, seed=0):
     return image
 
 
+def waves(height, width):
+    """Smooth, but steep enough everywhere for the shift of one pixel to show."""
+    rows, columns = np.mgrid[:height, :width]
+    phases = np.stack([rows / 23 + columns / 31, rows / 29 - columns / 19, rows / 37 + columns / 41 + 1], 2)
+    return (128 + 110 * np.sin(phases)).astype(np.uint8)
+
+
 def encode(image, file_format="JPEG", **options):
     buffer = io.BytesIO()
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(buffer, file_format, **options)
@@ -146,6 +153,7 @@ def crop_each(data, windows, **options):
 def assert_within_tolerance(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert not (actual % 1).any(), "the tolerance is in levels of 255: floats in [0, 1] would all pass"
     error = np.abs(actual.astype(int) - expected)
     assert error.max() <= 2
     assert error.mean() < 0.3

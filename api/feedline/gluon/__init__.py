@@ -25,6 +25,7 @@ def install(
     key_file: KeyFile = None,
     fuse: bool = True,
     worker_device: str = "cpu",
+    scaled_decode: bool = False,
     explain: bool = False,
 ) -> None:
     """Do as `feedline run` does: run Gluon's loaders on Feedline, here and in processes started from here.
@@ -36,7 +37,12 @@ def install(
     from ..client.adoption.options import Options, hand_down
 
     options = Options(
-        address=address, key_file=key_file, fuse=fuse, worker_device=worker_device, explain=explain
+        address=address,
+        key_file=key_file,
+        fuse=fuse,
+        worker_device=worker_device,
+        scaled_decode=scaled_decode,
+        explain=explain,
     )
     hand_down(options, "mxnet")
     adopt(options)
