@@ -1,9 +1,10 @@
-"""`feedline bench`: the ImageNet training recipe on one folder, through Feedline and through torch."""
+"""`feedline bench`: the ImageNet training recipe on one dataset, through Feedline and through torch."""
 
 from __future__ import annotations
 
 import importlib
 import itertools
+import os
 import statistics
 import tempfile
 import time
@@ -17,8 +18,10 @@ from rich.progress import Progress
 from rich.table import Table
 
 from ..job.devices.pending import wait_for_devices
-from .options import KeyFileOption, usable_cores
+from .options import KeyFileOption, ScaledDecodeOption, usable_cores
 from .recipe import training_recipe
+from .signals import unwinding_on_sigterm
+from .source import SOURCE_HELP, open_source
 from .terminal import console, plain
 
 _GENERATED_IMAGES = 100
@@ -27,45 +30,49 @@ _FEEDLINE, _TORCH = "Feedline", "torch DataLoader"
 
 def bench(
     path: Annotated[
-        Path | None,
-        typer.Argument(help="Images, one class a subfolder. Default: generated ones.", show_default=False),
+        str | None,
+        typer.Argument(help=f"{SOURCE_HELP} Default: generated images.", show_default=False),
     ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Default: one a core.", show_default=False)
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1)] = 64,
-    images: Annotated[int, typer.Option(min=1, help="Images an epoch. A small folder is repeated.")] = 3200,
+    images: Annotated[int, typer.Option(min=1, help="Images an epoch. A small dataset is repeated.")] = 3200,
     rounds: Annotated[int, typer.Option(min=1, help="Epochs for each loader, taken in turn.")] = 3,
-    address: Annotated[
-        str | None, typer.Option(envvar="FEEDLINE_ADDRESS", help="Use this service, not a private pool.")
-    ] = None,
+    address: Annotated[str | None, typer.Option(help="Use this service, not a private pool.")] = None,
     key_file: KeyFileOption = None,
     worker_device: Annotated[str, typer.Option(help="Where Feedline decodes: cpu, cuda or auto.")] = "cpu",
+    scaled_decode: ScaledDecodeOption = False,
 ) -> None:
-    """Time the ImageNet training recipe on a folder, beside torch's loader if it is installed."""
+    """Time the ImageNet training recipe on images, beside torch's loader if it is installed."""
+    from ..sources.redaction import redacted
+
     screen = console()
-    with ExitStack() as stack:
+    with unwinding_on_sigterm(), ExitStack() as stack:
         if path is None:
             from .sample_images import write_sample_folder
 
             screen.print(
                 f"No folder given: using {_GENERATED_IMAGES} generated JPEG images, not photographs."
             )
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-bench-")))
-            write_sample_folder(path, _GENERATED_IMAGES)
+            path = stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-bench-"))
+            write_sample_folder(Path(path), _GENERATED_IMAGES)
         dataset, loader_class, peer_class = _choose_libraries(path, screen.print)
         shared = {
             "batch_size": batch_size,
             "sampler": _repeated_shuffle(len(dataset), images),
             "num_workers": workers or usable_cores(),
         }
-        ours = stack.enter_context(
-            loader_class(dataset, **shared, address=address, key_file=key_file, worker_device=worker_device)
-        )
+        added = {
+            "address": address,
+            "key_file": key_file,
+            "worker_device": worker_device,
+            "scaled_decode": scaled_decode,
+        }
+        ours = stack.enter_context(loader_class(dataset, **shared, **added))
         loaders = {_FEEDLINE: ours} | ({_TORCH: peer_class(dataset, **shared)} if peer_class else {})
-        screen.print(
-            f"{len(dataset):,} images in {plain(str(path))}; epochs of {images:,}, batches of {batch_size}."
-        )
+        where = plain(redacted(path))
+        screen.print(f"{len(dataset):,} images in {where}; epochs of {images:,}, batches of {batch_size}.")
         rates = _race(loaders, images, rounds)
         screen.print(ours.explain(), soft_wrap=True)
     screen.print(_table(rates))
@@ -74,16 +81,18 @@ def bench(
         screen.print(f"Feedline ran at {ratio:.1f} times the speed of torch's loader.")
 
 
-def _choose_libraries(root: Path, say: Callable[[str], None]) -> tuple[Any, Any, Any]:
+def _choose_libraries(root: str, say: Callable[[str], None]) -> tuple[Any, Any, Any]:
     """The dataset, Feedline's loader class and torch's. With torchvision, both get the very same dataset."""
-    from .. import sources, transforms
+    from .. import transforms
+    from ..client.numpy_loader import DataLoader
 
-    ours = sources.ImageFolder(root, training_recipe(transforms))  # Its errors for a wrong folder say more.
+    ours = open_source(root, training_recipe(transforms))  # Its errors for a wrong folder say more.
+    if not os.path.isdir(os.path.expanduser(root)):
+        say("torch's loader is left out, as torchvision reads only a local folder.")
+        return ours, DataLoader, None
     try:
         torchvision = importlib.import_module("torchvision")
     except (ImportError, RuntimeError) as error:
-        from ..client.numpy_loader import DataLoader
-
         say(f"torch's loader is left out, as torchvision cannot be imported ({plain(str(error))}).")
         return ours, DataLoader, None
     from ..client import torch_loader

@@ -11,28 +11,32 @@ from typing import Annotated, Any
 
 import typer
 
+from .options import ScaledDecodeOption
+from .source import SOURCE_HELP, open_source
 from .terminal import plain
 
 
 def preview(
     source: Annotated[
         str,
-        typer.Argument(help="A folder of images, one class a subfolder, or a dataset as module:attribute."),
+        typer.Argument(help=f"{SOURCE_HELP} Or a dataset as module:attribute."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")] = Path(
         "preview.png"
     ),
     transform: Annotated[
         str | None,
-        typer.Option(help="For a folder, as module:attribute. Default: the ImageNet training recipe."),
+        typer.Option(help="For files, as module:attribute. Default: the ImageNet training recipe."),
     ] = None,
     samples: Annotated[int, typer.Option(min=1, max=256, help="Rows: different samples.")] = 6,
     draws: Annotated[int, typer.Option(min=1, max=64, help="Columns: augmentations of each.")] = 6,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(help="Chooses the samples and the draws.")] = 0,
+    scaled_decode: ScaledDecodeOption = False,
 ) -> None:
     """Write a PNG sheet of augmented samples."""
     from ..client.samplers import seeded_permutation
     from ..job.fetch import Fetcher
+    from ..job.recognise.scaling_notes import scaling_notes
     from ..job.seeding import derive, seed_globals
     from ..job.spec import Job, Order
     from .sheet import draw_sheet
@@ -42,24 +46,25 @@ def preview(
     dataset = _open_dataset(source, transform)
     key = derive(seed)
     rows = sorted(list(seeded_permutation(len(dataset), key))[:samples])
-    job, notes = Job("numpy", dataset, collate_fn=list).compiled()
+    job, notes = Job("numpy", dataset, collate_fn=list, scaled_decode=scaled_decode).compiled()
     seed_globals(key)
     _, loaded = Fetcher(job).fetch(Order(0, key, key, 0, [row for row in rows for _ in range(draws)]))
     draw_sheet(loaded, dataset, columns=draws).save(output)
-    print("\n".join(map(plain, notes)))
+    print("\n".join(map(plain, [*notes, *scaling_notes(job)])))
     print(f"Wrote {plain(str(output))}: {draws} draws each of samples {rows}, from the top.")
 
 
 def _open_dataset(source: str, transform: str | None) -> Any:
-    from .. import sources, transforms
+    from .. import transforms
     from .recipe import training_recipe
 
-    if os.path.isdir(os.path.expanduser(source)):
-        return sources.ImageFolder(source, _look_up(transform) if transform else training_recipe(transforms))
+    is_pattern = ":" not in source and source.lower().endswith((".rec", ".tar"))
+    if is_pattern or "://" in source or os.path.exists(os.path.expanduser(source)):
+        return open_source(source, _look_up(transform) if transform else training_recipe(transforms))
     if ":" not in source:
         raise ValueError(f"{source!r} is neither a folder nor a dataset named as module:attribute")
     if transform:
-        raise ValueError("--transform is for folders: a dataset has its own")
+        raise ValueError("--transform is for files: a dataset has its own")
     dataset = _look_up(source)
     if callable(dataset) and (isinstance(dataset, type) or not hasattr(dataset, "__getitem__")):
         dataset = dataset()

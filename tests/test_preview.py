@@ -57,6 +57,17 @@ def test_the_sheet_has_a_row_a_sample_in_its_true_colours(preview, arguments, ce
     assert (sheet[GAP : GAP + cell[0], GAP : GAP + cell[1]] == COLOUR).all()
 
 
+def test_what_was_packed_can_be_previewed_and_timed(preview, tmp_path):
+    def feedline(*arguments):
+        return subprocess.check_output([*FEEDLINE, *arguments], cwd=tmp_path, text=True)
+
+    feedline("pack", "images", "packed.rec")
+    assert (preview("packed.rec")[GAP : GAP + 224, GAP : GAP + 224] == COLOUR).all()
+    shown = feedline("bench", "packed.rec", "--images=4", "--rounds=1", "--workers=1")
+    assert "torch's loader is left out" in shown
+    assert "3 images in packed.rec" in shown
+
+
 def test_each_column_is_a_fresh_draw_and_the_seed_repeats_them(preview):
     sheet = preview("mine.py:make", "--draws", "16")
     assert set(sheet[GAP, GAP :: 96 + GAP, 0].tolist()) == {0, 255}
