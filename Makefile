@@ -23,7 +23,7 @@ MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 demo: $(VENV)/.with-torch
 	$(BIN)/feedline bench $(if $(DATA),"$(DATA)")
 
-# The same beside every other loader, which go into an environment of their own. FLAGS go to the command.
+# Races every other loader on DATA, in an environment of their own. FLAGS go to the command.
 compare: $(PEERS_VENV)/.with-peers $(if $(filter True,$(MXNET_HAS_WHEELS)),$(MXNET_VENV)/.with-dev)
 	$(PEERS_VENV)/bin/python benchmarks/compare.py $(if $(DATA),"$(DATA)") $(FLAGS)
 
