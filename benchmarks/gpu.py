@@ -74,7 +74,7 @@ class Dali:
     def __init__(self, root: Path, length: int, batch_size: int, threads: int, device: str) -> None:
         from peers.dali import pipeline
 
-        self._pipeline = pipeline(str(root), batch_size, threads, device != "cpu", exec_dynamic=True)
+        self._pipeline = pipeline(str(root), batch_size, threads, on_gpu=device != "cpu")
         self._batches = length // batch_size
 
     def __iter__(self) -> Iterator[torch.Tensor]:

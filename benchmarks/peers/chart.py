@@ -18,7 +18,7 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 
 def _bar(key: str, row: dict[str, Any], top: float, scale: float) -> list[str]:
     paints = {"feedline": f'fill="{_OURS}"', "floor": f'fill="none" stroke="{_INK}" stroke-dasharray="4 3"'}
-    paint = paints.get(key, f'fill="{_THEIRS}" fill-opacity="0.6"')
+    paint = paints.get(key, f'fill="{_THEIRS}" fill-opacity="0.4"')
     emphasis = f'fill="{_OURS}" font-weight="700"' if key == "feedline" else ""
     low, high = (_LEFT + scale * pick(values(row)) for pick in (min, max))
     title = row["title"] + (" *" if row["antialiases"] is False else "")

@@ -10,16 +10,16 @@ from nvidia.dali import fn, pipeline_def, types
 from .recipe import AREA, BATCH_SIZE, MEAN, RATIO, SIDE, STD, Batches, Job
 
 
-def pipeline(
-    root: str, batch_size: int, threads: int, on_gpu: bool, antialias: bool = True, **options: Any
-) -> Any:
-    @pipeline_def(batch_size=batch_size, num_threads=threads, device_id=0 if on_gpu else None, **options)
+def pipeline(root: str, batch_size: int, threads: int, on_gpu: bool) -> Any:
+    @pipeline_def(
+        batch_size=batch_size, num_threads=threads, device_id=0 if on_gpu else None, exec_dynamic=True
+    )
     def graph() -> Any:
         files, labels = fn.readers.file(file_root=root, shuffle_after_epoch=True)
         images = fn.decoders.image_random_crop(
             files, device="mixed" if on_gpu else "cpu", random_area=AREA, random_aspect_ratio=RATIO
         )
-        images = fn.resize(images, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR, antialias=antialias)
+        images = fn.resize(images, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR, antialias=True)
         images = fn.crop_mirror_normalize(
             images,
             dtype=types.FLOAT,
@@ -35,8 +35,8 @@ def pipeline(
     return built
 
 
-def batches(job: Job, workers: int, antialias: bool, dynamic: bool) -> Batches:
-    running = pipeline(job.root, BATCH_SIZE, workers, False, antialias, exec_dynamic=dynamic)
+def batches(job: Job, workers: int) -> Batches:
+    running = pipeline(job.root, BATCH_SIZE, workers, on_gpu=False)
     while True:
         images, labels = running.run()
         yield np.asarray(images.as_tensor()), labels.as_array().ravel()

@@ -40,7 +40,8 @@ def _from_paths(samples: list[Any], batches_a_task: int) -> Any:
 
     order = random.sample(samples, len(samples))
     blocks = -(-len(order) // (BATCH_SIZE * batches_a_task))
-    return ray.data.range(len(order), override_num_blocks=blocks).map_batches(load, batch_size=BATCH_SIZE)
+    # With no batch size the two steps fuse, and a block's images need no copy to be joined.
+    return ray.data.range(len(order), override_num_blocks=blocks).map_batches(load, batch_size=None)
 
 
 def batches(job: Job, workers: int, batches_a_task: int | None) -> Batches:

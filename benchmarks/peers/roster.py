@@ -8,10 +8,11 @@ Setting = dict[str, Any]
 
 INSTALL = "pip install -r benchmarks/peers/requirements.txt"
 _INSTALL_TORCH = "pip install '.[torch]'"
-_QUIET_RAY = {
+_RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or it looks for its own address on the route to 8.8.8.8.
     "RAY_AUTH_MODE": "disabled",  # Or it wants a token in the home folder.
+    "RAY_worker_niceness": "0",  # Or its workers give way to any other process.
 }
 
 
@@ -20,7 +21,7 @@ class Peer(NamedTuple):
     module: str
     packages: list[str]
     antialiases: bool  # Unless a setting has `antialias`.
-    # The first was the fastest on two cores. `--tune` tries them all.
+    # The first took the least CPU time on two cores. `--tune` tries them all.
     settings: list[Setting]
     install: str = INSTALL
     environment: dict[str, str] = {}  # noqa: RUF012
@@ -52,7 +53,7 @@ def roster(cores: int) -> dict[str, Peer]:
             "torch_tensors",
             ["torch", "torchvision"],
             True,
-            _around(each_core | {"planar": True}, *more, {"planar": False}),
+            _around(each_core, *more),
             _INSTALL_TORCH,
         ),
         "gluon": Peer(
@@ -69,12 +70,7 @@ def roster(cores: int) -> dict[str, Peer]:
             "dali",
             ["nvidia-dali-cuda130"],
             True,
-            _around(
-                each_core | {"antialias": True, "dynamic": True},
-                *more,
-                {"antialias": False},
-                {"dynamic": False},
-            ),
+            _around(each_core, *more),
         ),
         "spdl": Peer(
             "SPDL",
@@ -104,7 +100,7 @@ def roster(cores: int) -> dict[str, Peer]:
             _around(
                 each_core | {"batches_a_task": 1}, more[0], {"batches_a_task": 2}, {"batches_a_task": None}
             ),
-            environment=_QUIET_RAY,
+            environment=_RAY_ENVIRONMENT,
             needs_namespace=True,
         ),
         "opencv": Peer("Bare OpenCV loop", "opencv_loop", [opencv], False, _around(each_core, *more)),

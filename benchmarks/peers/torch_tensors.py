@@ -15,11 +15,9 @@ def _decode(path: str) -> torch.Tensor:
     return io.decode_image(path, io.ImageReadMode.RGB)
 
 
-def batches(job: Job, workers: int, planar: bool) -> Batches:
-    """The decoder's channels-last layout suits the resize. `planar` leaves it before the later steps."""
+def batches(job: Job, workers: int) -> Batches:
     steps = [
         v2.RandomResizedCrop(SIDE, antialias=True),
-        *([torch.Tensor.contiguous] if planar else []),
         v2.RandomHorizontalFlip(),
         v2.ToDtype(torch.float32, scale=True),
         v2.Normalize(MEAN, STD, inplace=True),

@@ -27,7 +27,7 @@ class Track:
     def __init__(self, job: Job, interpreters: dict[str, str]) -> None:
         self._job, self._interpreters = job, interpreters
         self._reference = reference_statistics(job.samples())
-        self._patience_s = 120 + job.images / (10 * job.cores)
+        self._patience_s = 300 + job.images / (10 * job.cores)
 
     def lap(self, peer: Peer, setting: Setting) -> Outcome:
         if peer.needs_namespace and not offline_prefix():
