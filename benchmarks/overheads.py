@@ -12,14 +12,19 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import marshal
+import math
+import multiprocessing
 import resource
+import socket
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import harness
+import numpy as np
 import psutil
 import torch
 from start_up import LOADERS, Strings, long_folder, measure_apart, print_table
@@ -31,6 +36,32 @@ _SETTLING_BATCHES = 10  # Until then, slots are still being mapped.
 _BATCH_MEMORY = ("/memfd:feedline-batch", "/dev/shm/torch_")
 _SCALED = ("samples", "batch_size", "workers")
 _SCALE_BASES = {"photographs": (480, 8, harness.WORKERS), "strings": (128_000, 100, harness.WORKERS)}
+
+
+def bare_loop(dataset: Any, **options: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The floor, for a trainer in Python: it wakes, sends the next indices, and wraps memory as two tensors.
+
+    A child runs a real loader, only to set the pace and to keep the cores as busy as they would be.
+    """
+
+    def set_pace() -> None:
+        ours.close()
+        with contextlib.suppress(ConnectionError), LOADERS["Feedline"](dataset, **options) as loader:
+            for _ in loader:
+                theirs.send(b"!")
+                theirs.recv(1 << 16)
+
+    ours, theirs = socket.socketpair()
+    child = multiprocessing.get_context("fork").Process(target=set_pace)
+    child.start()
+    theirs.close()
+    shape = (_BATCH_SIZE, 3, 224, 224)
+    memory, indices = np.ones(shape, np.float32), iter(torch.randperm(len(dataset)).tolist())
+    with ours:
+        while ours.recv(1):
+            ours.send(marshal.dumps(list(itertools.islice(indices, _BATCH_SIZE))))
+            images, labels = np.ndarray(shape, np.float32, memory), np.ndarray(_BATCH_SIZE, np.int64, memory)
+            yield torch.from_numpy(images), torch.from_numpy(labels)
 
 
 def _family() -> list[psutil.Process]:
@@ -47,7 +78,7 @@ def _family_cpu_s() -> float:
 
 
 def _pool_cpu_s() -> float:
-    """Of the trainer's one child, whose one busy thread the kernel times more finely than `cpu_times`."""
+    """Of the trainer's one child, which is dispatcher and pool. It is finer than `cpu_times`."""
     (pool,) = psutil.Process().children()
     tasks = Path(f"/proc/{pool.pid}/task").glob("*/schedstat")
     return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
@@ -56,10 +87,10 @@ def _pool_cpu_s() -> float:
 def measure_trainer(root: Path, loader_name: str, batches: int, on_service: bool) -> Figures:
     """The trainer reads every byte, which empties its caches, and then waits: each wake-up is cold."""
     dataset = long_folder(root, (_SETTLING_BATCHES + batches + 2 * harness.WORKERS) * _BATCH_SIZE)
-    pool_cpu_s = _pool_cpu_s if loader_name == "Feedline" else float
+    pool_cpu_s = _pool_cpu_s if loader_name == "Feedline" else lambda: math.nan
     with harness.service() if on_service else contextlib.nullcontext({}) as service:
         began = time.perf_counter()
-        loader = LOADERS[loader_name](
+        loader = {**LOADERS, "bare": bare_loop}[loader_name](
             dataset, batch_size=_BATCH_SIZE, shuffle=True, num_workers=harness.WORKERS, **service
         )
         iterator = iter(loader)
@@ -148,6 +179,7 @@ def report_trainer(options: Any) -> None:
     rows = {
         "Feedline, private pool": ("Feedline", options.batches, False),
         "Feedline, `feedline serve`": ("Feedline", options.batches, True),
+        "The floor: a bare loop": ("bare", options.batches, False),
         "torch DataLoader": ("torch DataLoader", options.batches // 5, False),
     }
     print_table("The trainer's process", _measured(options, "trainer", rows, options.rounds), digits=2)
