@@ -162,7 +162,7 @@ def test_every_message_is_listed_with_its_fields_in_order():
         name: ", ".join(
             f"{field}: {written_type(hint)}"
             for field, hint in typing.get_type_hints(kind).items()
-            if field != "types"
+            if field in inspect.get_annotations(kind)
         )
         for name, kind in messages.Message.types.items()
         if kind.__module__ == messages.__name__ and name not in within_a_pool
