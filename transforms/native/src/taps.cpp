@@ -29,7 +29,7 @@ void Taps::compute(const Level& level, Filter filter, int old_size, int new_size
   if (filter == Filter::kNearest || filter == Filter::kCorner || (old_size == new_size && !span))
     compute_nearest(filter, scale, old_size, from);
   else
-    vectorised(level, [&] { compute_filtered(filter, span ? span->start : 0, scale, old_size, from); });
+    vectorised(level, [&] { compute_filtered(filter, span, scale, old_size, from); });
   begin = first.front();
   end = first.back() + used.back();
   for (int32_t& input : first) input -= begin;
@@ -52,9 +52,10 @@ void Taps::compute_nearest(Filter filter, double scale, int old_size, int from) 
 }
 
 // Each inner loop runs along the outputs, so that it is vectorised.
-void Taps::compute_filtered(Filter filter, double start, double scale, int old_size, int from) {
+void Taps::compute_filtered(Filter filter, std::optional<Span> span, double scale, int old_size, int from) {
   const double stretch = std::max(scale, 1.0), squeeze = 1.0 / stretch;
   const double reach = stretch * (filter == Filter::kBicubic ? 2 : 1);
+  const double start = span ? span->start : 0;
   const int length = outputs;
   int32_t *const firsts = first.data(), *const counts = used.data();
   int most = 0;
@@ -79,12 +80,25 @@ void Taps::compute_filtered(Filter filter, double start, double scale, int old_s
       shares_[output] += row[output] = double(tap) < double(counts[output]) ? value : 0.0;
     }
   }
+  if (span) weigh_ends(*span);
   for (double& share : shares_) share = 1.0 / share;
 
   // As many bits as fit in 16. The bound is the whole axis's, so a crop has the pixels of the whole.
   const double bound = 1.9 / std::min(stretch, double(old_size));
   for (shift = kMostBits; bound * (1 << shift) > INT16_MAX;) --shift;
   while (!round_weights(most)) --shift;
+}
+
+// A pixel that lies only partly in the span counts for that part.
+void Taps::weigh_ends(Span span) {
+  for (int output = 0; output < outputs; ++output) {
+    shares_[output] = 0;
+    for (int tap = 0; tap < used[output]; ++tap) {
+      const double input = first[output] + tap;
+      const double inside = std::min(input + 1, span.start + span.length) - std::max(input, span.start);
+      shares_[output] += responses_[size_t(tap) * outputs + output] *= std::max(inside, 0.0);
+    }
+  }
 }
 
 bool Taps::round_weights(int most_used) {

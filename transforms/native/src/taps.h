@@ -37,7 +37,8 @@ struct Taps {
 
  private:
   void compute_nearest(Filter filter, double scale, int old_size, int from);
-  void compute_filtered(Filter filter, double start, double scale, int old_size, int from);
+  void compute_filtered(Filter filter, std::optional<Span> span, double scale, int old_size, int from);
+  void weigh_ends(Span span);
   bool round_weights(int most_used);  // False if one does not fit in 16 bits.
   void reverse();
 
