@@ -51,7 +51,7 @@ def run(request: dict[str, Any]) -> dict[str, Any]:
 
         read(1)
         first_batch = time.monotonic()
-        read(2 * job.cores - 1)
+        read(2 * request["setting"]["workers"] - 1)  # As many as it may have made ahead while starting.
         cpu_s, busy_s, began = tree_cpu_s(), _busy_s(), time.monotonic()
         read(job.images // BATCH_SIZE)
         elapsed_s, busy_s, cpu_s = time.monotonic() - began, _busy_s() - busy_s, tree_cpu_s() - cpu_s

@@ -15,6 +15,7 @@ _COLUMNS = {
     "first_batch_after_imports_s": ("s from the imports' end", ".2f"),
 }
 _NOISY_SHARE = 0.05
+_LEAST_IMAGES_A_CORE = 1280
 
 
 def values(row: dict[str, Any], figure: str = "images_per_s") -> list[float]:
@@ -109,6 +110,8 @@ def markdown(results: Results) -> str:
             f"Other processes took up to {max(others):.0%} of the cores during a turn "
             f"(median {statistics.median(others):.0%})."
         )
+    if results["images"] < _LEAST_IMAGES_A_CORE * results["cores"]:
+        parts.append("Epochs this short only try the command: the batches under way can skew every figure.")
     if not results["offline"]:
         parts.append("No network namespace could be made, so the loaders ran with this machine's network.")
     return "\n\n".join(parts)
