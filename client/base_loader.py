@@ -171,13 +171,13 @@ class BaseLoader(Resumable):
         return iterator
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
-        self._give_notices()
         address = service_address(self.address)
         job, finish, send = self._delivered(self._job_to_run(), finish)
         backend = self._worker_backend(job, on_service=address is not None)
         iterator = self._engine.start(
             job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
         )
+        self._give_notices()  # It looks through the dataset, which the workers need not wait for.
         self._note_epoch_started(epoch)
         return iterator
 

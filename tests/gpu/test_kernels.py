@@ -19,12 +19,9 @@ from feedline.transforms.cuda.renderer import Renderer
 from feedline.transforms.inputs import Inputs
 from feedline.transforms.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("reference_back_end")
+
 HERE = Path(__file__).parent
-
-
-@pytest.fixture(autouse=True)
-def reference_back_end(monkeypatch):
-    monkeypatch.setenv("FEEDLINE_BACKEND", "reference")
 
 
 @pytest.mark.parametrize("channels", [3, 1])
@@ -76,7 +73,8 @@ def test_one_launch_resizes_flips_colours_normalises_erases_casts_and_lays_out(h
 def test_every_native_kernel_has_a_cuda_one():
     sources = (HERE.parents[1] / "transforms/native/src").glob("*.cpp")
     native = {name for file in sources for name in re.findall(r'Kernel \w+\(\s*"(\w+)"', file.read_text())}
-    assert native == {kernel.__name__ for kernel in RULES}
+    # No step emits this one: it comes of `scaled_decode`, which runs on the CPU.
+    assert native - {"resize_window"} == {kernel.__name__ for kernel in RULES}
 
 
 def test_the_kernel_and_its_arguments_agree_on_a_pass(host_device):
