@@ -51,6 +51,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._reach = Reach()
         self._reducers: dict[type, Reducer | None] = {}
         self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # A ChainMap, asked for every object.
+        self.dispatch_table[types.CodeType] = _reduce_with_file_name
         buffers = self.buffers
 
         def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -212,6 +213,15 @@ class _GlobalsOf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _look_up, (self._module, "__dict__")
+
+
+def _reduce_with_file_name(code: types.CodeType) -> Any:
+    """Some releases of cloudpickle drop it, which leaves a worker's traceback with no file and no source."""
+    return _code_in_file, (code.co_filename, *cloudpickle.Pickler.dispatch_table[types.CodeType](code))
+
+
+def _code_in_file(file: str, make: Callable[..., types.CodeType], arguments: Any) -> types.CodeType:
+    return make(*arguments).replace(co_filename=file)
 
 
 def _needs_its_module(function: types.FunctionType) -> bool:

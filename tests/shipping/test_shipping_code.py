@@ -10,7 +10,7 @@ import types
 
 import numpy as np
 import pytest
-from cluster import script_command
+from cluster import run_script, script_command
 from probes import Probe, loader_of, seen, snapshot_of
 
 PROGRAM = """
@@ -172,3 +172,20 @@ def test_the_class_of_an_index_comes_back_untouched(on_workers):
     with loader_of(Echo(), on_workers, sampler=[0, Key(), Key()]) as loader:
         assert [type(key) for key in loader] == [int, Key, Key]
     assert Key.name is method
+
+
+def test_a_workers_traceback_shows_the_scripts_file_and_line(tmp_path):
+    source = """\
+        from feedline import DataLoader
+        class Data:
+            def __len__(self): return 1
+            def __getitem__(self, index):
+                return (lambda: {}[index])()
+        try:
+            list(DataLoader(Data(), num_workers=1))
+        except KeyError as error:
+            print(error)
+        """
+    shown = run_script(tmp_path, source)
+    for function in ("__getitem__", "<lambda>"):
+        assert f'{tmp_path / "script.py"}", line 5, in {function}\n    return (lambda' in shown
