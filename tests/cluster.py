@@ -35,6 +35,10 @@ def is_gone(process):
         return True
 
 
+def run_feedline(*arguments):
+    return subprocess.run([*FEEDLINE, *map(str, arguments)], capture_output=True, text=True, timeout=150)
+
+
 def script_command(folder, source, name="script.py"):
     """The command that runs `source` as a user's script."""
     (folder / name).write_text(textwrap.dedent(source))

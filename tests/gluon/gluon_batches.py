@@ -3,6 +3,10 @@
 import mxnet as mx
 
 
+def nd(array):
+    return mx.nd.array(array, dtype=array.dtype)
+
+
 def plain(batch):
     if isinstance(batch, mx.nd.NDArray):
         contents = batch.asnumpy().tobytes() if all(batch.shape) else b""

@@ -29,6 +29,7 @@ from tiny_datasets import (
     assert_fusing_changes_nothing,
     frameworks_loaded,
     labels,
+    notes,
     pixels,
     write_cifar,
     write_mnist,
@@ -55,10 +56,6 @@ def fixed():
 def random():
     steps = [ours.RandomResizedCrop(20), ours.RandomFlipLeftRight(), ours.ToTensor(), ours.Normalize(0.5, 2)]
     return ours.Compose(steps)
-
-
-def notes(dataset):
-    return "\n".join(recognise(dataset, collated=True).notes)
 
 
 def assert_same_samples(dataset):

@@ -19,7 +19,7 @@ from feedline.sources.recordio_format import MAGIC, RecordWriter, image_record
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("recognise", "sources")]
 
 from stored_images import COUNT, IMAGES, LABELS, contents, write_folder
-from tiny_datasets import assert_alike
+from tiny_datasets import assert_alike, notes
 
 # A comment segment puts the magic word at aligned and unaligned offsets, so MXNet splits the record.
 COMMENT = b"ab" + MAGIC + MAGIC + b"c" + MAGIC
@@ -40,10 +40,6 @@ def write_with_mxnet(path, labels, files=FILES, keys=KEYS):
         writer.write_idx(key, recordio.pack(recordio.IRHeader(0, label, key, 0), content))
     writer.close()
     return str(path)
-
-
-def notes(dataset):
-    return "\n".join(recognise(dataset, collated=True).notes)
 
 
 @pytest.mark.parametrize("labels", LABELLINGS.values(), ids=LABELLINGS)

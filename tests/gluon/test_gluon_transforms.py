@@ -6,6 +6,7 @@ import random
 import mxnet as mx
 import numpy as np
 import pytest
+from gluon_batches import nd
 from gluoncv.data.transforms import block as gluoncv
 from mxnet.gluon.data.vision import transforms as gluon
 from scipy.stats import ks_2samp
@@ -29,10 +30,6 @@ def back_end(request, monkeypatch):
 
 def noise(*shape):
     return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
-
-
-def nd(array):
-    return mx.nd.array(array, dtype=array.dtype)
 
 
 def assert_close(actual, expected, levels=1):

@@ -3,6 +3,7 @@
 import mxnet as mx
 import numpy as np
 import pytest
+from gluon_batches import nd
 from gluoncv.data.transforms import block as gluoncv
 from mxnet.gluon.data.vision import ImageFolderDataset
 from mxnet.gluon.data.vision import transforms as G
@@ -20,10 +21,6 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 def noise(*shape):
     return np.random.default_rng(0).integers(1, 256, shape, dtype=np.uint8)
-
-
-def nd(array):
-    return mx.nd.array(array, dtype=array.dtype)
 
 
 def compiled(transform, size=(32, 32), channels=3):

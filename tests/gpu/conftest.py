@@ -31,6 +31,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
+def reference_back_end(monkeypatch):
+    monkeypatch.setenv("FEEDLINE_BACKEND", "reference")
+
+
+@pytest.fixture
 def host_device():
     if not shutil.which("c++"):
         pytest.skip("the stand-in for a GPU needs a C++ compiler")

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from cluster import FEEDLINE, run_script
+from cluster import run_feedline, run_script
 from device_fixtures import assert_same_batches, pictures
 
 from feedline import DataLoader
@@ -55,10 +55,6 @@ def no_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-def feedline(*arguments):
-    return subprocess.run([*FEEDLINE, *map(str, arguments)], capture_output=True, text=True, timeout=150)
-
-
 def test_the_driver_names_the_gpus_or_the_cause(mock_driver, monkeypatch):
     assert driver.list_gpus() == [("Model 10", 40 << 30, "8.6"), ("Model 11", 44 << 30, "8.6")]
     with pytest.raises(DeviceError, match="there is no cuda:2: the CUDA driver shows only cuda:0, cuda:1"):
@@ -78,7 +74,7 @@ def test_the_real_driver_agrees_with_cupy_and_doctor_passes():
 
     assert len(driver.list_gpus()) == cupy.cuda.runtime.getDeviceCount()
     assert driver.find_gpu(0).memory_bytes == cupy.cuda.Device(0).mem_info[1]
-    assert feedline("doctor").returncode == 0
+    assert run_feedline("doctor").returncode == 0
 
 
 def test_cuda_without_a_device_fails_at_the_start_in_one_line(no_gpu, folder):
@@ -94,7 +90,7 @@ def test_delivery_without_a_device_fails_at_the_start(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("command", ["serve --bind tcp://127.0.0.1:0", "worker {address}"])
 def test_a_gpu_pool_without_a_device_exits_in_one_line(no_gpu, service, command):
-    done = feedline(
+    done = run_feedline(
         *command.format(**service).split(), "--device", "cuda:0", "--key-file", service["key_file"]
     )
     assert done.returncode == 1
@@ -122,7 +118,7 @@ def test_a_check_that_crashes_is_an_error_and_not_the_end_of_the_trainer(tmp_pat
 
 
 def test_doctor_reports_the_host_and_why_there_is_no_gpu(no_gpu):
-    done = feedline("doctor")
+    done = run_feedline("doctor")
     assert done.returncode == 0
     assert re.search(
         r"Decoder +.*back end.*\n(.*\n)?Vector levels .*\nGPUs +none, as the CUDA driver", done.stdout

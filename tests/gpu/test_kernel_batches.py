@@ -25,6 +25,8 @@ from feedline.transforms.dtypes import BFLOAT16
 from feedline.transforms.inputs import Gathered, Inputs
 from feedline.transforms.plan import Plan
 
+pytestmark = pytest.mark.usefixtures("reference_back_end")
+
 ON_FLOATS = [CROP, *NORMALISE, t.GaussianBlur(3)]
 # Steps, and how many launches they take.
 SHARED_OUT = {
@@ -33,11 +35,6 @@ SHARED_OUT = {
     "sized on floats": ([t.ToTensor(), t.Resize((8, 8))], 0),
     "channels that vary": ([CROP, t.RandomApply([t.Grayscale(1)]), t.Grayscale(3)], 0),
 }
-
-
-@pytest.fixture(autouse=True)
-def reference_back_end(monkeypatch):
-    monkeypatch.setenv("FEEDLINE_BACKEND", "reference")
 
 
 @pytest.fixture

@@ -204,7 +204,9 @@ def test_a_type_registered_with_torchs_collation_is_collated(anywhere, monkeypat
 @both_loaders
 def test_kept_batches_stay_right_writable_and_aligned(loader_class, anywhere):
     dataset = Computed(lambda index: (b"odd", np.full(3, index / 2), np.full(LARGE, index)), 50)
-    for index, (_, small, large) in enumerate(list(loader_class(dataset, **anywhere))):
+    kept = list(loader_class(dataset, **anywhere))
+    assert len(kept) == 50
+    for index, (_, small, large) in enumerate(kept):
         small += 1
         large += 1
         assert np.asarray(small).flags.aligned

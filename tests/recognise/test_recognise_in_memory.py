@@ -12,6 +12,7 @@ from tiny_datasets import (
     assert_fusing_changes_nothing,
     frameworks_loaded,
     labels,
+    notes,
     pixels,
     write_cifar,
     write_mnist,
@@ -69,10 +70,6 @@ def random(library=ours):
     return library.Compose(
         [crop, library.RandomHorizontalFlip(), library.ToTensor(), library.Normalize([0.5], [0.25])]
     )
-
-
-def notes(dataset):
-    return "\n".join(recognise(dataset, collated=True).notes)
 
 
 def fuse(dataset):

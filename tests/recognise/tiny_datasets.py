@@ -6,6 +6,8 @@ import struct
 
 import numpy as np
 
+from feedline.job.recognise import recognise
+
 COUNT = 30
 
 # A batch transform that belongs to no module, so that sending it to a worker imports nothing there.
@@ -48,6 +50,10 @@ def write_cifar(root):
     np.column_stack([labels(), labels(), rows]).tofile(root / "test.bin")
     for name in ["train.bin", *(f"data_batch_{number}.bin" for number in range(1, 6))]:
         (root / name).touch()
+
+
+def notes(dataset):
+    return "\n".join(recognise(dataset, collated=True).notes)
 
 
 def described(value):

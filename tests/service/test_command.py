@@ -1,13 +1,12 @@
 import json
 import re
 import stat
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import zmq
-from cluster import FEEDLINE, run_script
+from cluster import run_feedline, run_script
 from service_datasets import Blocks
 
 from feedline import DataLoader
@@ -17,18 +16,14 @@ from feedline.protocol.connection import Connection
 from feedline.protocol.keys import find_key
 
 
-def feedline(*arguments):
-    return subprocess.run([*FEEDLINE, *map(str, arguments)], capture_output=True, text=True, timeout=150)
-
-
 def test_keygen_writes_a_private_key_once(tmp_path):
     path = tmp_path / "new" / "key"
-    made = feedline("keygen", path)
+    made = run_feedline("keygen", path)
     key = find_key(path)
     assert str(path) in made.stdout
     assert key.secret.hex() not in made.stdout + made.stderr
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
-    again = feedline("keygen", path)
+    again = run_feedline("keygen", path)
     assert (again.returncode, "exists" in again.stderr, find_key(path)) == (1, True, key)
 
 
@@ -38,7 +33,7 @@ def test_status_counts_pools_trainers_and_batches(cluster):
     with DataLoader(Blocks(5), **cluster.arguments) as loader:
         list(loader)
         status = json.loads(
-            feedline("status", cluster.address, "--json", "--key-file", cluster.key_file).stdout
+            run_feedline("status", cluster.address, "--json", "--key-file", cluster.key_file).stdout
         )
     assert [(pool["workers"], pool["leased"], pool["batches"]) for pool in status["pools"]] == [(2, 0, 5)]
     assert [trainer["batches"] for trainer in status["trainers"]] == [5]
@@ -53,16 +48,19 @@ def test_a_peers_name_stays_text_in_the_status_and_the_log(cluster):
     key = find_key(cluster.key_file)
     with zmq.Context() as context, closing(Connection(context, cluster.address, key)) as connection:
         connection.ask(m.Hello("session", "[red]\x1b[2J\nx"))
-        shown = feedline("status", cluster.address, "--key-file", cluster.key_file).stdout
+        shown = run_feedline("status", cluster.address, "--key-file", cluster.key_file).stdout
     assert r"[red]\x1b[2J\nx" in shown
     assert r"[red]\x1b[2J\nx" in server.log.read_text()
     assert "No pools" in shown
 
 
-def test_a_port_in_use_is_one_line(service):
-    done = feedline("serve", "--bind", service["address"], "--key-file", service["key_file"])
+@pytest.mark.parametrize("flag", ["--bind", "--pool-port"])
+def test_a_port_in_use_is_one_line(service, flag):
+    taken = {"--bind": service["address"], "--pool-port": service["address"].rpartition(":")[2]}
+    flags = ["--bind", "127.0.0.1:0", flag, taken[flag], "--key-file", service["key_file"]]
+    done = run_feedline("serve", *flags)
     assert done.returncode == 1
-    assert re.fullmatch(r"feedline: cannot listen on .*in use.*--bind\n", done.stderr)
+    assert re.fullmatch(rf"feedline: cannot listen on .*in use.*{flag}\n", done.stderr)
 
 
 @pytest.mark.parametrize(
@@ -74,14 +72,14 @@ def test_a_port_in_use_is_one_line(service):
     ],
 )
 def test_a_mistake_is_one_line(arguments, said):
-    done = feedline(*arguments)
+    done = run_feedline(*arguments)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert said in done.stderr
 
 
 def test_bench_runs_a_folder_beside_torch(tmp_path):
     write_sample_folder(tmp_path, 3)
-    done = feedline("bench", tmp_path, "--images", 16, "--batch-size", 4, "--rounds", 1, "--workers", 1)
+    done = run_feedline("bench", tmp_path, "--images", 16, "--batch-size", 4, "--rounds", 1, "--workers", 1)
     assert done.returncode == 0, done.stderr
     assert "fused: reading, decoding, RandomResizedCrop" in done.stdout
     assert re.search(r"(?s)100%.*Feedline\W+\d.*torch DataLoader\W+\d.*\d times", done.stdout)
