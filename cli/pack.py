@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import signal
-import sys
 from collections import Counter
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,6 +12,8 @@ from rich import filesize, progress
 from rich.console import Console
 
 from .options import usable_cores
+from .signals import unwinding_on_sigterm
+from .source import SOURCE_HELP, open_source
 from .terminal import plain
 
 if TYPE_CHECKING:
@@ -24,13 +23,7 @@ _LONGEST_JPEG_SIDE = 65_500
 
 
 def pack(
-    source: Annotated[
-        str,
-        typer.Argument(
-            metavar="SRC",
-            help="A folder with one class a subfolder, a list of images, or .rec or .tar files. Or a URL.",
-        ),
-    ],
+    source: Annotated[str, typer.Argument(metavar="SRC", help=f"{SOURCE_HELP} Or a URL.")],
     destination: Annotated[
         str, typer.Argument(metavar="DEST.rec", help="Its .idx and .classes.json go beside it.")
     ],
@@ -51,13 +44,16 @@ def pack(
     """Write a dataset as RecordIO that loads faster, with the same pixels."""
     from PIL import Image
 
+    from ..sources import RecordIO
     from ..sources.recordio_format import image_record
     from ..transforms.backend import missing_native_reason
     from .pack_files import checked_destination, record_files
     from .pack_images import Shrinking, Sizes, prepare_all
 
     path = checked_destination(destination, overwrite)
-    dataset = _open_source(source, image_root, path)
+    dataset = open_source(source, image_root=image_root)
+    if isinstance(dataset, RecordIO) and os.path.realpath(path) in map(os.path.realpath, dataset.files):
+        raise ValueError(f"{path} is being read: pack to another name")
     _require_exact_labels(dataset)
     errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if reason := missing_native_reason():
@@ -65,8 +61,7 @@ def pack(
     shrinking = Shrinking(max_side, quality) if max_side else None
     sizes, fates = Sizes(), Counter[str]()
 
-    with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, _stop))
+    with unwinding_on_sigterm(), ExitStack() as stack:
         # A command has no other way to lift Pillow's limit. Feedline's own still holds.
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
@@ -101,24 +96,6 @@ def pack(
     )
 
 
-def _open_source(
-    source: str, image_root: str | None, destination: Path
-) -> ImageFolder | RecordIO | TarShards:
-    from ..sources import ImageFolder, RecordIO, TarShards
-
-    name = source.lower().partition("?")[0] if "://" in source else source.lower()
-    if not name.endswith((".rec", ".tar")) or os.path.isdir(source):
-        return ImageFolder(source, image_root=image_root)
-    if image_root is not None:
-        raise ValueError("--image-root is for a list of images, which SRC is not")
-    if name.endswith(".tar"):
-        return TarShards(source)
-    records = RecordIO(source)
-    if os.path.realpath(destination) in map(os.path.realpath, records.files):
-        raise ValueError(f"{destination} is being read: pack to another name")
-    return records
-
-
 def _require_exact_labels(dataset: ImageFolder | RecordIO | TarShards) -> None:
     labels = dataset.labels
     if labels.dtype.kind == "i" and (changed := labels.astype("f4").astype("f8") != labels).any():
@@ -138,8 +115,3 @@ def _progress_bar(console: Console) -> progress.Progress:
         console=console,
         refresh_per_second=4,
     )
-
-
-def _stop(number: int, frame: object) -> None:
-    """Leave by an exception, so that the unfinished files are removed."""
-    sys.exit(128 + number)

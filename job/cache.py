@@ -13,14 +13,13 @@ import numpy as np
 
 from ..sources.encoded import EncodedImages, Read, Rows, digest
 from ..transforms.backend import describe_backend
-from ..transforms.inputs import Decoder, Inputs, TorchvisionDecoder
+from ..transforms.inputs import Decoder, Inputs
 from ..transforms.pillow_decode import damage_is_allowed
 from ..transforms.plan import Plan
 from ..transforms.randomness import Draws
 from .cache_store import LAYOUT_VERSION, CacheStore, Entry
 from .fused import FusedDataset
 from .members import ImageFiles, ImageMember, Member
-from .pipeline import as_pillow_image
 
 _NAMES_COMPARED = 16
 _DECODE_ONLY = Plan(())
@@ -147,7 +146,7 @@ def cached(dataset: Any, kind: str, size: int | None) -> tuple[Any, tuple[str, .
     for member in dataset.members:
         if isinstance(member, ImageMember) and (files := _files_of(member)) is not None:
             decodes = kind == "decoded"
-            if decodes and _hands_on_the_file(member, files):
+            if decodes and member.hands_on_file_info:
                 decodes = False
                 notes.append("cached as encoded: images that reach your code as Pillow's, with their `info`")
             decoder = files.decoder if decodes else None
@@ -168,10 +167,6 @@ def cache_of(dataset: Any) -> Cache | None:
 def _files_of(member: Member) -> ImageFiles | None:
     images = getattr(member, "images", None)
     return images if isinstance(images, ImageFiles) else None
-
-
-def _hands_on_the_file(member: ImageMember, files: ImageFiles) -> bool:
-    return member.pipeline.wrap is as_pillow_image and isinstance(files.decoder, TorchvisionDecoder)
 
 
 def _name_for(all_files: Sequence[ImageFiles], kind: str, size: int | None) -> str:
