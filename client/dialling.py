@@ -76,9 +76,11 @@ class SocketDialler:
         """What comes by this link does not end a poll meanwhile."""
         if link is not None:
             self._poller.unregister(self._sockets[link])
-        yield
-        if link is not None:
-            self._poller.register(self._sockets[link], zmq.POLLIN)
+        try:
+            yield
+        finally:
+            if link is not None:
+                self._poller.register(self._sockets[link], zmq.POLLIN)
 
     def _watch(self, link: Link, watched: Socket | int) -> Link:
         self._sockets[link], self.by_socket[watched] = watched, link

@@ -311,7 +311,7 @@ class ServiceIterator(EpochIterator):
                 f"one batch's indices take {len(pickled):,} bytes, over the limit of {_MAX_ORDER_BYTES:,}: "
                 "keep the data in the dataset, and yield keys to it from the sampler"
             )
-        task, shortcut = m.Task(self._run.spec.run, number, lane, pickled), self._run.shortcut
+        task, shortcut = m.Task(self._run.spec.run, number, lane, pickled, ()), self._run.shortcut
         if shortcut is None or not self._session.owned_here or not shortcut.submit(task):
             self._session.post(task)
 

@@ -29,6 +29,7 @@ class Shortcut:
         self._is_open = self._in_step = False
         self._fault: Exception | None = None
         self._bell, self._bell_pull = socket.socketpair()
+        self._bell_number = self._bell.fileno()  # `close` may come before the session's thread has ended.
         self._bell.setblocking(False)
         self._bell_pull.setblocking(False)
 
@@ -43,7 +44,7 @@ class Shortcut:
         if way is not None:
             run, link = way
             self._poll = select.poll()
-            for watched in (link, self._bell):
+            for watched in (link.fileno(), self._bell_number):
                 self._poll.register(watched, select.POLLIN)
             self._is_open, run.shortcut = True, self
             run.notify()
@@ -91,7 +92,7 @@ class Shortcut:
         if not self._is_open or self._run is not run:
             return False
         for descriptor, _ in self._poll.poll(timeout_s * 1000):
-            if descriptor != self._bell.fileno():
+            if descriptor != self._bell_number:
                 self._read(run)
             else:
                 with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """With a pool on its own machine, the trainer's thread fetches batches itself."""
 
 import contextlib
+import gc
 import itertools
 import sys
 import threading
@@ -11,6 +12,7 @@ from service_datasets import Blocks, Traced, labels_of
 
 from feedline import DataLoader
 from feedline.client import pool_set
+from feedline.client.conversation import Conversation
 from feedline.client.run import Run
 from feedline.client.shortcut import Shortcut
 from feedline.protocol import messages as m
@@ -41,12 +43,14 @@ def interrupted(method, after_calls):
         elif inside and frame is not inside[0] and event != "c_call" and next(counter) == after_calls:
             raise KeyboardInterrupt
 
+    gc.disable()  # A finalizer would swallow the exception.
     sys.setprofile(profile)
     try:
         with pytest.raises(KeyboardInterrupt):
             yield
     finally:
         sys.setprofile(None)
+        gc.enable()
 
 
 def test_ctrl_c_in_the_middle_of_taking_a_batch_loses_none(monkeypatch):
@@ -89,3 +93,18 @@ def test_closing_from_another_thread_ends_a_wait(tmp_path):
         with pytest.raises(RuntimeError, match="closed"):
             next(batches)
         closer.join()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_finalizer_on_the_sessions_own_thread_may_close_the_loader(monkeypatch):
+    def close_when_open(talk):
+        if way := plain_way(talk):
+            closers.append(threading.current_thread())
+            loader.close()
+        return way
+
+    plain_way, closers, loader = Conversation.plain_way, [], DataLoader(Blocks(10_000), num_workers=1)
+    monkeypatch.setattr(Conversation, "plain_way", close_when_open)
+    with pytest.raises(RuntimeError, match="closed"):
+        labels_of(loader)
+    closers[0].join()
