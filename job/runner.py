@@ -49,6 +49,7 @@ class Runner:
         self._slots: dict[int, Mapping] = {}
 
     def preload(self, descriptor: int) -> None:
+        frameworks.get("numpy")  # Once, and not in each forked worker.
         unpack.preload(descriptor)
 
     def load(self, descriptor: int) -> bool:

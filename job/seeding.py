@@ -7,6 +7,7 @@ import random
 from contextlib import AbstractContextManager
 
 import numpy as np
+import numpy.random  # Now, or each epoch's workers would each import it after they are forked.
 
 from . import frameworks
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -60,6 +61,14 @@ class Crashing(Blocks):
 class KillsWhenLoaded(Blocks):
     def __setstate__(self, state):
         os._exit(7)
+
+
+class ImportedSinceLoading(Blocks):
+    def __setstate__(self, state):
+        vars(self).update(state, modules=set(sys.modules))
+
+    def __getitem__(self, index):
+        return " ".join(sys.modules.keys() - self.modules)
 
 
 class Endless:

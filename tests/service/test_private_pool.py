@@ -1,12 +1,13 @@
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 
 import psutil
 import pytest
 from cluster import eventually, is_gone, run_script, script_command
-from service_datasets import Blocks, Traced, labels_of
+from service_datasets import Blocks, ImportedSinceLoading, Traced, labels_of
 
 from feedline import DataLoader
 
@@ -94,3 +95,9 @@ def test_a_long_temporary_path_and_a_file_that_shadows_the_standard_library_do_n
         print(next(iter(loader)), "torch" in sys.modules)
     """
     assert run_script(tmp_path, source, env={**os.environ, "TMPDIR": str(deep)}) == "[0 1 2 3] False\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are workers forked")
+def test_a_forked_worker_has_nothing_left_to_import():
+    with DataLoader(ImportedSinceLoading(2), num_workers=1) as loader:
+        assert [names for (names,) in loader] == ["", ""]
