@@ -35,7 +35,7 @@ _BATCH_SIZE = 64
 _SETTLING_BATCHES = 10  # Until then, slots are still being mapped.
 _BATCH_MEMORY = ("/memfd:feedline-batch", "/dev/shm/torch_")
 _SCALED = ("samples", "batch_size", "workers")
-_SCALE_BASES = {"photographs": (480, 8, harness.WORKERS), "strings": (128_000, 100, harness.WORKERS)}
+_SCALE_BASES = {"photographs": (320, 8, harness.WORKERS), "strings": (128_000, 100, harness.WORKERS)}
 
 
 def bare_loop(dataset: Any, **options: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -211,7 +211,7 @@ def main() -> None:
     parser.set_defaults(rounds=1)
     parser.add_argument("folder", type=Path, help="photographs, one class a subfolder")
     parser.add_argument("--parts", nargs="+", choices=reports, default=list(reports))
-    parser.add_argument("--batches", type=int, default=150, help="how many the trainer is timed over")
+    parser.add_argument("--batches", type=int, default=120, help="how many the trainer is timed over")
     parser.add_argument("--one", type=json.loads, help="make one measurement, with these arguments")
     options = parser.parse_args()
     torch.set_num_threads(1)
