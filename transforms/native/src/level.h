@@ -1,6 +1,7 @@
 // The inner loops, once for each vector level. All levels give the same bits.
 #pragma once
 
+#include <type_traits>
 #include <vector>
 
 #include "image.h"
@@ -38,11 +39,26 @@ extern const Level kPortable;
 
 // Null if this processor lacks it.
 const Level* avx2_level();
+const Level* neon_level();
 
 // The levels that this processor runs, best first.
 inline std::vector<const Level*> usable_levels() {
   if (const Level* avx2 = avx2_level()) return {avx2, &kPortable};
+  if (const Level* neon = neon_level()) return {neon, &kPortable};
   return {&kPortable};
+}
+
+// Vector kernels for RGB read the padding taps too, and at a row's end those must stay within the slack.
+inline bool can_read_padding(const Taps& taps, int channels) {
+  const int last = std::max(taps.first.front(), taps.first.back());
+  return channels == 3 && size_t(last + taps.count) * 3 + 16 <= size_t(taps.end - taps.begin) * 3 + kSlack;
+}
+
+// Calls `body` with `value` as a constant if it is one of `kValues`, so that loops unroll, and else with 0.
+template <int... kValues, typename Body>
+void with_constant(int value, Body body) {
+  const bool found = ((value == kValues && (body(std::integral_constant<int, kValues>()), true)) || ...);
+  if (!found) body(std::integral_constant<int, 0>());
 }
 
 inline void split_pixels(const uint8_t* __restrict in, Planes& out, size_t first, size_t end) {

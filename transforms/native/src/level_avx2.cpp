@@ -25,12 +25,6 @@ AVX2 inline __m256i to_bytes(const __m256i (&sums)[4], __m256i shift) {
       _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift)));
 }
 
-// Padding taps are read too, and at a row's end they must stay within the slack.
-bool suits(const Taps& taps, int channels) {
-  const int last = std::max(taps.first.front(), taps.first.back());
-  return channels == 3 && size_t(last + taps.count) * 3 + 16 <= size_t(taps.end - taps.begin) * 3 + kSlack;
-}
-
 AVX2 void pack_taps(const Taps& taps, int channels, Buffer& packed) {
   if (channels != 3) return;
   const size_t groups = (taps.outputs + 7) / 8, group_bytes = sizeof(Group) + size_t(taps.count) * 64;
@@ -87,20 +81,9 @@ AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const 
 }
 
 void resample_row(const uint8_t* in, uint8_t* out, int channels, const Taps& taps, const Buffer& packed) {
-  if (!suits(taps, channels)) return kPortable.resample_row(in, out, channels, taps, packed);
+  if (!can_read_padding(taps, channels)) return kPortable.resample_row(in, out, channels, taps, packed);
   const uint8_t* groups = aligned(packed.data());
-  switch (taps.count) {
-    case 2:
-      return resample_rgb<2>(in, out, taps, groups);
-    case 4:
-      return resample_rgb<4>(in, out, taps, groups);
-    case 6:
-      return resample_rgb<6>(in, out, taps, groups);
-    case 8:
-      return resample_rgb<8>(in, out, taps, groups);
-    default:
-      return resample_rgb<0>(in, out, taps, groups);
-  }
+  with_constant<2, 4, 6, 8>(taps.count, [&](auto count) { resample_rgb<count()>(in, out, taps, groups); });
 }
 
 // `kUsed` is the number of rows to blend, or 0 for any number.
@@ -129,16 +112,7 @@ AVX2 void blend(const Image& in, uint8_t* __restrict out, const Taps& taps, int 
 }
 
 void blend_rows(const Image& in, uint8_t* out, const Taps& taps, int y) {
-  switch (taps.used[y]) {
-    case 2:
-      return blend<2>(in, out, taps, y);
-    case 3:
-      return blend<3>(in, out, taps, y);
-    case 4:
-      return blend<4>(in, out, taps, y);
-    default:
-      return blend<0>(in, out, taps, y);
-  }
+  with_constant<2, 3, 4>(taps.used[y], [&](auto used) { blend<used()>(in, out, taps, y); });
 }
 
 // Streams values from `first` on, while reading 32 bytes stays inside the image. Returns where it stopped.

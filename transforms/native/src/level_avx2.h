@@ -70,7 +70,7 @@ class VectorFormula {
  public:
   AVX2 VectorFormula(const ValueFormula& formula, __m256i places)
       : spread_(_mm256_add_epi32(_mm256_mullo_epi32(places, _mm256_set1_epi32(formula.factor)),
-                                 _mm256_set1_epi32(formula.factor == 1 ? 0x80808000 : 0x80800000))),
+                                 _mm256_set1_epi32(formula.empty_bytes()))),
         unit_(_mm256_set1_ps(formula.unit)),
         tie_breaker_(_mm256_set1_ps(formula.tie_breaker)),
         mean_(_mm256_set1_ps(formula.mean)),

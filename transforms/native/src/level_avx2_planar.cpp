@@ -171,7 +171,7 @@ AVX2 inline void join(Row in, uint8_t* out, size_t width) {
 // Only whole cache lines are worth writing around the cache.
 bool streams_rows(const Resampling& job) {
   const Table32* table = job.outlet ? job.outlet->table : nullptr;
-  return table && table->formulas[0] && table->formulas[1] && table->formulas[2] && job.out.width % 16 == 0 &&
+  return table && table->has_all_formulas() && job.out.width % 16 == 0 &&
          reinterpret_cast<uintptr_t>(job.outlet->data) % 64 == 0;
 }
 

@@ -19,6 +19,9 @@ struct ValueFormula {
     return std::fma(centred, gain, centred * gain_remainder);
   }
 
+  // For the lane of a byte shuffle that makes `level * factor`: places out of range, for its upper bytes.
+  uint32_t empty_bytes() const { return factor == 1 ? 0x80808000 : 0x80800000; }
+
   // None unless one gives every bit of all 256 entries.
   static std::optional<ValueFormula> behind(const uint32_t* table);
 };
@@ -27,6 +30,8 @@ struct ValueFormula {
 struct Table32 {
   const uint32_t* items;  // (channels, 256)
   std::optional<ValueFormula> formulas[3];
+
+  bool has_all_formulas() const { return formulas[0] && formulas[1] && formulas[2]; }
 };
 
 }  // namespace feedline

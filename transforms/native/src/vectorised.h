@@ -5,6 +5,14 @@
 
 #include "level.h"
 
+// Before a loop: no iteration reads what another writes, whatever the pointers may be.
+#if defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed"  // A loop that stays scalar is still right.
+#define INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
+#endif
+
 namespace feedline {
 
 #if defined(__x86_64__)
@@ -40,7 +48,7 @@ int clipped(Real value) {
 template <typename Function, typename... Bytes>
 void map_bytes(uint8_t* out, size_t count, Function function, const Bytes*... in) {
   const size_t words = (count + 3) / 4;
-#pragma GCC ivdep
+  INDEPENDENT_ITERATIONS
   for (size_t i = 0; i < words; ++i) {
     const auto byte = [&](int shift) {
       return uint32_t(function(int(word_at(in + 4 * i) >> shift & 255)...)) << shift;
