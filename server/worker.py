@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 from ..job.threads import ONE_THREAD
@@ -37,7 +38,8 @@ def main() -> None:
 
 class _Host:
     def __init__(self, descriptor: int) -> None:
-        from ..job.runner import Runner  # Not before now: NumPy sizes its thread pools on import.
+        with _importing():
+            from ..job.runner import Runner  # Not before now: NumPy sizes its thread pools on import.
 
         self._channel = Channel(socket.socket(fileno=descriptor))
         self._runner = Runner()
@@ -72,7 +74,8 @@ class _Host:
                 self._runner.begin(message, socket.socket(fileno=os.dup(hints)))
                 self._channel.send(m.Begun())
             case m.Preload(), int(job):
-                self._runner.preload(job)
+                with _importing():
+                    self._runner.preload(job)
                 self._channel.send(m.Loaded(forkable=threading.active_count() == 1, repeatable=True))
             case m.Load(), int(job):
                 self._channel.send(self._load(job))
@@ -103,6 +106,17 @@ class _Host:
             with contextlib.suppress(ConnectionError):
                 self._channel.send(m.Started(os.getpid()))
             self.serve()
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """What imports make is kept for good, and looking through it for garbage takes a tenth of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _die_with_parent(parent: int) -> None:
