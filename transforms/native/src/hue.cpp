@@ -47,7 +47,9 @@ inline void unrank(const Ranked& in, Planes& out, size_t count) {
 
 // The hues that Pillow, when they are whole numbers, computes a hair too low and truncates to one less.
 inline uint8_t falls_short(uint8_t hue) {
-  const auto within = [hue](uint8_t low, uint8_t high) { return uint8_t(hue - low) <= uint8_t(high - low); };
+  const auto within = [hue](uint8_t low, uint8_t high) -> uint8_t {
+    return uint8_t(hue - low) <= uint8_t(high - low);
+  };
   const uint8_t quarter = hue & 3;
   return within(1, 31) | (within(88, 104) & (quarter == 0)) | (within(129, 209) & (quarter == 1)) |
          (within(131, 147) & (quarter == 3)) | (uint8_t(hue & ~8) == 176);

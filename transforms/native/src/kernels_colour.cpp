@@ -126,7 +126,7 @@ void sharpen(Canvas& canvas, double factor) {
     const uint8_t *above = in.data, *beside = above + down, *below = beside + down;
     uint8_t* smooth = out.data + edge;
     const size_t count = in.bytes() - 2 * edge, right = 2 * across;
-#pragma GCC ivdep
+    INDEPENDENT_ITERATIONS
     for (size_t i = 0; i < count; ++i)
       smooth[i] =
           uint16_t(above[i] + above[i + across] + above[i + right] + beside[i] + 5 * beside[i + across] +
@@ -172,7 +172,7 @@ void autocontrast(const Image& image, const Level& level) {
   std::memset(lows, 255, kLanes);
   vectorised(level, [&] {
     const auto take = [&](const uint8_t* values, size_t count) {
-#pragma GCC ivdep
+      INDEPENDENT_ITERATIONS
       for (size_t i = 0; i < count; ++i) {
         lows[i] = std::min(lows[i], values[i]);
         highs[i] = std::max(highs[i], values[i]);
