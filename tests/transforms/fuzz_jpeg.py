@@ -18,6 +18,7 @@ SOURCES = HERE.parents[1] / "transforms/native/src"
 PARSERS = [
     "block_finder",
     "coded_scan",
+    "entropy_hook",
     "huffman_table",
     "jpeg",
     "jpeg_file",

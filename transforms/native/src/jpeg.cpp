@@ -1,5 +1,6 @@
 #include "jpeg.h"
 
+#include "entropy_hook.h"
 #include "lanes.h"
 #include "scaled_jpeg.h"
 #include "scan.h"
@@ -15,27 +16,6 @@ constexpr int kNarrowest = 16;
 // libjpeg-turbo writes a vector-aligned row around the cache, and reading it back then costs a
 // fifth of the whole image's time. So the row starts this far off alignment.
 constexpr size_t kSkew = 4;
-
-// How libjpeg's entropy decoder begins. The struct is private, so `can_take_over_scans` tries it first.
-struct EntropyMethods {
-  void (*start_pass)(j_decompress_ptr);
-  boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
-};
-
-EntropyMethods& entropy_methods(jpeg_decompress_struct& decoder) {
-  return *reinterpret_cast<EntropyMethods*>(decoder.entropy);
-}
-
-// A column of four empty grey blocks, with quantisers of 1 and the standard Huffman tables.
-std::vector<uint8_t> trial_jpeg() {
-  std::vector<uint8_t> data = {0xFF, 0xD8,                 // Start.
-                               0xFF, 0xDB, 0,    67,   0,  // Quantisers, which go in below.
-                               0xFF, 0xC0, 0,    11,   8,   0, 32, 0, 8,  1, 1, 17, 0,  // Frame.
-                               0xFF, 0xDA, 0,    8,    1,   1, 0,  0, 63, 0,            // Scan.
-                               0x28, 0xA2, 0x8A, 0xFF, 0xD9};
-  data.insert(data.begin() + 7, DCTSIZE2, 1);
-  return data;
-}
 
 // The first marker that is not a restart.
 const uint8_t* end_of_scan(const uint8_t* data, const uint8_t* end) {
@@ -123,44 +103,6 @@ void JpegSource::begin_scaled_scan() {
   entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr, JBLOCKROW*) -> boolean { return TRUE; };
   decoder_.src->next_input_byte = end_of_scan(decoder_.src->next_input_byte, end_);
   decoder_.src->bytes_in_buffer = end_ - decoder_.src->next_input_byte;
-}
-
-// Asked of the library that is loaded, which may be newer than the headers.
-bool JpegSource::can_take_over_scans() {
-  static const bool can = [] {
-    try {
-      const std::vector<uint8_t> data = trial_jpeg();
-      return JpegSource(data.data(), data.size(), 1).passes_trial();
-    } catch (const Declined&) {
-      return false;
-    }
-  }();
-  return can;
-}
-
-// Skips two rows of blocks and reads one, as `open` would. Whatever function the hook replaces, it writes
-// nothing until it has been called just as `take_over_scan` expects.
-bool JpegSource::passes_trial() {
-  constexpr int kLift = 10;
-  struct Trial {
-    alignas(64) JBLOCK block = {kLift * DCTSIZE};
-    unsigned calls = 0;  // A digit for each: 1 without blocks, 2 with.
-  } trial;
-  uint8_t pixels[kSlack] = {}, *row = pixels;
-  errors_.guard([&] { jpeg_start_decompress(&decoder_); });
-  if (!decoder_.entropy) return false;
-  decoder_.client_data = &trial;
-  entropy_methods(decoder_).decode_mcu = [](j_decompress_ptr decoder, JBLOCKROW* blocks) -> boolean {
-    Trial& so_far = *static_cast<Trial*>(decoder->client_data);
-    so_far.calls = 10 * so_far.calls + (blocks ? 2 : 1);
-    if (so_far.calls == 112) blocks[0] = &so_far.block;
-    return TRUE;
-  };
-  errors_.guard([&] {
-    jpeg_skip_scanlines(&decoder_, 2 * DCTSIZE);
-    jpeg_read_scanlines(&decoder_, &row, 1);
-  });
-  return trial.calls == 112 && pixels[0] == CENTERJSAMPLE + kLift;
 }
 
 std::unique_ptr<McuReader> JpegSource::new_reader() {

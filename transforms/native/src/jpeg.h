@@ -18,14 +18,10 @@ class JpegSource final : public JpegFile, public Source {
   int scaled_height() const { return (height() + scale_ - 1) / scale_; }
   int scaled_width() const { return (width() + scale_ - 1) / scale_; }
 
-  // Whether libjpeg lets an McuReader stand in for its Huffman decoder. If not, it is only slower.
-  static bool can_take_over_scans();
-
   void open(Rect window, Buffer& scratch) override;
   const uint8_t* next_row() override;
 
  private:
-  bool passes_trial();
   void prepare_scaling();
   void begin_scaled_scan();
   std::unique_ptr<McuReader> new_reader();

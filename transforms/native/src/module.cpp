@@ -8,8 +8,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "batch.h"
+#include "entropy_hook.h"
 #include "gluon_rotate.h"
-#include "jpeg.h"
 #include "restarts.h"
 
 namespace nb = nanobind;
@@ -185,7 +185,7 @@ NB_MODULE(_engine, module) {
   using feedline::PythonBatch;
   nb::set_leak_warnings(false);  // A traceback kept until exit holds a batch, and that is no leak.
   module.def("jpeg_version", feedline::jpeg_version);
-  module.def("can_take_over_scans", feedline::JpegSource::can_take_over_scans);
+  module.def("can_take_over_scans", feedline::can_take_over_scans);
   module.def("vector_levels", feedline::vector_levels);
   module.def("with_restarts", feedline::with_restarts);
   // Converting an output would fill a copy, so those arguments take no conversion.
