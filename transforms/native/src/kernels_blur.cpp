@@ -2,6 +2,7 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "border.h"
 #include "kernel.h"
 #include "vectorised.h"
 
@@ -21,13 +22,6 @@ std::vector<float> gaussian_weights(double size, double sigma) {
   std::vector<float> weights;
   for (double height : heights) weights.push_back(height / sum);
   return weights;
-}
-
-// Mirrors about the first and last pixels, as often as it takes.
-ptrdiff_t reflected(ptrdiff_t index, ptrdiff_t size) {
-  if (index >= 0 && index < size) return index;
-  const ptrdiff_t period = std::max<ptrdiff_t>(2 * size - 2, 1), place = std::abs(index) % period;
-  return place < size ? place : period - place;
 }
 
 // Eight floats at any address. Sums of these stay in registers while the taps pass; an array of floats does
@@ -65,12 +59,14 @@ void blur(const Image& image, const std::vector<float>& across, const std::vecto
     for (; loaded <= y + reach_y && loaded < image.height; ++loaded)
       std::copy_n(image.row(loaded), count, &ring[loaded % kept * stride]);
     for (ptrdiff_t offset = -reach_y; offset <= reach_y; ++offset)
-      rows[offset + reach_y] = &ring[reflected(y + offset, image.height) % kept * stride];
+      rows[offset + reach_y] = &ring[fold(y + offset, image.height, Border::kReflect) % kept * stride];
     convolve(down, middle, count, [centre = &rows[reach_y]](ptrdiff_t offset) { return centre[offset]; });
     for (ptrdiff_t beyond = 1; beyond <= reach_x; ++beyond)
-      for (ptrdiff_t x : {-beyond, image.width - 1 + beyond})
+      for (ptrdiff_t x : {-beyond, image.width - 1 + beyond}) {
+        const ptrdiff_t shown = fold(x, image.width, Border::kReflect);
         for (ptrdiff_t channel = 0; channel < channels; ++channel)
-          middle[x * channels + channel] = middle[reflected(x, image.width) * channels + channel];
+          middle[x * channels + channel] = middle[shown * channels + channel];
+      }
     convolve(across, blurred.data(), count, [=](ptrdiff_t offset) { return middle + offset * channels; });
     std::transform(blurred.data(), blurred.data() + count, image.row(y),
                    [](float sum) { return int(sum + 0.5f); });

@@ -1,6 +1,7 @@
 // The native side of reference/geometry.py, padding.py and erasing.py.
 #include <stdexcept>
 
+#include "border.h"
 #include "kernel.h"
 
 namespace feedline {
@@ -33,17 +34,6 @@ Colour colour_in(const double* p) {
 bool holds(const Canvas& canvas, Rect window) {
   return window.top >= 0 && window.left >= 0 && window.top + window.height <= canvas.height() &&
          window.left + window.width <= canvas.width();
-}
-
-enum class Border { kConstant = 0, kEdge = 1, kReflect = 2, kSymmetric = 3 };
-
-// The row or column that shows at `index` of an axis that `border` extends without end.
-int fold(int index, int size, Border border) {
-  if (index >= 0 && index < size) return index;
-  if (border == Border::kEdge || size == 1) return std::clamp(index, 0, size - 1);
-  const int repeats_edge = border == Border::kSymmetric, period = 2 * (size - 1 + repeats_edge);
-  const int phase = (index % period + period) % period;
-  return phase < size ? phase : period - repeats_edge - phase;
 }
 
 template <size_t kChannels>
