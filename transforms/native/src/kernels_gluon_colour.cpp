@@ -54,6 +54,7 @@ void saturate(Planes& planes, size_t count, float factor) {
 }
 
 // Compilers do not vectorise choices between floats by themselves, so hue is written in vectors.
+// In one that is wider than the processor's, GCC makes each choice lane by lane.
 using FourFloats = float __attribute__((vector_size(16)));
 using EightFloats = float __attribute__((vector_size(32)));
 
@@ -126,10 +127,10 @@ const Kernel gluon_adjust("gluon_adjust", 2, [](Canvas& canvas, const double* p)
     edit_planes(image, level, [&](Planes& planes, size_t count) {
       if (change == Change::kSaturation)
         saturate(planes, Planes::padded(count), factor);
-      else if (&level == &kPortable)
-        turn_hue<FourFloats>(planes, Planes::padded(count), factor);
-      else
+      else if (&level == avx2_level())
         turn_hue<EightFloats>(planes, Planes::padded(count), factor);
+      else
+        turn_hue<FourFloats>(planes, Planes::padded(count), factor);
     });
   });
 });
