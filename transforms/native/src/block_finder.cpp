@@ -108,7 +108,7 @@ ALWAYS_INLINE BlockFinder::Step BlockFinder::take_step(uint64_t& window, State& 
   state.packed += carries_[place];
   Position& end = ends[state.note()];
   state.packed += step;
-  end = state.position();  // A block's last step has the last word.
+  end = state.position();  // Each step overwrites this, so the block's last leaves its end here.
   return Step(step);
 }
 
@@ -160,7 +160,9 @@ void BlockFinder::take_long_code(Lane& lane) {
   const CodedScan::Block& block = scan_.blocks[state.place() / kPlaces];
   const HuffmanTable& table = scan_.tables[state.place() % kPlaces ? block.ac : block.dc];
   const Symbol symbol = table.symbol(window_at(bytes_, state.position()));
-  if (!symbol.packed) {  // Out of step, or else damage, which `walk` will meet as there are no notes of it.
+  // No such code: the lane is out of step, and starts again. If it is damage, `walk` will meet it, as the
+  // notes so far are dropped.
+  if (!symbol.packed) {
     lane = lane_for(*lane.piece, state.position() + 1);
     return;
   }

@@ -32,14 +32,14 @@ class BlockFinder {
  private:
   static constexpr int kTableBits = 11;
   static constexpr size_t kLanes = 4, kStepsPerRound = 4;
-  // A round has one window, of which its last step must still find enough for a look-up.
+  // A round loads 57 bits once, and its last step must still have enough of them for a look-up.
   static constexpr unsigned kMostStepBits = (57 - kTableBits) / (kStepsPerRound - 1);
   // A band is the pieces that are stepped through together. Small pieces take too long to fall into step.
   static constexpr size_t kBandPieces = 128, kMostPieceBits = 8 << 14, kLeastPieceBits = 8 << 6;
-  // A place counts a block's coefficients that lie behind. A step moves on by up to 64, from up to 63.
+  // A place is how many of a block's coefficients have been passed: up to 63, and a step adds up to 64.
   static constexpr size_t kPlaces = 2 * DCTSIZE2;
-  // How far a step may have moved on before its last code. A full block has no end code, so within this
-  // of the end each step is one code.
+  // The most coefficients that a step passes before its last code. A full block has no end code, so this
+  // near its end each step is one code: more might be the next block's.
   static constexpr unsigned kReach = 15;
   enum Table { kFromDc, kSeveral, kSingle, kTablesPerBlock };
 

@@ -16,8 +16,8 @@ size_t terms_used(const jpeg_component_info& component);
 // Each component takes a copy of its table as its first scan begins: call this once it has.
 void drop_unused_terms(jpeg_decompress_struct& decoder);
 
-// For a file with one scan, where nothing runs between that and the making of libjpeg's own tables: gives
-// the components their copies beforehand, in `copies`.
+// With only one scan, libjpeg takes those copies and builds its tables from them in a single call. This
+// makes them beforehand, in `copies`, so that there is time to change them.
 void copy_quantisers(jpeg_decompress_struct& decoder, JQUANT_TBL* copies);
 
 // Chroma may be decoded at a larger scale than luma. libjpeg-turbo 2 forgets that as it crops, and then

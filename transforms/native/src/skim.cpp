@@ -5,7 +5,8 @@
 namespace feedline {
 namespace {
 
-// The AC terms of a block that becomes 2x2 pixels. With no branch, as it would often be mispredicted.
+// The two AC terms of a block that becomes 2x2 pixels. A branch would often be mispredicted, so if the first
+// code leaves no wanted term for a second, a code of zeros is read instead. It lands on an unused term.
 ALWAYS_INLINE void read_two_terms(const uint8_t* bytes, size_t position, const HuffmanTable& table,
                                   JCOEF* out) {
   uint64_t window = window_at(bytes, position);
