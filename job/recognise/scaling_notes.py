@@ -15,9 +15,11 @@ from ...transforms.undecoded import is_native
 from ..fused import FusedDataset
 from ..members import ImageArray, ImageMember, Member, WrittenMember
 from ..spec import Job
-from .chain import compile_chain
+from .chain import compile_chain, name_of
 from .dialect import Kind
+from .nested.chains import Chain, Remainder
 from .nested.search import search
+from .nested.stretches import RGB, compile_stretch, may_compile
 
 _APPLIES, _DOES_NOT_APPLY = "scaled decode: ", "no scaled decode: "
 
@@ -54,8 +56,21 @@ def _on_member(member: Member) -> Iterator[str]:
         yield _IN_MEMORY
     elif member.pipeline.plan.steps or not member.hands_on_file_info:
         yield _on_steps("JPEGs", member.pipeline.plan.steps, member.images.channels)
+    elif note := _on_unfused_start("JPEGs", Remainder(member.pipeline.rest)):
+        yield note
     else:
         yield from _on_code(member)
+
+
+def _on_unfused_start(images: str, chain: object) -> str:
+    """Empty unless it begins with a library's step that resamples and has no fused form, as with Lanczos."""
+    first = next(iter(Chain(chain).leaves), None)
+    if type(first) is Remainder:
+        return _on_unfused_start(images, first)
+    if first is None or not (may_compile(first) and hasattr(first, "interpolation")):
+        return ""
+    compiled, why = compile_stretch([first], RGB)
+    return "" if compiled else f"{_DOES_NOT_APPLY}{images}, because {name_of(first)} runs as written ({why})"
 
 
 def _on_code(*roots: object) -> Iterator[str]:
@@ -69,8 +84,11 @@ def _on_code(*roots: object) -> Iterator[str]:
         return
     is_unknown = findings.builds_composes or findings.remainders or findings.has_plans
     for place, compose in findings.composes:
+        images = f"JPEGs that reach {place} undecoded"
         if steps := compile_chain(compose, Kind.PILLOW)[0].plan.steps:
-            yield _on_steps(f"JPEGs that reach {place} undecoded", steps, 3)
+            yield _on_steps(images, steps, 3)
+        elif note := _on_unfused_start(images, compose):
+            yield note
         else:
             is_unknown = True
     if is_unknown:

@@ -192,7 +192,10 @@ def test_explain_says_what_may_come_in_the_way(root):
     ]
 
 
+LANCZOS = v1.Compose([v1.Resize((24, 24), v1.InterpolationMode.LANCZOS), v1.PILToTensor()])
 NEVER = {
+    "JPEGs, because Resize runs as written": lambda root: datasets.ImageFolder(root, LANCZOS),
+    "undecoded, because Resize runs as written": lambda root: HandWritten(root, LANCZOS),
     "ColorJitter needs them at their full size": lambda root: datasets.ImageFolder(
         root, training(v1, v1.ColorJitter(0.2))
     ),
