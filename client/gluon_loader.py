@@ -126,9 +126,8 @@ class DataLoader(BaseLoader):
     def refresh(self) -> None:
         """Start loading the next epoch now, in place of one that was started ahead."""
         self.clean()
-        if (
-            not self._in_process and self._checkpoint_to_resume is None
-        ):  # Dropping it again would lose a checkpoint.
+        # An epoch that is started ahead may be dropped, and would take a loaded checkpoint with it.
+        if not self._in_process and self._checkpoint_to_resume is None:
             meter = self._bookmark.meter
             self._iter = self._start()
             self._bookmark.meter = meter

@@ -30,9 +30,9 @@ if hasattr(os, "register_at_fork"):
 class Loans:
     def __init__(self) -> None:
         self.kept: list[weakref.ref[Loan]] = []
-        # Filled as loans are collected, on any thread and at any moment, by no Python code.
+        # The collector appends to this on any thread and at any moment, and runs no Python code to do so.
         self._ended: deque[weakref.ref[Loan]] = deque()
-        self._out: dict[weakref.ref[Loan], tuple[int, int]] = {}  # The slot, and the forks before it.
+        self._out: dict[weakref.ref[Loan], tuple[int, int]] = {}  # Its slot, and `_forks` when lent.
         self._mappings: dict[int, Mapping] = {}
 
     def map(self, slot: int, descriptor: int) -> None:
@@ -66,7 +66,7 @@ class Loan:
 
     def __init__(self, loans: Loans, mapping: Mapping, size: int) -> None:
         self._loans = loans
-        self._mapping = mapping
+        self._mapping = mapping  # Keeps the memory mapped.
         self.__array_interface__ = {**mapping.__array_interface__, "shape": (size,)}
 
     def memory(self) -> Bytes:

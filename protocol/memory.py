@@ -103,7 +103,7 @@ def _grow(descriptor: int, held: int, size: int) -> None:
 
 
 def _add_huge_pages(descriptor: int, start: int, end: int) -> None:
-    """They take a fifth of the time to make, and a fortieth to map in each new worker. Linux 6.1 has them."""
+    """Where whole ones fit, on Linux 6.1 and later. They are far cheaper to make, and to map in a worker."""
     page = huge_page_bytes()
     offsets = range(start + -start % page, end - page + 1, page) if page else range(0)
     if offsets:
