@@ -35,7 +35,7 @@ class _Book:
     pending: dict[int, m.Task] = field(default_factory=dict)
     doubts: dict[int, Doubt] = field(default_factory=dict)
     stragglers: Stragglers = field(default_factory=Stragglers)
-    worked_by: Link | None = None  # Its pool has begun the run, so the dispatcher knows of that.
+    worked_by: Link | None = None  # To a pool that has begun the run, which proves that it is open.
 
     def fail(self, error: BaseException) -> None:
         self.pending.clear()
@@ -70,6 +70,11 @@ class Conversation:
     def is_owed(self) -> bool:
         return any(book.pending for book in self._books.values())
 
+    @property
+    def lacks_pools(self) -> bool:
+        """Whether a dispatcher is there, and says that it has none for this loader."""
+        return self._listed and self.pools.is_empty
+
     def is_calm(self) -> bool:
         """Whether a tick each second is enough."""
         for book in self._books.values():
@@ -78,10 +83,11 @@ class Conversation:
                 return False
         return self._listed and not self.pools.need_tending()
 
-    def _way_round(self, book: _Book) -> Link | None:
-        """A pool that can pass tasks on. Only the sole one, which would hold them up anyway if it froze.
+    def _forwarding_link(self, book: _Book) -> Link | None:
+        """The link to a pool that may pass the run's tasks on to the dispatcher.
 
-        They may overtake those that went straight to the dispatcher, which a lane's must not.
+        It must be the only pool, or its freezing would hold up tasks that others could do. Lanes have
+        none, because a forwarded task may overtake one that went straight.
         """
         link = book.worked_by
         return link if link is self.pools.sole_link() and not book.run.has_lanes else None
@@ -91,7 +97,7 @@ class Conversation:
         if len(self._books) != 1:
             return None
         (book,) = self._books.values()
-        run, link = book.run, self._way_round(book)
+        run, link = book.run, self._forwarding_link(book)
         if link is None or link.is_backed_up or book.doubts or run.failure or run.needs_thread:
             return None
         return (run, link) if len(book.pending) <= _MAX_UNREAD else None
@@ -160,7 +166,7 @@ class Conversation:
             self._tell(command)
 
     def _submit(self, book: _Book, task: m.Task) -> None:
-        link = self._way_round(book)
+        link = self._forwarding_link(book)
         if link is None or not link.can_carry(task):
             book.pending[task.number] = task
             self._tell(task)

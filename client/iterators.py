@@ -311,9 +311,7 @@ class ServiceIterator(EpochIterator):
                 f"one batch's indices take {len(pickled):,} bytes, over the limit of {_MAX_ORDER_BYTES:,}: "
                 "keep the data in the dataset, and yield keys to it from the sampler"
             )
-        task, shortcut = m.Task(self._run.spec.run, number, lane, pickled, ()), self._run.shortcut
-        if shortcut is None or not self._session.owned_here or not shortcut.submit(task):
-            self._session.post(task)
+        self._session.submit(m.Task(self._run.spec.run, number, lane, pickled, ()))
 
     def _arrived_number(self) -> int | None:
         if not self._session.owned_here:
@@ -331,7 +329,7 @@ class ServiceIterator(EpochIterator):
     def _await_arrival(self) -> int:
         began = progressed_at = time.monotonic()
         if self._run.shortcut is not None and self._pacing.in_order and self._session.owned_here:
-            # With caches that training has emptied, the checks below would cost more than the batch.
+            # The usual case. A training step empties the CPU's caches, so each line that is skipped counts.
             oldest, arrived = next(iter(self._outstanding), -1), self._run.arrived
             if not self._stale and self._close.alive and not self._session.closed and not self._failure:
                 if oldest not in arrived:
@@ -346,7 +344,7 @@ class ServiceIterator(EpochIterator):
             if progress != (progress := (len(self._run.arrived), len(self._stale), self._run.working)):
                 progressed_at = now
             self._check_timeout(now - progressed_at)
-            if now >= notice_at and not self._session.pools:
+            if now >= notice_at and self._session.lacks_pools:
                 notice_at = now + _NOTICE_INTERVAL_S
                 kind = self._session.backend.kind
                 log.warning(

@@ -82,8 +82,12 @@ class PoolSet:
         """Those that are attached, or may be soon."""
         return {pool for pool, entry in self._entries.items() if not self._is_hopeless(entry)}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def sole_link(self) -> Link | None:
-        """The link to the service's only pool, if that is all that it has."""
+        """None unless the service has exactly one pool."""
         return next(iter(self._entries.values())).link if len(self._entries) == 1 else None
 
     def need_tending(self) -> bool:
@@ -116,8 +120,14 @@ class PoolSet:
             self._hear_knock(entry, link)
 
     def drop(self, link: Link, error: Exception) -> None:
-        """Give up an attached link that has failed in other hands."""
+        """Give up an attached link that failed while it was lent."""
         self._fail(self._entries[link.pool.id], error)
+
+    def reopen(self, link: Link) -> None:
+        """Replace an attached link at once, as its pool is not at fault."""
+        entry = self._entries[link.pool.id]
+        self._unlink(entry)
+        entry.retry_at = 0.0
 
     def read_relayed(self, relay: m.Relay, frames: Sequence[Frame]) -> None:
         entry = self._entries.get(relay.pool)

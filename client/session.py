@@ -10,7 +10,6 @@ import contextlib
 import logging
 import os
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from ..protocol.addresses import chosen_transport
 from ..protocol.connection import PULSE_S, Connection, Context, Socket, is_readable
 from ..protocol.errors import MalformedMessageError, ServiceError
 from ..protocol.parts import Frame
+from .bell import Bell
 from .conversation import Command, Conversation
 from .dialling import SocketDialler
 from .links import LocalLink
@@ -62,12 +62,11 @@ class Session:
         self._target = target
         self._commands: SimpleQueue[Command | m.Goodbye] = SimpleQueue()
         self._settled = threading.Event()  # The first connection has succeeded or failed.
-        self._wake_reader, self._wake_writer = socket.socketpair()
-        self._wake_writer.setblocking(False)
+        self._bell = Bell()
         self._context: Context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         self._poller = zmq.Poller()
-        self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
+        self._poller.register(self._bell.descriptor, zmq.POLLIN)
         self._dispatcher: Connection | None = None
         self._lost_at: float | None = None
         self._fruitless_connections = self._answers_when_lost = 0
@@ -95,26 +94,33 @@ class Session:
         """The attached pools, each with its transport."""
         return self._talk.pools.attached
 
+    @property
+    def lacks_pools(self) -> bool:
+        return self._talk.lacks_pools
+
     def wait_until_connected(self) -> None:
         self._settled.wait()
         if self.failure is not None:
             raise fresh(self.failure)
+
+    def submit(self, task: m.Task) -> None:
+        """A task never takes the shortcut past a command that is waiting."""
+        if not (self.owned_here and self._commands.empty() and self._shortcut.submit(task)):
+            self.post(task)
 
     def post(self, *commands: Command | m.Goodbye) -> None:
         """Safe in a finalizer. It does nothing in a forked child."""
         if self.owned_here:
             for command in commands:
                 self._commands.put(command)
-            with contextlib.suppress(OSError):  # Already awake, or finished.
-                self._wake_writer.send(b"\0")
+            self._bell.ring()
 
     def close(self) -> None:
         self.closed = True
         self.post(m.Goodbye())
         if self.owned_here and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_TIMEOUT_S)
-        # Not on the session's thread, which may end while the trainer's is about to write.
-        self._wake_writer.close()
+        self._bell.stop_ringing()
         self._shortcut.close()
 
     # The session's own thread
@@ -128,10 +134,10 @@ class Session:
         self.failure = failure
         self._settled.set()
         self._talk.end(failure)
-        self._shortcut.lend(None)
+        self._shortcut.end()
         self._hang_up()
         self._context.term()
-        self._wake_reader.close()
+        self._bell.stop_listening()
 
     def _serve(self) -> None:
         next_tick = 0.0
@@ -145,7 +151,7 @@ class Session:
                 self._talk.pools.return_slots()  # First, so that they are free for new tasks.
                 for link in [link for each in readable if (link := self._dialler.by_socket.get(each))]:
                     self._talk.pools.read(link)
-                if self._wake_reader.fileno() in readable and not self._obey():
+                if self._bell.descriptor in readable and not self._obey():
                     return
                 if self._dispatcher is not None and self._dispatcher.socket in readable:
                     self._read_dispatcher(self._dispatcher)
@@ -157,10 +163,10 @@ class Session:
     def _sleep(self) -> dict[Socket | int, int]:
         timeout_s = _CALM_TICK_S if self._talk.is_calm() else _TICK_S
         run, link = self._talk.plain_way() or (None, None)
-        way = (run, link) if run is not None and isinstance(link, LocalLink) else None
+        lent = link if isinstance(link, LocalLink) else None
         try:
-            with self._dialler.ignoring(way[1] if way else None):
-                self._shortcut.lend(way)
+            with self._dialler.ignoring(lent):
+                self._shortcut.lend(run, lent)
                 return dict(self._poller.poll(int(timeout_s * 1000)))
         finally:
             self._shortcut.recall()
@@ -205,7 +211,7 @@ class Session:
         self._hang_up()
 
     def _obey(self) -> bool:
-        self._wake_reader.recv(4096)
+        self._bell.silence()
         while not self._commands.empty():
             command = self._commands.get()
             if isinstance(command, m.Goodbye):

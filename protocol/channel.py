@@ -18,8 +18,15 @@ from .messages import Message
 _HEADER = struct.Struct("<I?")  # The message's length, and whether a descriptor belongs to it.
 _READ_BYTES = 1 << 16
 _ANCILLARY_BYTES = 96  # Room for 16 descriptors and their header.
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # A trainer may have made that signal fatal again.
 
 Received = tuple[Message, int | None]
+
+
+def is_socket_failure(error: OSError) -> bool:
+    """Of a non-blocking Unix socket, as opposed to what a signal handler raised: an alarm's TimeoutError."""
+    is_the_systems = type(error) is OSError and error.errno is not None
+    return is_the_systems or isinstance(error, ConnectionError | BlockingIOError)
 
 
 class Channel:
@@ -59,9 +66,10 @@ class Channel:
             data, descriptor = self._unsent[0]
             try:
                 if descriptor is None:
-                    sent = self.socket.send(data)
+                    sent = self.socket.send(data, NO_SIGPIPE)
                 else:
-                    sent = socket.send_fds(self.socket, [data], [descriptor])
+                    rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor])
+                    sent = self.socket.sendmsg([data], [rights], NO_SIGPIPE)  # `send_fds` drops its flags.
                     os.close(descriptor)
             except BlockingIOError:
                 return False

@@ -23,6 +23,16 @@ VERSION = 3
 _Reader = Callable[[Any], Any]
 _ANY_TEXT = "surrogatepass"  # Names of files need not be UTF-8.
 _SMALL_BYTES = 1 << 16
+# Not every Exception: on a trainer's thread, one may be a signal handler's.
+_FROM_BAD_BYTES = (
+    ValueError,
+    TypeError,
+    LookupError,
+    ArithmeticError,
+    MemoryError,
+    RecursionError,
+    msgpack.UnpackException,
+)
 _idle_packers: list[Any] = []  # Making one costs as much as using it, and threads cannot share one.
 
 
@@ -51,7 +61,7 @@ def decode(data: bytes | bytearray | memoryview) -> Message:
             return message
     except LimitError as error:
         raise MalformedMessageError(str(error)) from None
-    except Exception as error:  # msgpack raises many types.
+    except _FROM_BAD_BYTES as error:
         raise MalformedMessageError(f"not a Feedline message ({type(error).__name__})") from None
     raise VersionError(
         f"version mismatch: it speaks Feedline protocol {version} and this side speaks {VERSION}. "

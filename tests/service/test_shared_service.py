@@ -70,6 +70,16 @@ def test_a_trainer_that_does_not_read_is_sent_no_more_than_its_credit_and_holds_
         assert labels_of([first, *batches]) == list(range(100))
 
 
+def test_a_private_pool_that_is_being_replaced_is_not_blamed_on_a_lack_of_workers(caplog, monkeypatch):
+    with DataLoader(Blocks(20), num_workers=1) as loader:
+        batches = iter(loader)
+        first = next(batches)
+        monkeypatch.setattr(iterators, "_FIRST_NOTICE_S", 0)
+        loader._engine._session._target._process.kill()
+        assert labels_of([first, *batches]) == list(range(20))
+    assert "connecting again" in caplog.text and "waiting for workers" not in caplog.text
+
+
 def test_with_no_workers_the_trainer_says_what_it_waits_for(cluster, caplog, monkeypatch):
     monkeypatch.setattr(iterators, "_FIRST_NOTICE_S", 0)
     cluster.serve(workers=0)
