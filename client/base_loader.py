@@ -23,10 +23,11 @@ from ..transforms.backend import missing_native_reason
 from .devices import Devices
 from .engine import Engine, compiled
 from .epoch import Bookmark, Epoch
-from .iterators import InProcessIterator, Pacing, ServiceIterator
+from .iterators import InProcessIterator, Pacing
 from .keywords import ALWAYS_KEPT, KEPT_IF_GIVEN, checked_keywords, describe_keywords
 from .resumable import Resumable
 from .run import Finish, Send
+from .service_iterator import ServiceIterator
 from .worker_device import Backend
 
 

@@ -19,8 +19,9 @@ from ..protocol.addresses import Address, forces_tcp
 from ..protocol.caches import Keeper
 from ..protocol.keys import KeyFile
 from .epoch import Epoch
-from .iterators import Pacing, ServiceIterator
+from .iterators import Pacing
 from .run import Finish, Run, Send
+from .service_iterator import ServiceIterator
 from .session import Session
 from .targets import SharedService, private_service
 from .tenant import tenant_name

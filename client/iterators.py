@@ -1,13 +1,9 @@
-"""What `iter(loader)` returns. Neither is a generator, as iteration goes on after an exception."""
+"""What `iter(loader)` returns. None is a generator, as iteration goes on after an exception."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-import json
-import logging
 import time
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -15,31 +11,17 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..job.blame import take_culprit
-from ..job.failures import fresh
-from ..job.fetch import Fetcher, adopt_arrays, describe_indices
-from ..job.lanes import Lane, Mark, ReplayError
+from ..job.fetch import Fetcher, adopt_arrays
+from ..job.lanes import Lane
 from ..job.salvage import Attempt
 from ..job.seeding import derive, globals_seeded, seed_globals
 from ..job.spec import Job, Order
 from ..protocol import messages as m
 from ..protocol.caches import Keeper
-from ..protocol.wire import MAX_MESSAGE_BYTES
 from .epoch import Epoch
-from .lanes import Losses
-from .run import ABANDONED, Arrival, Finish, LanesLostError, Run, Send
-from .session import Session
+from .run import Finish, Send
 from .stats import Trip
 
-log = logging.getLogger("feedline")
-
-_WINDOW_BYTES = 2 << 30
-_MAX_ORDER_BYTES = MAX_MESSAGE_BYTES - 1024
-_START_UP_ALLOWANCE_S = 60.0
-_ATTACH_ALLOWANCE_S = 3.0
-_POLL_S = 0.25
-_SENT_AHEAD = 2  # Batches on their way to the trainer's device, beyond the one that it is given.
-_FIRST_NOTICE_S = 5.0
-_NOTICE_INTERVAL_S = 60.0
 _NOTE = "It was raised while loading"
 
 
@@ -94,8 +76,8 @@ class ResumingIterator(BatchIterator):
         return self._steps()
 
     def _shutdown_workers(self) -> None:
-        if isinstance(self._source, ServiceIterator):
-            self._source.close()
+        if shut_down := getattr(self._source, "_shutdown_workers", None):
+            shut_down()
 
 
 class InProcessIterator(EpochIterator):
@@ -168,227 +150,3 @@ class Pacing:
     persistent: bool = False
     timeout_s: float = 0
     timeout_error: Callable[[str], Exception] = RuntimeError
-
-
-class ServiceIterator(EpochIterator):
-    """Keeps a window of tasks outstanding. A place in it is a credit, returned when a batch is yielded."""
-
-    def __init__(
-        self,
-        job: Job,
-        epoch: Epoch,
-        pacing: Pacing,
-        session: Session,
-        new_run: Callable[[], Run],
-        *,
-        owner: object,
-    ) -> None:
-        super().__init__(epoch)
-        self._job = job
-        self._pacing = pacing
-        self._session = session
-        self._new_run = new_run
-        self._owner = owner  # Collecting it would close the session.
-        self._numbers = itertools.count()
-        self._outstanding: dict[int, tuple[Order, int | None]] = {}
-        self._stale: set[int] = set()  # Tasks of an epoch that was cut short.
-        self._batch_bytes = 1
-        self._poll_s = min(_POLL_S, pacing.timeout_s / 10 or _POLL_S)
-        self._losses = Losses()
-        self._failure: BaseException | None = None
-        self._open_run()
-        self.restart(epoch)
-
-    def _open_run(self) -> None:
-        self._run = self._new_run()
-        self._close = weakref.finalize(self, self._session.post, m.Close(self._run.spec.run))
-        self._session.post(self._run)
-
-    @property
-    def usable(self) -> bool:
-        """Whether it can begin another epoch. This may compare large shared values, so ask once an epoch."""
-        can_go_on = isinstance(self._run.failure, LanesLostError | None)
-        return self._close.alive and can_go_on and self._session.usable and self._run.shipment.is_current()
-
-    @property
-    def base_seed(self) -> int:
-        """The one that its workers began with."""
-        return self._run.spec.base_seed
-
-    def restart(self, epoch: Epoch) -> None:
-        """Begin an epoch on the same workers. As under torch, they finish what they were given first."""
-        self.epoch = epoch
-        self._stale.update(self._outstanding)
-        self._outstanding.clear()
-        self._exhausted = False
-        self._fill()
-
-    def close(self) -> None:
-        self._close()
-
-    _shutdown_workers = close  # torch's name, which programs call although it is private.
-
-    def _next_batch(self) -> tuple[Any, m.Report, Arrival]:
-        lanes = self.epoch.lanes
-        while self._outstanding or self._failure or self._fill():
-            number = self._await_arrival()
-            order, lane = self._outstanding.pop(number)
-            arrival = self._run.arrived.pop(number)
-            self._batch_bytes = max(self._batch_bytes, arrival.size)
-            self.epoch.take(order)
-            if lanes is not None and lane is not None:
-                mark = Mark(*json.loads(arrival.report.mark)) if arrival.report.mark else None
-                lanes.take(lane, order, mark, is_end=arrival.kind == m.END)
-            self._fill()
-            if self._run.send is not None:
-                self._send_ahead(arrival, self._run.send)
-            if arrival.kind != m.END:
-                return self._open(arrival, order), arrival.report, arrival
-        if not self._pacing.persistent:
-            self.close()
-        raise StopIteration
-
-    def _send_ahead(self, arrival: Arrival, send: Send) -> None:
-        arrival.send(send)
-        arrived = self._run.arrived
-        upcoming = self._outstanding if self._pacing.in_order else list(arrived)
-        for number in itertools.islice(filter(self._outstanding.__contains__, upcoming), _SENT_AHEAD):
-            if following := arrived.get(number):
-                following.send(send)
-
-    def _open(self, arrival: Arrival, order: Order) -> Any:
-        if arrival.kind == ABANDONED:
-            raise RuntimeError(f"{arrival.take()} at loading {describe_indices(self._job, order.indices)}")
-        try:
-            if arrival.kind == m.ERROR:
-                raise arrival.take().rebuild(self._run.shipment.codec)
-            return arrival.take()
-        except ReplayError as error:
-            self._give_up(error)
-        except StopIteration as error:  # From worker_init_fn, say. It would end the loop without a word.
-            culprit = describe_indices(self._job, order.indices)
-            raise RuntimeError(f"StopIteration was raised while loading {culprit}") from error
-
-    def _window(self) -> int:
-        pacing = self._pacing
-        if self._run.spec.max_workers is not None:
-            return pacing.prefetch
-        workers = max(sum(pool.workers for pool, _ in self._session.pools), 1)
-        wanted = -(-pacing.prefetch * workers // pacing.workers)
-        return min(wanted, max(_WINDOW_BYTES // self._batch_bytes, 2))
-
-    def _fill(self) -> bool:
-        """Pull the sampler, here on the trainer's thread. Returns whether anything is outstanding."""
-        window, lanes = self._window(), self.epoch.lanes
-        while len(self._outstanding) < window and (lanes is None or lanes.live) and not self._exhausted:
-            order = self.epoch.next_order()
-            if order is None:
-                self._exhausted = True
-            else:
-                self._submit(order)
-        return bool(self._outstanding)
-
-    def _submit(self, order: Order) -> None:
-        number, lane, lanes = next(self._numbers), None, self.epoch.lanes
-        if lanes is not None:
-            busy = (lane for _, lane in self._outstanding.values())
-            lane = lanes.next_in_turn() if self._pacing.in_order else lanes.least_busy(busy)
-        try:
-            self._post(number, order, lane)
-        except Exception:
-            self.epoch.take(order)
-            if lanes is not None and lanes.queue:
-                lanes.queue.pop()
-            raise
-        self._outstanding[number] = order, lane
-
-    def _post(self, number: int, order: Order, lane: int | None) -> None:
-        if lane is not None and self.epoch.lanes is not None:
-            order = self.epoch.lanes.addressed(order, lane)
-        pickled = self._run.shipment.encode_order(order)
-        if len(pickled) > _MAX_ORDER_BYTES:
-            raise ValueError(
-                f"one batch's indices take {len(pickled):,} bytes, over the limit of {_MAX_ORDER_BYTES:,}: "
-                "keep the data in the dataset, and yield keys to it from the sampler"
-            )
-        self._session.submit(m.Task(self._run.spec.run, number, lane, pickled, ()))
-
-    def _arrived_number(self) -> int | None:
-        if not self._session.owned_here:
-            raise RuntimeError("this iterator belongs to the parent process: call iter(loader) after a fork")
-        arrived = self._run.arrived
-        if self._stale:
-            self._stale = {number for number in self._stale if arrived.pop(number, None) is None}
-        if not self._close.alive or self._session.closed:
-            return None
-        if self._pacing.in_order:
-            oldest = next(iter(self._outstanding))
-            return oldest if oldest in arrived else None
-        return next((number for number in list(arrived) if number in self._outstanding), None)
-
-    def _await_arrival(self) -> int:
-        began = progressed_at = time.monotonic()
-        if self._run.shortcut is not None and self._pacing.in_order and self._session.owned_here:
-            # The usual case. A training step empties the CPU's caches, so each line that is skipped counts.
-            oldest, arrived = next(iter(self._outstanding), -1), self._run.arrived
-            if not self._stale and self._close.alive and not self._session.closed and not self._failure:
-                if oldest not in arrived:
-                    self._run.wait(self._poll_s, oldest)
-                if oldest in arrived:
-                    return oldest
-        notice_at = began + _FIRST_NOTICE_S
-        progress = None
-        while (number := self._arrived_number()) is None:
-            self._check_alive()
-            now = time.monotonic()
-            if progress != (progress := (len(self._run.arrived), len(self._stale), self._run.working)):
-                progressed_at = now
-            self._check_timeout(now - progressed_at)
-            if now >= notice_at and self._session.lacks_pools:
-                notice_at = now + _NOTICE_INTERVAL_S
-                kind = self._session.backend.kind
-                log.warning(
-                    "waiting for workers: the service has none for worker_device=%r. "
-                    "Add some with `feedline worker ADDRESS --device %s`",
-                    kind,
-                    kind,
-                )
-            self._fill()  # The window grows as pools join.
-            self._run.wait(self._poll_s, next(iter(self._outstanding)))
-        return number
-
-    def _check_alive(self) -> None:
-        failure, is_open = self._failure or self._run.failure, self._close.alive and not self._session.closed
-        if isinstance(failure, LanesLostError) and is_open:
-            self._replace_lanes(failure)
-        elif failure := failure or self._session.failure:
-            self._give_up(failure)
-        elif not is_open:
-            raise RuntimeError("the loader was closed")
-
-    def _give_up(self, failure: BaseException) -> NoReturn:
-        self._failure = fresh(failure)
-        self.close()
-        raise fresh(failure)
-
-    def _replace_lanes(self, loss: LanesLostError) -> None:
-        """Open a run on new processes, and ask it for everything that has not been taken."""
-        if hopeless := self._losses.count(loss, next(iter(self._outstanding))):
-            self._give_up(hopeless)
-        log.warning("%s; new workers go on from where its epoch had got to", loss.reason)
-        close_old = self._close
-        self._open_run()  # First, because a session with no run does not dial again.
-        close_old()
-        self._stale.clear()
-        assert self.epoch.lanes is not None
-        self.epoch.lanes.lose_processes()
-        for number, (order, lane) in self._outstanding.items():
-            self._post(number, order, lane)
-
-    def _check_timeout(self, waited_s: float) -> None:
-        """The time that workers take to start does not count, as under torch they are forked at once."""
-        timeout_s = self._pacing.timeout_s
-        allowance_s = _START_UP_ALLOWANCE_S if self._session.pools else _ATTACH_ALLOWANCE_S
-        replaying = max(self.epoch.lanes.replaying) if self.epoch.lanes else 0
-        if timeout_s and waited_s >= timeout_s * (1 + replaying) + (0 if self._run.working else allowance_s):
-            raise self._pacing.timeout_error(f"DataLoader timed out after {timeout_s} seconds")

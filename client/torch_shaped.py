@@ -17,9 +17,10 @@ from ..job.spec import Job
 from . import datapipes
 from .base_loader import BaseLoader
 from .epoch import Epoch, Seeds
-from .iterators import BatchIterator, Pacing, ResumingIterator, ServiceIterator
+from .iterators import BatchIterator, Pacing, ResumingIterator
 from .run import Finish
 from .sampling import Sampling, torch_sampling
+from .service_iterator import ServiceIterator
 from .walk import Walk
 
 DEFAULT_PREFETCH_FACTOR = 2

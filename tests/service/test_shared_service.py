@@ -10,7 +10,7 @@ from cluster import eventually, is_gone, script_command
 from service_datasets import Blocks, Crashing, KillsWhenLoaded, Traced, labels_of
 
 from feedline import DataLoader, ServiceError
-from feedline.client import iterators
+from feedline.client import service_iterator
 from feedline.client.dialling import SocketDialler
 from feedline.client.links import RelayLink
 from feedline.protocol.errors import UnreachableError
@@ -74,14 +74,14 @@ def test_a_private_pool_that_is_being_replaced_is_not_blamed_on_a_lack_of_worker
     with DataLoader(Blocks(20), num_workers=1) as loader:
         batches = iter(loader)
         first = next(batches)
-        monkeypatch.setattr(iterators, "_FIRST_NOTICE_S", 0)
+        monkeypatch.setattr(service_iterator, "_FIRST_NOTICE_S", 0)
         loader._engine._session._target._process.kill()
         assert labels_of([first, *batches]) == list(range(20))
     assert "connecting again" in caplog.text and "waiting for workers" not in caplog.text
 
 
 def test_with_no_workers_the_trainer_says_what_it_waits_for(cluster, caplog, monkeypatch):
-    monkeypatch.setattr(iterators, "_FIRST_NOTICE_S", 0)
+    monkeypatch.setattr(service_iterator, "_FIRST_NOTICE_S", 0)
     cluster.serve(workers=0)
     with DataLoader(Blocks(4), timeout=0.5, **cluster.arguments) as loader:
         batches = iter(loader)
