@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from .scheduler import Scheduler
 log = logging.getLogger("feedline.server")
 
 _PEER_VANISHED_S = 20
+_HUNG_UP_REMEMBERED = 1024
 _OWN_POOL: Peer = b"own pool"
 _EVERYDAY = (m.Task, m.Forwarded, m.Done)
 
@@ -30,6 +32,8 @@ class Dispatcher:
         self._pools_heard_at: dict[Peer, float] = {}
         self._own_pool: Sender | None = None
         self._closed = False
+        # A send can find a connection closed while its last messages are still to be read.
+        self._hung_up: deque[Peer] = deque(maxlen=_HUNG_UP_REMEMBERED)
         self._unsent: list[tuple[Peer, m.Message, Sequence[Frame]]] = []
         self._loop = asyncio.get_running_loop()
         self.listener = Listener(endpoint, key, self._on_message, unacknowledged_s=_PEER_VANISHED_S)
@@ -75,7 +79,7 @@ class Dispatcher:
 
     def _handle(self, peer: Peer, event: m.Message | None) -> None:
         for receiver, message in self._scheduler.handle(peer, event):
-            if type(message) is m.Refused:
+            if type(message) is m.Refused and receiver not in self._hung_up:
                 self.listener.refuse(receiver, message.reason)
             else:
                 self._send(receiver, message)
@@ -92,6 +96,8 @@ class Dispatcher:
             if peer == _OWN_POOL and self._own_pool is not None:
                 self._own_pool(message, frames)
             elif not self.listener.send(peer, message, frames):
+                if self._scheduler.known_as(peer):
+                    self._hung_up.append(peer)
                 self._lose(peer, "its connection closed")
 
     def _lose(self, peer: Peer, why: str) -> None:
