@@ -2,7 +2,7 @@
 //
 // Rows are split into planes, pass through a ring that stays in the first-level cache, and leave as they are
 // finished. Sums take 16 bits instead of 32, yet are exact: a weight of 14 bits is split into a coarse byte
-// and a fine one, pixels are kept less 128, and
+// and a fine one, 128 is taken off each pixel, and
 //
 //   (sum(pixel * weight) + 2**13) >> 14  ==  (coarse sum + (fine sum >> 6) + 2 * sum(weight) + 128) >> 8.
 #if defined(__x86_64__)
@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kShift = 14, kFineBits = 6, kMostTaps = 4;
 
-// The first pass makes values less 128, as it takes them. The last makes pixels.
+// Both passes read signed bytes: pixels minus 128. The first writes those too, and the last writes pixels.
 enum class Pass { kFirst, kLast };
 
 // For each 16-bit lane, the weights of two taps, or of four.
@@ -29,7 +29,7 @@ struct Weights {
       coarse[pair] = fine[pair] = _mm256_setzero_si256();
       for (int side = 0; side < 2; ++side) {
         const __m256i weight = taps[2 * pair + side];
-        // Only a weight of one has a ninth coarse bit, and its fine byte has room for that.
+        // A weight of exactly one would have a coarse part of 256. It gets 255, and a fine part of 64.
         const __m256i high = _mm256_min_epi16(_mm256_srli_epi16(weight, kFineBits), _mm256_set1_epi16(255));
         const __m256i low = _mm256_sub_epi16(weight, _mm256_slli_epi16(high, kFineBits));
         coarse[pair] = _mm256_or_si256(coarse[pair], _mm256_slli_epi16(high, 8 * side));

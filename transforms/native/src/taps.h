@@ -11,8 +11,8 @@ enum class Filter {
   kNearest = 0,
   kBilinear = 1,
   kBicubic = 2,
-  kCorner = 3
-};  // The last is torch's "nearest".
+  kCorner = 3,  // torch's "nearest".
+};
 
 // A part of an axis, in fractions of pixels.
 struct Span {

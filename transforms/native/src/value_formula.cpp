@@ -32,7 +32,8 @@ std::optional<ValueFormula> ValueFormula::behind(const uint32_t* table) {
     for (const int deviation_steps : {0, 1, -1, 2, -2})
       for (const int factor : {257, 1}) {
         const double gain = 1.0 / nudged(deviation, deviation_steps);
-        const float tie_breaker = factor == 1 ? 0 : 0x1p-60f;  // It goes into a mean of zero, too.
+        // It is added to the mean as well, so that black stays exactly zero where the mean is zero.
+        const float tie_breaker = factor == 1 ? 0 : 0x1p-60f;
         const ValueFormula formula = {factor,      float(1.0 / (255 * factor)),
                                       tie_breaker, nudged(mean, mean_steps) + tie_breaker,
                                       float(gain), float(gain - float(gain))};

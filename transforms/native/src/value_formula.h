@@ -9,7 +9,9 @@ namespace feedline {
 
 // What scaling to [0, 1] and normalising do to one channel, with products that round as their quotients do.
 struct ValueFormula {
-  // A factor of 257 repeats a byte. One 65535th of that is level / 255 to the last bit, if ties round up.
+  // Libraries either multiply a level by 1 / 255, which is a factor of 1, or divide it by 255. For that the
+  // factor is 257: level * 257 * (1 / 65535) is the quotient to the last bit, once `tie_breaker` has made
+  // ties round up.
   int factor;
   float unit, tie_breaker, mean;
   float gain, gain_remainder;  // Their sum is one over the deviation.
@@ -19,7 +21,7 @@ struct ValueFormula {
     return std::fma(centred, gain, centred * gain_remainder);
   }
 
-  // For the lane of a byte shuffle that makes `level * factor`: places out of range, for its upper bytes.
+  // A byte shuffle makes `level * factor` by writing the level once or twice. This zeroes the other bytes.
   uint32_t empty_bytes() const { return factor == 1 ? 0x80808000 : 0x80800000; }
 
   // None unless one gives every bit of all 256 entries.
