@@ -80,6 +80,26 @@ def test_a_signals_exception_while_sending_a_task_leaves_the_next_epoch_whole(af
         assert labels_of(loader) == list(range(100))
 
 
+def test_a_signals_handler_may_save_and_close_in_the_middle_of_taking_a_batch(monkeypatch):
+    take, states, taken = Conversation.take_plain, [], []
+
+    def take_after_the_handler(*given):
+        if len(taken) > 5 and not states:
+            states.append(loader.state_dict())
+            loader.stats()
+            loader.close()
+            raise SystemExit
+        return take(*given)
+
+    monkeypatch.setattr(Conversation, "take_plain", take_after_the_handler)
+    loader = DataLoader(Blocks(200), num_workers=1, seed=0)
+    with pytest.raises(SystemExit):
+        taken += (labels_of([batch])[0] for batch in loader)
+    with DataLoader(Blocks(200), seed=0) as resumed:
+        resumed.load_state_dict(states[0])
+        assert taken + labels_of(resumed) == list(range(200))
+
+
 def test_no_task_overtakes_one_that_was_left_to_the_sessions_thread(monkeypatch):
     sent, submit, send_task = [], Shortcut.submit, LocalLink.send_task
     with DataLoader(Blocks(8), num_workers=1, prefetch_factor=8, persistent_workers=True) as loader:
