@@ -5,6 +5,7 @@ It shares the cores with the loader, as real storage would not, so it does as li
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import socket
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import uvloop
 
-FOLDER, DELAY_S = Path(sys.argv[1]), float(sys.argv[2]) / 1000
+FOLDER = Path(sys.argv[1])
+DELAY_S = (math.ceil(float(sys.argv[2])) + 1) / 1000  # uvloop's timers may be a millisecond early.
 RANGE = re.compile(r"Range: bytes=(\d+)-(\d+)")
 
 

@@ -11,12 +11,14 @@ import asyncio
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from .direct_connection import NO_REPLY, Connection, Reply, Span
+from .storage import StorageSilent
 
 BUSY_STATUSES = (408, 425, 429)
 
@@ -25,7 +27,7 @@ _MAX_IDLE_S = 30.0  # Firewalls forget a quiet connection, and tell neither end.
 _CONNECT_TIMEOUT_S = 5.0
 _SCRATCH_BYTES = 512 << 10
 _ONE_FILES_STATUSES = (404, 410, 416)  # They say nothing of the next request.
-_SILENT = -1
+_SILENT, _ABANDONED = -1, -2
 
 Answer = bytes | OSError | None  # An error if the server is busy or silent. None if fsspec is to try instead.
 
@@ -34,6 +36,9 @@ class _Origin(NamedTuple):
     host: str
     port: int
     is_secure: bool
+
+
+_ELSEWHERE = _Origin("", 0, False)  # For a request that only takes its turn here.
 
 
 class _Request(NamedTuple):
@@ -51,15 +56,15 @@ class DirectReader:
             headers = {**headers, "User-Agent": "feedline"}
         self.silence_s = silence_s
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
-        self._most_in_flight = most_in_flight
+        self._places = most_in_flight  # Less those that are lent.
         self._scratch = bytearray(_SCRATCH_BYTES)
         self._waiting: deque[_Request] = deque()
-        self._connecting: set[asyncio.Task[Connection | None]] = set()
+        self._connecting: dict[asyncio.Task[Connection | None], _Request] = {}
         self._busy: set[Connection] = set()
         self._idle: dict[_Origin, list[Connection]] = {}
         self._idle_count = 0
         self._proven: set[_Origin] = set()
-        self._unfit: set[_Origin] = set()
+        self._failed = {_ELSEWHERE}
         self._watch: asyncio.TimerHandle | None = None
 
     def ask(self, url: str, span: Span, on_answer: Callable[[Answer], None]) -> None:
@@ -72,6 +77,38 @@ class DirectReader:
         self.ask(url, span, lambda given: None if answer.done() else answer.set_result(given))
         return await answer
 
+    @asynccontextmanager
+    async def lend_place(self) -> AsyncIterator[None]:
+        """So that a request made in another way counts against the limit too."""
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def take(_: Answer) -> None:
+            if not turn.cancelled():
+                self._places -= 1
+                turn.set_result(None)
+
+        self._waiting.appendleft(_Request(_ELSEWHERE, b"", None, take))
+        self._send_waiting()
+        try:
+            await turn
+            yield
+        finally:
+            if not turn.cancel() and not turn.cancelled():
+                self._places += 1
+                self._send_waiting()
+
+    def abandon(self) -> None:
+        """Answer every request with `StorageSilent`."""
+        unsent = [*self._connecting.values(), *self._waiting]
+        self._waiting.clear()
+        for task in self._connecting:
+            task.cancel()
+        self._connecting = {}
+        for connection in list(self._busy):
+            connection.close(_ABANDONED)
+        for request in unsent:
+            request.on_answer(StorageSilent())
+
     def close_idle(self) -> None:
         for connections in self._idle.values():
             for connection in connections:
@@ -79,20 +116,24 @@ class DirectReader:
         self._idle, self._idle_count = {}, 0
 
     def _send_waiting(self) -> None:
-        while self._waiting and len(self._busy) + len(self._connecting) < self._most_in_flight:
+        while self._waiting and len(self._busy) + len(self._connecting) < self._places:
             request = self._waiting.popleft()
-            if request.origin in self._unfit:
+            if request.origin in self._failed and request.origin not in self._proven:
                 request.on_answer(None)
             elif connection := self._reused(request.origin):
                 self._send(connection, request)
             else:
-                self._connecting.add(task := asyncio.ensure_future(self._connect(request.origin)))
-                task.add_done_callback(partial(self._on_connected, request))
+                task = asyncio.ensure_future(self._connect(request.origin))
+                self._connecting[task] = request
+                task.add_done_callback(self._on_connected)
 
-    def _on_connected(self, request: _Request, task: asyncio.Task[Connection | None]) -> None:
-        self._connecting.remove(task)
+    def _on_connected(self, task: asyncio.Task[Connection | None]) -> None:
+        request = self._connecting.pop(task, None)
         connection = None if task.cancelled() else task.result()
-        if connection is not None and connection.is_open:
+        if request is None:  # It was abandoned.
+            if connection is not None:
+                connection.close()
+        elif connection is not None and connection.is_open:
             self._send(connection, request)
         else:
             request.on_answer(None)
@@ -121,12 +162,14 @@ class DirectReader:
         self._send_waiting()
 
     def _trouble_in(self, status: int, origin: _Origin) -> OSError | None:
+        if status == _ABANDONED:
+            return StorageSilent()
         if status == _SILENT:
             return TimeoutError("the server did not answer in time")
         if status >= 500 or status in BUSY_STATUSES:
             return ConnectionError(f"the server answered {status}")
         if status not in (NO_REPLY, 206, *_ONE_FILES_STATUSES):
-            self._give_up_on(origin)
+            self._failed.add(origin)
         return None
 
     def _watch_for_silence(self) -> None:
@@ -135,10 +178,6 @@ class DirectReader:
         too_early = time.monotonic() - self.silence_s
         for connection in [each for each in self._busy if each.heard_at < too_early]:
             connection.close(_SILENT)
-
-    def _give_up_on(self, origin: _Origin) -> None:
-        if origin not in self._proven:
-            self._unfit.add(origin)
 
     def _reused(self, origin: _Origin) -> Connection | None:
         while self._idle.get(origin):
@@ -165,7 +204,7 @@ class DirectReader:
             )
             return (await asyncio.wait_for(opening, _CONNECT_TIMEOUT_S))[1]
         except Exception:  # fsspec may know of another certificate or route, or else will say what is wrong.
-            self._give_up_on(origin)
+            self._failed.add(origin)
             return None
 
     @cached_property

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -28,7 +29,7 @@ IN_FLIGHT = 64  # Requests at once, from one process to one store.
 TRIES = 8
 FIRST_PAUSE_S = 0.1  # Each pause is about twice the one before.
 SILENCE_S = 60.0
-PATIENCE_S = 120.0  # No try starts later than this after the first, or after the short cut's failure.
+PATIENCE_S = 120.0  # For one request's tries, and for a store from which nothing but silence comes.
 
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 GONE = (404, 410)
@@ -72,6 +73,7 @@ class Client:
         self._places = asyncio.Semaphore(IN_FLIGHT)
         self._connecting, self._is_connected = asyncio.Lock(), False
         self._tasks: set[asyncio.Task[None]] = set()  # The loop does not keep them alive.
+        self._silent_since: float | None = None  # The first time-out since anything else came of a request.
         headers = self._direct_headers()
         self._direct = None if headers is None else DirectReader(headers, IN_FLIGHT, SILENCE_S)
         self._jitter = random.Random()  # The global generator's draws are the user's.
@@ -86,7 +88,7 @@ class Client:
 
         def begin() -> None:
             for (name, request), outcome in zip(requests, outcomes, strict=True):
-                self._settle(outcome, name, request)
+                self._settle(outcome, name, partial(self._by_library, request))
 
         self._loop.call_soon_threadsafe(begin)
         return [outcome.result for outcome in outcomes]
@@ -124,7 +126,10 @@ class Client:
 
     def _on_answer(self, outcome: _Outcome[bytes], name: str, span: Span, answer: Answer) -> None:
         if isinstance(answer, bytes):
+            self._silent_since = None
             outcome.set_result(answer)
+        elif isinstance(answer, StorageSilent) or (answer and self._abandons_all(answer)):
+            outcome.set_exception(_abandoned(name))
         else:
             first = partial(self._completed, name, span, answer)
             self._settle(outcome, name, partial(self._read, name, span), first)
@@ -140,7 +145,13 @@ class Client:
     async def _completed(self, name: str, span: Span, answer: Answer) -> bytes:
         if isinstance(answer, OSError):
             raise answer
-        return await self._read_with_library(name, span) if answer is None else answer
+        if answer is None:
+            return await self._by_library(partial(self._read_with_library, name, span))
+        return answer
+
+    async def _by_library(self, request: _Try[_Result]) -> _Result:
+        async with self._direct.lend_place() if self._direct else nullcontext():
+            return await request()
 
     async def _read_with_library(self, name: str, span: Span) -> bytes:
         limits = {"start": span[0], "end": sum(span)} if span else {}
@@ -176,12 +187,37 @@ class Client:
         async def settle() -> None:
             try:
                 outcome.set_result(await self._persist(redacted(name), request, first or request))
+                self._silent_since = None
+            except asyncio.CancelledError:
+                raise
             except BaseException as error:  # Whatever it is, the thread that waits must hear of it.
                 outcome.set_exception(error)
 
+        def end(task: asyncio.Task[None]) -> None:
+            self._tasks.remove(task)
+            if not self._tasks:
+                self._silent_since = None
+            if task.cancelled():  # Perhaps before it began.
+                outcome.set_exception(_abandoned(name))
+
         task = self._loop.create_task(settle())
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(end)
+
+    def _abandons_all(self, trouble: Exception) -> bool:
+        """A silent store fails all its requests together. In turn, each 64 of them would wait a minute."""
+        if not _is_silence(trouble):
+            self._silent_since = None
+        elif self._silent_since is None:
+            self._silent_since = time.monotonic()
+        elif time.monotonic() - self._silent_since >= PATIENCE_S:
+            self._silent_since = None
+            for task in self._tasks - {asyncio.current_task()}:
+                task.cancel()
+            if self._direct:
+                self._direct.abandon()
+            return True
+        return False
 
     async def _persist(self, name: str, request: _Try[_Result], first: _Try[_Result]) -> _Result:
         """Its errors show no cause, as a library's would give the URL in full."""
@@ -193,11 +229,12 @@ class Client:
                     return await (request if tries else first)()
             except Exception as error:
                 tries += 1
+                if self._abandons_all(error):
+                    raise _abandoned(name) from None
                 if lasting := _lasting_error(name, error):
                     raise lasting from None
                 if tries >= TRIES or time.monotonic() > (deadline or 0):
-                    is_silent = isinstance(error, TimeoutError | asyncio.TimeoutError)
-                    kind = StorageSilent if is_silent else ConnectionError
+                    kind = StorageSilent if _is_silence(error) else ConnectionError
                     raise kind(f"gave up on {name} after {tries} tries: {_describe(error)}") from None
             await asyncio.sleep(FIRST_PAUSE_S * 2 ** (tries - 1) * self._jitter.uniform(0.5, 1.5))
 
@@ -210,6 +247,15 @@ def ranges_refused(name: str) -> UnfitServer:
     return UnfitServer(
         f"the server of {redacted(name)} ignores range requests: use one that takes them, or download it"
     )
+
+
+def _is_silence(error: Exception) -> bool:
+    """By name, as neither botocore's time-outs nor those of Python 3.10's asyncio are the built-in one."""
+    return any(kind.__name__.endswith("TimeoutError") for kind in type(error).__mro__)
+
+
+def _abandoned(name: str) -> StorageSilent:
+    return StorageSilent(f"gave up on {redacted(name)}: its server has answered nothing for minutes")
 
 
 def _lasting_error(name: str, error: Exception) -> Exception | None:

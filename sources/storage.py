@@ -142,7 +142,7 @@ def _is_in_memory(descriptor: int, offset: int) -> bool:
     """Several times cheaper than advice about pages that the kernel holds already."""
     try:
         return os.preadv(descriptor, _PROBE, offset, os.RWF_NOWAIT) > 0
-    except (OSError, AttributeError):  # It is not, or this system cannot say.
+    except (OSError, AttributeError, NotImplementedError):  # It is not, or this system cannot say.
         return False
 
 

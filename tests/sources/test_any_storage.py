@@ -33,10 +33,13 @@ from feedline.job.causes import is_samples_fault, is_transient
 from feedline.job.recognise import recognise
 from feedline.sources import ImageFolder, RecordIO, TarShards
 from feedline.sources.locations import find_files
-from feedline.sources.storage import LocalStorage
+from feedline.sources.storage import LocalStorage, StorageSilent
 
 remote = pytest.importorskip("feedline.sources.remote")
 client = pytest.importorskip("feedline.sources.remote_client")
+aiohttp = pytest.importorskip("aiohttp")
+HTTPFileSystem = pytest.importorskip("fsspec.implementations.http").HTTPFileSystem
+WebStorage = pytest.importorskip("feedline.sources.web").WebStorage
 
 LAYOUTS = {
     "folder": ImageFolder,
@@ -278,6 +281,55 @@ def test_a_server_that_never_answers_times_out_and_the_loader_adds_no_tries(web,
     finally:
         released.set()
     assert len(gave_up) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"allow_redirects": True}], ids=["short cut", "library"])
+def test_a_silent_server_fails_a_long_queue_at_once_and_is_read_again_later(web, monkeypatch, options):
+    for name, value in {"IN_FLIGHT": 2, "SILENCE_S": 0.02, "PATIENCE_S": 0.04, "FIRST_PAUSE_S": 0}.items():
+        monkeypatch.setattr(client, name, value)
+    monkeypatch.setattr(remote, "_clients", {})
+    storage, released = WebStorage(HTTPFileSystem(**options)), threading.Event()
+    storage._client().filesystem.client_kwargs = {"timeout": aiohttp.ClientTimeout(sock_read=0.02)}
+    ranges = [(f"{web.url}/indexed.rec", start, 1) for start in range(500)]
+    web.interfere = lambda request: released.wait() and "hang up"
+    try:
+        for read in storage.read_ranges(ranges):
+            with pytest.raises(StorageSilent, match=r"gave up on .*indexed\.rec"):
+                read()
+    finally:
+        released.set()
+    assert len(web.requests) < 30
+    web.interfere = lambda request: None
+    if reader := storage._client()._direct:
+        reader.silence_s = 60
+    else:
+        storage._client().filesystem.kwargs["timeout"] = aiohttp.ClientTimeout()
+    assert b"".join(read() for read in storage.read_ranges(ranges[:4])) == bytes.fromhex("0a23d7ce")
+
+
+def test_botocores_time_outs_are_silence_too():
+    errors = pytest.importorskip("botocore.exceptions")
+    assert client._is_silence(errors.ReadTimeoutError(endpoint_url=""))
+    assert client._is_silence(errors.ConnectTimeoutError(endpoint_url=""))
+    assert not client._is_silence(errors.EndpointConnectionError(endpoint_url=""))
+
+
+def test_requests_left_to_the_library_count_against_the_same_limit(web, monkeypatch):
+    monkeypatch.setattr(client, "IN_FLIGHT", 3)
+    monkeypatch.setattr(remote, "_clients", {})
+    storage, name, in_flight = WebStorage(HTTPFileSystem()), f"{web.url}/indexed.rec", []
+    storage.read_range(name, 0, 1)
+    reader, by_library = storage._client()._direct, storage._client()._read_with_library
+
+    async def counted(*arguments):
+        in_flight.append(len(reader._busy) + len(reader._connecting) + 1)
+        return await by_library(*arguments)
+
+    monkeypatch.setattr(storage._client(), "_read_with_library", counted)
+    web.interfere = lambda request: "redirect" if request.path.endswith("?far") else None
+    reads = storage.read_ranges([(name + "?far" * (start < 3), start, 1) for start in range(30)])
+    assert all(len(read()) == 1 for read in reads)
+    assert len(in_flight) == 3 and max(in_flight) <= 3
 
 
 def test_a_refusal_is_raised_at_once_and_never_skipped(open_from, web, s3):

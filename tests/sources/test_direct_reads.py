@@ -2,6 +2,7 @@ import asyncio
 import shutil
 import ssl
 import subprocess
+import threading
 from unittest import mock
 
 import pytest
@@ -99,6 +100,45 @@ def test_requests_beyond_the_limit_wait_their_turn_on_the_same_connections(tmp_p
         server.interfere = lambda request: ports.add(request.client_address)
         assert asyncio.run(read(f"{server.url}/file")) == data
     assert len(ports) == 3
+
+
+def test_a_lent_place_is_one_less_until_it_comes_back(tmp_path):
+    (tmp_path / "file").write_bytes(b"data")
+
+    async def borrow(reader):
+        async with reader.lend_place():
+            pass
+
+    async def read(url):
+        reader, answers = DirectReader({}, 1, 60), []
+        async with reader.lend_place():
+            reader.ask(url, None, answers.append)
+            borrower = asyncio.ensure_future(borrow(reader))
+            await asyncio.sleep(0)
+            assert not reader._connecting and borrower.cancel()
+        answers.append(await reader.get(url, None))
+        reader.close_idle()
+        return answers, reader._places
+
+    with web_server(tmp_path) as server:
+        assert asyncio.run(read(f"{server.url}/file")) == ([b"data"] * 2, 1)
+
+
+def test_one_odd_answer_among_the_first_does_not_end_the_short_cut(tmp_path):
+    (tmp_path / "file").write_bytes(b"data")
+
+    async def read(url):
+        reader, refused = DirectReader({}, 2, 60), threading.Event()
+        server.interfere = lambda request: 403 if "odd" in request.path else refused.wait(60) and None
+        plain = asyncio.ensure_future(reader.get(url, None))
+        answers = [await reader.get(f"{url}?odd", None)]
+        refused.set()
+        answers += [await plain, await reader.get(url, None)]
+        reader.close_idle()
+        return answers
+
+    with web_server(tmp_path) as server:
+        assert asyncio.run(read(f"{server.url}/file")) == [None, b"data", b"data"]
 
 
 @settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
