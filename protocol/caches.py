@@ -7,7 +7,6 @@ link to its own descriptor, under /proc, through which others open it.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import secrets
 import stat
@@ -71,6 +70,8 @@ def find_or_create(name: str, size: Callable[[], int]) -> Hold:
 @contextlib.contextmanager
 def locked(descriptor: int, patience_s: float = _LOCK_PATIENCE_S) -> Iterator[bool]:
     """Gives False if the lock was not to be had: its holder may be frozen."""
+    import fcntl  # Windows has none, and loads in process.
+
     deadline = time.monotonic() + patience_s
     while True:
         try:

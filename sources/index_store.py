@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import io
 import os
 from collections.abc import Callable
@@ -40,7 +39,9 @@ def remembered(purpose: tuple[object, ...], name: str, info: FileInfo, scan: Cal
     if file is None:
         return scan()
     with file:
-        with suppress(OSError):  # Without locks, ranks that start together each scan the file.
+        with suppress(OSError, ImportError):  # Without locks, ranks that start together each scan the file.
+            import fcntl
+
             fcntl.flock(file, fcntl.LOCK_EX)
         stamp = np.frombuffer(digest(*info), np.uint8)
         with suppress(Exception):  # It is new, or its writer was killed: the archive has checksums.

@@ -1,6 +1,8 @@
 import ast
 import os
 import re
+import subprocess
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -128,3 +130,13 @@ def test_only_workers_unpickle(cluster, tmp_path, monkeypatch):
     unpicklers = set(re.findall(r"\[unpickled by (\d+)\]", server.log.read_text()))
     assert unpicklers
     assert str(server.pid) not in unpicklers
+
+
+def test_loading_in_process_needs_no_module_that_only_posix_has():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["fcntl", "termios", "uvloop"]))
+import feedline, feedline.sources
+print([batch.tolist() for batch in feedline.DataLoader(range(3), batch_size=2)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[[0, 1], [2]]\n"
