@@ -17,6 +17,7 @@ Peer = bytes
 # For each run: one task running and one waiting at the pool, so that no worker waits for the dispatcher.
 # The pool shares its workers between tenants, as only it knows which are still loading their dataset.
 LEASES_PER_WORKER = 2
+_RUNS_REMEMBERED = 8  # The ranks of a machine end their epochs together.
 _SAMPLED = 6  # The least loaded of a few pools is nearly as good as the least loaded of all.
 
 
@@ -26,9 +27,16 @@ class Pool:
     info: m.PoolInfo
     reported: m.PoolStatus | None = None
     leases: dict[int, Lease] = field(default_factory=dict)
+    # The last few leases of closed runs. A trainer that has its batches may close before the pool says Done.
+    overtaken: OrderedDict[int, Trainer] = field(default_factory=OrderedDict)
     draining: bool = False
     batches: int = 0
     retries: int = 0
+
+    def note_overtaken(self, lease_id: int, trainer: Trainer) -> None:
+        self.overtaken[lease_id] = trainer
+        if len(self.overtaken) > _RUNS_REMEMBERED * LEASES_PER_WORKER * self.info.workers:
+            self.overtaken.popitem(last=False)
 
 
 @dataclass(eq=False)

@@ -241,6 +241,9 @@ class Scheduler:
         return list(items)
 
     def _close(self, run: Run) -> None:
+        for item in run.unfinished.values():
+            for lease in item.leases:
+                lease.seat.pool.note_overtaken(lease.id, run.trainer)
         for seat in list(run.seats.values()):
             self._vacate(seat)
         self._changed.pop(run, None)
@@ -297,9 +300,14 @@ class Scheduler:
             run = lease.seat.run
             del run.unfinished[item.task.number]
             self._cancel_leases(item)
-            pool.batches += 1
-            run.trainer.batches += 1
-            self._totals["batches"] += 1
+            self._count_batch(pool, run.trainer)
+        elif trainer := pool.overtaken.pop(lease_id, None):
+            self._count_batch(pool, trainer)
+
+    def _count_batch(self, pool: Pool, trainer: Trainer) -> None:
+        pool.batches += 1
+        trainer.batches += 1
+        self._totals["batches"] += 1
 
     def _retry(self, pool: Pool, lost: m.Lost) -> None:
         if not (lease := pool.leases.get(lost.lease)) or not (item := self._end_lease(lease)):

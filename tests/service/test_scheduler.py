@@ -249,3 +249,15 @@ def test_a_draining_pool_keeps_its_leases_gets_no_more_and_is_not_counted_as_los
     world.lose_pool("leaving")
     world.tell("dying", None)
     assert world.scheduler.status().pools_lost == 1
+
+
+def test_a_batch_is_counted_though_its_trainer_closes_before_the_pool_reports_it(world):
+    world.add_pool("pool")
+    world.add_trainer("a", tasks=2)
+    world.reach("a", "pool")
+    made, _dropped = world.leases["pool"]
+    world.tell("a", m.Close("a"))
+    for _ in range(2):
+        world.tell("pool", m.Done(made.id))
+    status = world.scheduler.status()
+    assert status.batches == status.pools[0].batches == status.trainers[0].batches == 1
