@@ -72,7 +72,6 @@ class Crew:
 
     def accept(self, lease: m.Lease) -> None:
         bisect.insort(self.queue, lease, key=lambda queued: queued.task.number)
-        self._hint()
 
     def cancel(self, lease_id: int) -> None:
         held = (worker.holding.lease for worker in self._workers.values() if worker.holding)
@@ -100,13 +99,13 @@ class Crew:
             worker_id = self._worker_for(lease.task.lane)
             if worker_id is not None:
                 self._start(self.queue.pop(self._place_for(worker_id, place)), worker_id)
-                self._hint()
                 return True
             if lease.task.lane is None:
                 break
         return False
 
-    def _hint(self) -> None:
+    def hint(self) -> None:
+        """Call once free workers have their leases, or one would be promised what another could start now."""
         queued = {lease.id for lease in self.queue}
         for worker in self._workers.values():
             told = worker.hints.lease

@@ -242,14 +242,19 @@ class Pool:
             self._loop.call_soon(self._pump)
 
     def _pump(self) -> None:
-        """Start tasks, until as many run as there are workers. A tenant's runs take turns."""
         self._pump_due = False
         self._changed.set()
         for crew in list(self._crews.values()):
             if crew.template.death and crew.queue:
                 self._replace_template(crew, crew.template.death)
-        if self._shares.busy >= self.info.workers:
-            return
+        if self._shares.busy < self.info.workers:
+            self._start_tasks()
+        for crew in self._crews.values():
+            if crew.queue:
+                crew.hint()
+
+    def _start_tasks(self) -> None:
+        """Until as many run as there are workers. A tenant's runs take turns."""
         turns: dict[str, list[Crew]] = {}
         for crew in self._crews.values():
             if crew.queue:

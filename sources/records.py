@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -104,7 +105,8 @@ class Records(PackedImages):
 
     def labels(self, rows: Rows) -> list[Any]:
         """They cost no further read if the images have just been read."""
-        labels = [self._noted.pop(row, None) for row in rows.tolist()]
+        noted = {row: self._noted.pop(row, None) for row in set(rows.tolist())}  # A sampler may repeat a row.
+        labels = [copy.copy(noted[row]) for row in rows.tolist()]
         unknown = [place for place, label in enumerate(labels) if label is None]
         heads = dict(zip(unknown, self._heads(rows[unknown]), strict=True)) if unknown else {}
         converted = []

@@ -180,6 +180,13 @@ def test_a_batch_is_one_request_a_sample_and_all_are_in_flight_at_once(open_from
     assert len(web.requests) == COUNT
 
 
+def test_a_record_that_is_drawn_twice_costs_no_read_for_its_label(open_from, web):
+    dataset = open_from("web", "indexed.rec", RECIPE)
+    web.requests.clear()
+    [(_, labels)] = DataLoader(dataset, batch_sampler=[[1, 2, 1]])
+    assert labels.tolist() == [LABELS[1], LABELS[2], LABELS[1]] and len(web.requests) == 3
+
+
 def test_s3_is_listed_in_pages_and_read_once_a_sample_with_many_in_flight(open_from, s3):
     dataset = open_from("s3", "folder")
     assert any("continuation-token" in path for _, path, _ in s3.requests)

@@ -32,3 +32,15 @@ def test_the_next_batch_is_asked_for_before_this_one_has_arrived(cache, tmp_path
     assert overlapped == [True]
     assert len(reads) == 4
     assert loader.stats()["cache_hits"] == (4 if cache else 0)
+
+
+def test_a_task_that_a_free_worker_can_start_is_not_read_ahead_by_a_busy_one(tmp_path):
+    (tmp_path / "a").mkdir()
+    for number in range(2):
+        Image.new("RGB", (8, 8)).save(tmp_path / "a" / f"{number}.png")
+    with web_server(tmp_path) as server:
+        dataset = ImageFolder(server.url)
+        server.requests.clear()
+        loader = DataLoader(dataset, num_workers=2)
+        assert len(list(loader)) == 2
+        assert len(server.requests) <= 2 + loader.stats()["hedges"]
