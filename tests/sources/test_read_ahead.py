@@ -43,4 +43,4 @@ def test_a_task_that_a_free_worker_can_start_is_not_read_ahead_by_a_busy_one(tmp
         server.requests.clear()
         loader = DataLoader(dataset, num_workers=2)
         assert len(list(loader)) == 2
-        assert len(server.requests) <= 2 + loader.stats()["hedges"]
+        assert len(server.requests) <= 2 + loader.stats()["hedged"]
