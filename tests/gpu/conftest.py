@@ -1,20 +1,16 @@
 """Fixtures that run a test on the host's stand-in for a GPU, and on a real one where there is one."""
 
 import functools
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from device_fixtures import folder, gpu, stand_in  # noqa: F401
-from host_device import HostDevice
-
-from feedline.transforms.cuda.cupy_device import CupyDevice
+from host_kernels import run_on_host
 
 sys.path.append(str(Path(__file__).parents[1] / "transforms"))  # For `sample_images`.
 
-# Only a missing device or CuPy skips. If the kernel does not compile for a device, its tests must fail.
+# Only a missing device or CuPy skips. If the kernels do not compile for a device, their tests must fail.
 _PROBE = "import cupy; cupy.cuda.runtime.getDeviceProperties(0)"
 
 
@@ -30,18 +26,11 @@ def pytest_runtest_setup(item):
         pytest.skip(why_no_gpu())
 
 
-@pytest.fixture
-def reference_back_end(monkeypatch):
-    monkeypatch.setenv("FEEDLINE_BACKEND", "reference")
-
-
-@pytest.fixture
-def host_device():
-    if not shutil.which("c++"):
-        pytest.skip("the stand-in for a GPU needs a C++ compiler")
-    return HostDevice()
-
-
 @pytest.fixture(params=["host", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return CupyDevice(0) if request.param == "cuda" else request.getfixturevalue("host_device")
+def run_commands(request):
+    """`run_commands(commands, output_bytes=0, seed=0)` returns each buffer's final bytes, by buffer."""
+    if request.param == "host":
+        return run_on_host
+    from real_gpu import run_on_gpu
+
+    return run_on_gpu

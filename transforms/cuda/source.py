@@ -1,18 +1,25 @@
-"""The kernel's source, and how it must be compiled and launched."""
+"""The kernels' source, and how it must be compiled."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 
-ENTRY = "render"
-THREADS = 512  # To a block. The kernel's `__launch_bounds__` says the same.
 # Fused multiply-adds would round differently from the CPU's kernels.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
-_FILES = ("pass.cuh", "geometry.cuh", "colour.cuh", "warp.cuh", "gluon.cuh", "render.cu")
 
-
-def kernel_source() -> str:
-    """One text, since compiled kernels are cached by their text and an include's changes would be missed."""
+def joined(*names: str) -> str:
+    """Files of `kernels/` as one text. Compiled code is cached by its text, which an include would escape."""
     folder = Path(__file__).with_name("kernels")
-    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _FILES)
+    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in names)
+
+
+def _render() -> str:
+    return joined("pass.cuh", "geometry.cuh", "colour.cuh", "warp.cuh", "gluon.cuh", "render.cu")
+
+
+# What is compiled as one unit, by name.
+MODULES: dict[str, Callable[[], str]] = {
+    "render": _render,
+}
