@@ -36,6 +36,10 @@ class Filter(enum.IntEnum):
     NEAREST = 0
     BILINEAR = 1
     BICUBIC = 2
+    CORNER = 3  # torch's "nearest", which only `resize_from_corner` uses.
+    LANCZOS = 4
+    BOX = 5
+    HAMMING = 6
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
-"""The native resize against its definition in integers, so that no faster kernel changes a seed's batches."""
+"""The native resize against Pillow's, bit for bit, on every vector level."""
 
 import numpy as np
 import pytest
+from PIL import Image
 from sample_images import noise
 
 from feedline.transforms.backend import open_images, vector_levels
@@ -9,6 +10,7 @@ from feedline.transforms.inputs import Inputs
 from feedline.transforms.program import Filter, Layout, Op
 from feedline.transforms.reference.geometry import mirror, resize
 
+FILTERS = [method for method in Filter if method is not Filter.CORNER]
 LEVELS = np.arange(256, dtype=np.float32)
 MEAN, STD = np.float32([[[0.485], [0.456], [0.406]], [[0.229], [0.224], [0.225]]])
 TABLES = [
@@ -25,36 +27,12 @@ def level(request, monkeypatch):
     monkeypatch.setenv("FEEDLINE_VECTOR_LEVEL", request.param)
 
 
-def resized_down(image, size, method):
-    """Each sum is taken in order, as a different order could round a weight the other way."""
-    old = len(image)
-    if old == size:
-        return image
-    scale = old / size
-    stretch = max(scale, 1)
-    reach = stretch * (2 if method == Filter.BICUBIC else 1)
-    centres = (np.arange(size)[:, None] + 0.5) * scale
-    firsts = np.maximum((centres - reach + 0.5).astype(int), 0)
-    inputs = firsts + np.arange(int(2 * reach) + 2)
-    x = np.abs((firsts + 0.5 - centres + (inputs - firsts)) * (1 / stretch))
-    if method == Filter.BICUBIC:
-        outer = np.where(x < 2, ((-0.5 * x + 2.5) * x - 4) * x + 2, 0)
-        weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, outer)
-    else:
-        weights = np.maximum(1 - x, 0)
-    weights[inputs >= np.minimum((centres + reach + 0.5).astype(int), old)] = 0
-    weights *= 1 / weights.cumsum(axis=1)[:, -1:]
-    bound = max(weights.max(), 1.9 / min(stretch, old))
-    shift = max(bits for bits in range(23) if bound * 2**bits <= 32767)
-    whole = (weights * 2**shift + 32768.5).astype(int) - 32768
-    sums = np.einsum("ot,ot...->o...", whole, image[np.minimum(inputs, old - 1)])
-    return np.clip((sums + 2 ** (shift - 1)) >> shift, 0, 255).astype(np.uint8)
-
-
 def defined(image, height, width, method, vertical_first, mirrored):
-    for axis in (0, 1) if vertical_first else (1, 0):
-        image = resized_down(image.swapaxes(0, axis), (height, width)[axis], method).swapaxes(0, axis)
-    return image[:, ::-1] if mirrored else image
+    """Pillow's resize, asked for an axis at a time so that both orders are tested with any release."""
+    picture = Image.fromarray(image.squeeze(2) if image.shape[2] == 1 else image)
+    for size in ((picture.width, height) if vertical_first else (width, picture.height), (width, height)):
+        picture = picture.resize(size, Image.Resampling[method.name])
+    return np.asarray(picture).reshape(height, width, -1)[:, :: -1 if mirrored else 1]
 
 
 def render(image, height, width, method, vertical_first, mirrored, table, out):
@@ -74,9 +52,9 @@ def guarded(shape, dtype, offset):
     return memory[start : start + size].view(dtype).reshape(shape), (memory[:start], memory[start + size :])
 
 
-@pytest.mark.parametrize("method", [Filter.BILINEAR, Filter.BICUBIC])
+@pytest.mark.parametrize("method", FILTERS, ids=lambda method: method.name)
 @pytest.mark.parametrize("channels", [1, 3])
-def test_a_resize_has_every_bit_of_its_definition(method, channels):
+def test_a_resize_has_every_bit_of_pillows(method, channels):
     rng = np.random.default_rng(0)
     for trial in range(250):
         size = rng.integers(1, [24, 100])
@@ -102,3 +80,46 @@ def test_a_resize_into_planes_of_floats_has_every_bit_of_their_table(width, offs
             render(*case, bits, out)
             np.testing.assert_array_equal(out, [bits[channel][pixels[..., channel]] for channel in range(3)])
             assert all((margin == 77).all() for margin in margins)
+
+
+@pytest.mark.parametrize("method", [Filter.BILINEAR, Filter.HAMMING], ids=lambda method: method.name)
+def test_sums_of_16_bits_never_overflow(method):
+    """Thousands of different sets of three and four weights meet every pattern of black and white."""
+    for old in range(2100, 3700, 200):
+        image = noise(40, old + 1, seed=old) // 128 * 255
+        for pixels, size in ((image, (40, 2003)), (np.ascontiguousarray(image.swapaxes(0, 1)), (2003, 40))):
+            case, out = (pixels, *size, method, False, False), np.empty((*size, 3), np.uint8)
+            render(*case, None, out)
+            np.testing.assert_array_equal(out, defined(*case))
+
+
+def test_the_table_of_weights_gives_pillows_pixels():
+    engine = pytest.importorskip("feedline.transforms.native._engine")
+    cases = [(method, old, new) for method in FILTERS for old, new in ((97, 31), (20, 53), (31, 31))]
+    table, starts = engine.resize_weights(np.array([(*case, 5, 20, 0, 0) for case in cases], float))
+    for (method, old, new), records in zip(cases, np.split(table, starts[1:-1]), strict=True):
+        image = noise(old, 50)
+        rows = [
+            (np.tensordot(weights[:count], image[first : first + count], 1) + 2**21) >> 22
+            for first, count, *weights in records.reshape(20, -1)
+        ]
+        np.testing.assert_array_equal(
+            np.clip(rows, 0, 255), defined(image, new, 50, method, True, False)[5:25]
+        )
+
+
+@pytest.mark.parametrize(
+    ("axis", "complaint"),
+    [
+        ((7, 10, 5, 0, 5, 0, 0), "no such filter"),
+        ((1, 0, 5, 0, 5, 0, 0), "sides from 1"),
+        ((1, 10, 5, 1, 5, 0, 0), "within the new one"),
+        ((1, 10, np.nan, 0, 5, 0, 0), "sides from 1"),
+        ((1, 10, 5, 0, 5, 3, 8), "within the image"),
+        ((1, 10, 5), "seven parameters"),
+    ],
+)
+def test_the_table_of_weights_refuses_an_impossible_axis(axis, complaint):
+    engine = pytest.importorskip("feedline.transforms.native._engine")
+    with pytest.raises(ValueError, match=complaint):
+        engine.resize_weights(np.array([axis], float))

@@ -11,6 +11,9 @@ _PILLOW_FILTERS = {
     Filter.NEAREST: Image.Resampling.NEAREST,
     Filter.BILINEAR: Image.Resampling.BILINEAR,
     Filter.BICUBIC: Image.Resampling.BICUBIC,
+    Filter.LANCZOS: Image.Resampling.LANCZOS,
+    Filter.BOX: Image.Resampling.BOX,
+    Filter.HAMMING: Image.Resampling.HAMMING,
 }
 
 

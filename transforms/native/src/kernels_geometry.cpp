@@ -20,12 +20,6 @@ int side(double value) { return coordinate(value, 1); }
 
 Rect window_in(const double* p) { return {coordinate(p[0]), coordinate(p[1]), side(p[2]), side(p[3])}; }
 
-Span span_in(double start, double length, int old_size, int new_size) {
-  if (!(start >= 0 && length >= new_size && start + length <= old_size))
-    throw std::invalid_argument("a window to resize must lie within the image, and shrink");
-  return {start, length};
-}
-
 Colour colour_in(const double* p) {
   const auto level = [](double value) { return uint8_t(value > 0 ? std::min(value, 255.0) : 0); };
   return {level(p[0]), level(p[1]), level(p[2])};
@@ -78,16 +72,14 @@ const Kernel erase("erase", 7, [](Canvas& canvas, const double* p) {
 });
 
 const Kernel resize("resize", 4, [](Canvas& canvas, const double* p) {
-  canvas.resize({side(p[0]), side(p[1]), Filter(int(p[2])), p[3] != 0});
+  canvas.resize({side(p[0]), side(p[1]), filter_numbered(p[2]), p[3] != 0});
 });
 
 const Kernel resize_window("resize_window", 7, [](Canvas& canvas, const double* p) {
-  const Filter filter = Filter(int(p[2]));
-  if (filter != Filter::kBilinear && filter != Filter::kBicubic)
-    throw std::invalid_argument("a window is resized with a bilinear or a bicubic filter");
+  const Filter filter = filter_numbered(p[2]);
   const int height = side(p[0]), width = side(p[1]);
-  canvas.resize({height, width, filter, false, span_in(p[3], p[5], canvas.height(), height),
-                 span_in(p[4], p[6], canvas.width(), width)});
+  canvas.resize({height, width, filter, false, span_in(filter, p[3], p[5], canvas.height(), height),
+                 span_in(filter, p[4], p[6], canvas.width(), width)});
 });
 
 const Kernel resize_from_corner("resize_from_corner", 2, [](Canvas& canvas, const double* p) {

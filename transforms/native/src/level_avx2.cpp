@@ -8,7 +8,7 @@ namespace feedline::avx2 {
 namespace {
 
 // Eight output pixels: vector i holds pixel i in its low half and pixel i + 4 in its high half.
-// After each Group come its weights, four vectors for each pair of taps.
+// After each Group come its weights, eight vectors for each pair of taps: coarse and fine, in turn.
 struct Group {
   int32_t offsets[8];
 };
@@ -19,29 +19,47 @@ AVX2 inline __m256i weight_pair(const int16_t* weights) {
   return _mm256_set1_epi32(pair);
 }
 
-AVX2 inline __m256i to_bytes(const __m256i (&sums)[4], __m256i shift) {
-  return _mm256_packus_epi16(
-      _mm256_packs_epi32(_mm256_srav_epi32(sums[0], shift), _mm256_srav_epi32(sums[1], shift)),
-      _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift)));
+// Eight sums of pixels times weights.
+class Sum {
+ public:
+  AVX2 Sum() : coarse_(_mm256_setzero_si256()), fine_(_mm256_set1_epi32(kHalf)) {}
+
+  // Each argument holds 16-bit values for two taps, in turn.
+  AVX2 void add(__m256i pixels, __m256i coarse, __m256i fine) {
+    coarse_ = _mm256_add_epi32(coarse_, _mm256_madd_epi16(pixels, coarse));
+    fine_ = _mm256_add_epi32(fine_, _mm256_madd_epi16(pixels, fine));
+  }
+
+  AVX2 __m256i rounded() const {
+    return _mm256_srai_epi32(_mm256_add_epi32(_mm256_slli_epi32(coarse_, kFineBits), fine_), kWeightBits);
+  }
+
+ private:
+  __m256i coarse_, fine_;
+};
+
+AVX2 inline __m256i to_bytes(const Sum (&sums)[4]) {
+  return _mm256_packus_epi16(_mm256_packs_epi32(sums[0].rounded(), sums[1].rounded()),
+                             _mm256_packs_epi32(sums[2].rounded(), sums[3].rounded()));
 }
 
 AVX2 void pack_taps(const Taps& taps, int channels, Buffer& packed) {
   if (channels != 3) return;
-  const size_t groups = (taps.outputs + 7) / 8, group_bytes = sizeof(Group) + size_t(taps.count) * 64;
+  const size_t groups = (taps.outputs + 7) / 8, group_bytes = sizeof(Group) + size_t(taps.count) * 128;
   uint8_t* at = aligned(packed.reserve(groups * group_bytes));
   for (size_t group = 0; group < groups; ++group) {
-    const int16_t* weights[8];
+    size_t starts[8];
     for (size_t i = 0; i < 8; ++i) {
       const size_t output = std::min<size_t>(group * 8 + i, taps.outputs - 1);
       reinterpret_cast<Group*>(at)->offsets[i] = taps.first[output] * 3;
-      weights[i] = &taps.weights[output * taps.count];
+      starts[i] = output * taps.count;
     }
     at += sizeof(Group);
     for (int tap = 0; tap < taps.count; tap += 2)
-      for (int i = 0; i < 4; ++i, at += 32)
-        _mm256_store_si256(
-            reinterpret_cast<__m256i*>(at),
-            _mm256_blend_epi32(weight_pair(weights[i] + tap), weight_pair(weights[i + 4] + tap), 0xF0));
+      for (int i = 0; i < 4; ++i)
+        for (const int16_t* part : {&taps.coarse[tap], &taps.fine[tap]})
+          store(std::exchange(at, at + 32),
+                _mm256_blend_epi32(weight_pair(part + starts[i]), weight_pair(part + starts[i + 4]), 0xF0));
   }
 }
 
@@ -55,26 +73,23 @@ AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const 
       _mm256_broadcastsi128_si256(_mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
   const __m256i drop_fourth =
       _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
-  const __m256i shift = _mm256_set1_epi32(taps.shift), half = _mm256_set1_epi32(1 << (taps.shift - 1));
   const int count = kCount ? kCount : taps.count;
 
   for (int left = taps.outputs; left > 0; left -= 8, out += 24) {
     const int32_t* offsets = reinterpret_cast<const Group*>(packed)->offsets;
     packed += sizeof(Group);
-    __m256i sums[4] = {half, half, half, half};
+    Sum sums[4];
     for (int tap = 0; tap < count; tap += 4) {
       const bool two_pairs = tap + 2 < count;
       for (int i = 0; i < 4; ++i) {
         const __m256i pixels = load_halves(in + offsets[i] + tap * 3, in + offsets[i + 4] + tap * 3);
-        sums[i] = _mm256_add_epi32(
-            sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near), load(packed + 32 * i)));
-        if (two_pairs)
-          sums[i] = _mm256_add_epi32(
-              sums[i], _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far), load(packed + 128 + 32 * i)));
+        const uint8_t* weights = packed + 64 * i;
+        sums[i].add(_mm256_shuffle_epi8(pixels, near), load(weights), load(weights + 32));
+        if (two_pairs) sums[i].add(_mm256_shuffle_epi8(pixels, far), load(weights + 256), load(weights + 288));
       }
-      packed += two_pairs ? 256 : 128;
+      packed += two_pairs ? 512 : 256;
     }
-    const __m256i bytes = _mm256_shuffle_epi8(to_bytes(sums, shift), drop_fourth);
+    const __m256i bytes = _mm256_shuffle_epi8(to_bytes(sums), drop_fourth);
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm256_castsi256_si128(bytes));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out + 12), _mm256_extracti128_si256(bytes, 1));
   }
@@ -91,23 +106,22 @@ template <int kUsed>
 AVX2 void blend(const Image& in, uint8_t* __restrict out, const Taps& taps, int y) {
   const size_t stride = in.row_bytes();
   const int used = kUsed ? kUsed : taps.used[y];
-  const int16_t* weights = &taps.weights[size_t(y) * taps.count];
+  const int16_t *coarse = &taps.coarse[size_t(y) * taps.count], *fine = &taps.fine[size_t(y) * taps.count];
   const uint8_t* top = in.row(taps.first[y]);
-  const __m256i shift = _mm256_set1_epi32(taps.shift), half = _mm256_set1_epi32(1 << (taps.shift - 1));
   const __m256i zero = _mm256_setzero_si256();
   for (size_t x = 0; x < stride; x += 32) {
-    __m256i sums[4] = {half, half, half, half};
+    Sum sums[4];
     for (int tap = 0; tap < used; tap += 2) {
       const __m256i upper = load(top + tap * stride + x);
       const __m256i lower = tap + 1 < used ? load(top + (tap + 1) * stride + x) : zero;
-      const __m256i pair = weight_pair(weights + tap);
+      const __m256i coarse_pair = weight_pair(coarse + tap), fine_pair = weight_pair(fine + tap);
       const __m256i left = _mm256_unpacklo_epi8(upper, lower), right = _mm256_unpackhi_epi8(upper, lower);
-      sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(left, zero), pair));
-      sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(left, zero), pair));
-      sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(right, zero), pair));
-      sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(right, zero), pair));
+      sums[0].add(_mm256_unpacklo_epi8(left, zero), coarse_pair, fine_pair);
+      sums[1].add(_mm256_unpackhi_epi8(left, zero), coarse_pair, fine_pair);
+      sums[2].add(_mm256_unpacklo_epi8(right, zero), coarse_pair, fine_pair);
+      sums[3].add(_mm256_unpackhi_epi8(right, zero), coarse_pair, fine_pair);
     }
-    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + x), to_bytes(sums, shift));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + x), to_bytes(sums));
   }
 }
 

@@ -1,10 +1,14 @@
 // The usual resize of a training recipe: RGB, bilinear, and shrunk by less than about 1.8.
 //
 // Rows are split into planes, pass through a ring that stays in the first-level cache, and leave as they are
-// finished. Sums take 16 bits instead of 32, yet are exact: a weight of 14 bits is split into a coarse byte
-// and a fine one, 128 is taken off each pixel, and
+// finished. Sums take 16 bits instead of 32, yet are exact. 128 is taken off each pixel, and each weight is
+// written as three digits, (high << 14) + (middle << 7) + low. The sums of the lower digits then only carry
+// into the sum above them, as in long multiplication:
 //
-//   (sum(pixel * weight) + 2**13) >> 14  ==  (coarse sum + (fine sum >> 6) + 2 * sum(weight) + 128) >> 8.
+//   (sum(pixel * weight) + 2**21) >> 22
+//       ==  (high sum + ((middle sum + (low sum >> 7) + excess) >> 7) + 2**15 + 128) >> 8,
+//
+// where the excess is what rounding has added to the weights: sum(weight) - 2**22.
 #if defined(__x86_64__)
 
 #include "level_avx2.h"
@@ -12,7 +16,7 @@
 namespace feedline::avx2 {
 namespace {
 
-constexpr int kShift = 14, kFineBits = 6, kMostTaps = 4;
+constexpr int kDigitBits = 7, kMostTaps = 4;
 
 // Both passes read signed bytes: pixels minus 128. The first writes those too, and the last writes pixels.
 enum class Pass { kFirst, kLast };
@@ -20,36 +24,49 @@ enum class Pass { kFirst, kLast };
 // For each 16-bit lane, the weights of two taps, or of four.
 template <int kPairs>
 struct Weights {
-  __m256i coarse[kPairs], fine[kPairs], bias;
+  __m256i high[kPairs], middle[kPairs], low[kPairs], excess;
 
-  // Each lane of `taps[i]` is the weight of tap i.
-  AVX2 Weights(const __m256i (&taps)[2 * kPairs], Pass pass) {
-    bias = _mm256_set1_epi16(pass == Pass::kFirst ? 128 - 32768 : 128);
+  // Each lane of `coarse[i]` and `fine[i]` is that part of the weight of tap i.
+  AVX2 Weights(const __m256i (&coarse)[2 * kPairs], const __m256i (&fine)[2 * kPairs]) {
+    excess = _mm256_setzero_si256();  // Sums wrap at 2**16, which takes off the 2**22.
     for (int pair = 0; pair < kPairs; ++pair) {
-      coarse[pair] = fine[pair] = _mm256_setzero_si256();
+      high[pair] = middle[pair] = low[pair] = _mm256_setzero_si256();
       for (int side = 0; side < 2; ++side) {
-        const __m256i weight = taps[2 * pair + side];
-        // A weight of exactly one would have a coarse part of 256. It gets 255, and a fine part of 64.
-        const __m256i high = _mm256_min_epi16(_mm256_srli_epi16(weight, kFineBits), _mm256_set1_epi16(255));
-        const __m256i low = _mm256_sub_epi16(weight, _mm256_slli_epi16(high, kFineBits));
-        coarse[pair] = _mm256_or_si256(coarse[pair], _mm256_slli_epi16(high, 8 * side));
-        fine[pair] = _mm256_or_si256(fine[pair], _mm256_slli_epi16(low, 8 * side));
-        bias = _mm256_add_epi16(bias, _mm256_add_epi16(weight, weight));
+        const __m256i coarse_part = coarse[2 * pair + side], fine_part = fine[2 * pair + side];
+        // The two upper digits, as an unsigned number.
+        const __m256i upper = _mm256_add_epi16(_mm256_slli_epi16(coarse_part, kFineBits - kDigitBits),
+                                               _mm256_srai_epi16(fine_part, kDigitBits));
+        // A weight of exactly one would have a high digit of 256. It gets 255, and a middle one of 128.
+        const __m256i top = _mm256_min_epi16(_mm256_srli_epi16(upper, kDigitBits), _mm256_set1_epi16(255));
+        const __m256i rest = _mm256_sub_epi16(upper, _mm256_slli_epi16(top, kDigitBits));
+        high[pair] = _mm256_or_si256(high[pair], _mm256_slli_epi16(top, 8 * side));
+        middle[pair] = _mm256_or_si256(middle[pair], _mm256_slli_epi16(rest, 8 * side));
+        low[pair] = _mm256_or_si256(low[pair], _mm256_slli_epi16(last_digit(fine_part), 8 * side));
+        excess = _mm256_add_epi16(excess, _mm256_add_epi16(_mm256_slli_epi16(coarse_part, kFineBits), fine_part));
       }
     }
   }
 
-  // Each lane of `pairs[i]` holds the values for taps 2i and 2i + 1.
+  // Each lane of `pairs[i]` holds the values for taps 2i and 2i + 1. The lower sums of two pairs would
+  // overflow together, so each pair carries by itself, and leaves its remainders to the next.
   template <Pass kPass>
   AVX2 __m256i apply(const __m256i (&pairs)[kPairs]) const {
-    __m256i high = _mm256_add_epi16(bias, _mm256_maddubs_epi16(coarse[0], pairs[0]));
-    __m256i low = _mm256_maddubs_epi16(fine[0], pairs[0]);
-    if constexpr (kPairs == 2) {
-      high = _mm256_add_epi16(high, _mm256_maddubs_epi16(coarse[1], pairs[1]));
-      low = _mm256_add_epi16(low, _mm256_maddubs_epi16(fine[1], pairs[1]));
+    __m256i sum = _mm256_set1_epi16(kPass == Pass::kFirst ? 128 : 128 - 32768);
+    __m256i middle_sum = excess, low_sum = _mm256_setzero_si256();
+    for (int pair = 0; pair < kPairs; ++pair) {
+      low_sum = _mm256_add_epi16(low_sum, _mm256_maddubs_epi16(low[pair], pairs[pair]));
+      middle_sum = _mm256_add_epi16(middle_sum, _mm256_maddubs_epi16(middle[pair], pairs[pair]));
+      sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(high[pair], pairs[pair]));
+      middle_sum = _mm256_add_epi16(middle_sum, _mm256_srai_epi16(low_sum, kDigitBits));
+      sum = _mm256_add_epi16(sum, _mm256_srai_epi16(middle_sum, kDigitBits));
+      low_sum = last_digit(low_sum);
+      middle_sum = last_digit(middle_sum);
     }
-    const __m256i sum = _mm256_add_epi16(high, _mm256_srai_epi16(low, kFineBits));
     return kPass == Pass::kFirst ? _mm256_srai_epi16(sum, 8) : _mm256_srli_epi16(sum, 8);
+  }
+
+  AVX2 static __m256i last_digit(__m256i values) {
+    return _mm256_and_si256(values, _mm256_set1_epi16((1 << kDigitBits) - 1));
   }
 };
 
@@ -78,9 +95,9 @@ struct Group {
 };
 
 template <int kPairs>
-AVX2 bool make_groups(const Taps& taps, Pass pass, Group<kPairs>* groups) {
+AVX2 bool make_groups(const Taps& taps, Group<kPairs>* groups) {
   for (size_t group = 0; group < Planes::padded(taps.outputs) / 16; ++group) {
-    alignas(32) int16_t weights[2 * kPairs][16], places[16];
+    alignas(32) int16_t coarse[2 * kPairs][16], fine[2 * kPairs][16], places[16];
     int32_t offsets[2];
     for (int half = 0; half < 2; ++half) {
       const int start = int(group / 2 * 32 + group % 2 * 8 + half * 16), last = taps.outputs - 1;
@@ -89,13 +106,18 @@ AVX2 bool make_groups(const Taps& taps, Pass pass, Group<kPairs>* groups) {
         const int output = std::min(start + i, last), place = taps.first[output] - offsets[half];
         if (place + taps.used[output] > 16) return false;
         places[8 * half + i] = int16_t(place * 0x101 + 0x100);
-        for (int tap = 0; tap < 2 * kPairs; ++tap)
-          weights[tap][8 * half + i] = taps.weights[output * 2 * kPairs + tap];
+        for (int tap = 0; tap < 2 * kPairs; ++tap) {
+          coarse[tap][8 * half + i] = taps.coarse[output * 2 * kPairs + tap];
+          fine[tap][8 * half + i] = taps.fine[output * 2 * kPairs + tap];
+        }
       }
     }
-    __m256i by_tap[2 * kPairs];
-    for (int tap = 0; tap < 2 * kPairs; ++tap) by_tap[tap] = load(weights[tap]);
-    Group<kPairs>& made = *new (groups + group) Group<kPairs>{{by_tap, pass}, {}, {offsets[0], offsets[1]}};
+    __m256i coarse_lanes[2 * kPairs], fine_lanes[2 * kPairs];
+    for (int tap = 0; tap < 2 * kPairs; ++tap) {
+      coarse_lanes[tap] = load(coarse[tap]);
+      fine_lanes[tap] = load(fine[tap]);
+    }
+    Group<kPairs>& made = *new (groups + group) Group<kPairs>{{coarse_lanes, fine_lanes}, {}, {offsets[0], offsets[1]}};
     for (int pair = 0; pair < kPairs; ++pair)
       made.places[pair] = _mm256_add_epi8(load(places), _mm256_set1_epi8(2 * pair));
   }
@@ -126,12 +148,13 @@ AVX2 inline void resample_across(Row in, Row out, const Group<kPairs>* groups) {
 template <Pass kPass, int kPairs>
 AVX2 inline void blend_pairs(const Row* ring, Row out, const Taps& taps, int y) {
   const uint8_t* rows[2 * kPairs];
-  __m256i by_tap[2 * kPairs];
+  __m256i coarse[2 * kPairs], fine[2 * kPairs];
   for (int tap = 0; tap < 2 * kPairs; ++tap) {
     rows[tap] = ring[unsigned(taps.first[y] + tap) % kMostTaps].data;
-    by_tap[tap] = _mm256_set1_epi16(taps.weights[size_t(y) * taps.count + tap]);
+    coarse[tap] = _mm256_set1_epi16(taps.coarse[size_t(y) * taps.count + tap]);
+    fine[tap] = _mm256_set1_epi16(taps.fine[size_t(y) * taps.count + tap]);
   }
-  const Weights<kPairs> weights(by_tap, kPass);
+  const Weights<kPairs> weights(coarse, fine);
   for (size_t x = 0; x < 3 * out.plane_bytes; x += 32) {
     __m256i left[kPairs], right[kPairs];
     for (int pair = 0; pair < kPairs; ++pair) {
@@ -198,7 +221,7 @@ AVX2 bool resample(const Resampling& job, Buffer& scratch) {
   const size_t row_bytes = Row::bytes(std::max(in_width, out_width));
   uint8_t* unused = aligned(scratch.reserve(group_bytes + (kMostTaps + 2) * row_bytes));
   auto* groups = reinterpret_cast<Group<kPairs>*>(std::exchange(unused, unused + group_bytes));
-  if (!make_groups(across, job.vertical_first ? Pass::kLast : Pass::kFirst, groups)) return false;
+  if (!make_groups(across, groups)) return false;
 
   const auto new_row = [&](int width) {
     return Row{std::exchange(unused, unused + Row::bytes(width)), Planes::padded(width)};
@@ -231,11 +254,23 @@ AVX2 bool resample(const Resampling& job, Buffer& scratch) {
   return true;
 }
 
-bool suits(const Taps& taps) {
-  if (taps.shift != kShift || taps.count > kMostTaps) return false;
-  int16_t signs = 0;
-  for (const int16_t weight : taps.weights) signs |= weight;
+// Each output's weights must be positive or zero, and add up to one but for their rounding.
+template <int kCount>
+AVX2 bool are_shares(const Taps& taps) {
+  int32_t signs = 0;
+  for (size_t start = 0; start < taps.weights.size(); start += kCount) {
+    int32_t total = 0;
+    for (int tap = 0; tap < kCount; ++tap) {
+      signs |= taps.weights[start + tap];
+      total += taps.weights[start + tap];
+    }
+    signs |= total - (kOne - kCount / 2);
+  }
   return signs >= 0;
+}
+
+bool suits(const Taps& taps) {
+  return taps.count == 2 ? are_shares<2>(taps) : taps.count == kMostTaps && are_shares<kMostTaps>(taps);
 }
 
 }  // namespace

@@ -166,6 +166,23 @@ std::optional<nb::bytes> with_restarts(nb::bytes data, size_t spacing) {
   return nb::bytes(rewritten.data(), rewritten.size());
 }
 
+template <typename Item>
+nb::object to_numpy(std::vector<Item>&& items) {
+  auto* kept = new std::vector<Item>(std::move(items));
+  const nb::capsule owner(kept, [](void* vector) noexcept { delete static_cast<std::vector<Item>*>(vector); });
+  return nb::ndarray<nb::numpy, Item>(kept->data(), {kept->size()}, owner).cast();
+}
+
+nb::tuple resize_weights(Array<const double, 2> axes) {
+  require(axes.shape(1) == WeightTable::kParameters, "expected seven parameters for each axis");
+  WeightTable table;
+  {
+    const nb::gil_scoped_release unlocked;
+    for (size_t axis = 0; axis < axes.shape(0); ++axis) table.add_axis(&axes(axis, 0));
+  }
+  return nb::make_tuple(to_numpy(std::move(table.records)), to_numpy(std::move(table.starts)));
+}
+
 std::string jpeg_version() {
   constexpr int kNumber = LIBJPEG_TURBO_VERSION_NUMBER;
   return std::to_string(kNumber / 1000000) + "." + std::to_string(kNumber / 1000 % 1000) + "." +
@@ -187,6 +204,7 @@ NB_MODULE(_engine, module) {
   module.def("jpeg_version", feedline::jpeg_version);
   module.def("can_take_over_scans", feedline::can_take_over_scans);
   module.def("vector_levels", feedline::vector_levels);
+  module.def("resize_weights", feedline::resize_weights);
   module.def("with_restarts", feedline::with_restarts);
   // Converting an output would fill a copy, so those arguments take no conversion.
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
