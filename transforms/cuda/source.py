@@ -21,5 +21,6 @@ def _render() -> str:
 
 # What is compiled as one unit, by name.
 MODULES: dict[str, Callable[[], str]] = {
+    "jpeg": lambda: joined("jpeg_layout.cuh", "jpeg_codes.cuh", "jpeg_scan.cu", "jpeg_pixels.cu"),
     "render": _render,
 }

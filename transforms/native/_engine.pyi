@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..program import Array
 
@@ -24,3 +24,22 @@ class Batch:
         planar: bool,
         outs: Sequence[Array],
     ) -> list[tuple[int, str]]: ...
+
+class GpuJpegs:
+    def __init__(self, channels: int, pixel_limit: float) -> None: ...
+    def read_files(
+        self, blob: Array, starts: Array, ends: Array, allocate: Callable[[int], Array], sizes: Array
+    ) -> int: ...
+    def read_encoded(self, items: list[object], allocate: Callable[[int], Array], sizes: Array) -> int: ...
+    def plan(self, windows: Array, offsets: Array, pixel_bytes: int) -> GpuJpegPlan: ...
+
+class GpuJpegPlan:
+    data: bytes
+    images: int
+    groups: int
+    tiles: int
+    group_owners: int
+    tile_owners: int
+    piece_bytes: int
+    tail_bytes: int
+    start_bytes: int

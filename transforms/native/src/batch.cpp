@@ -1,12 +1,11 @@
 #include "batch.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <stdexcept>
 
 #include "jpeg.h"
+#include "open_file.h"
 
 namespace feedline {
 namespace {
@@ -16,14 +15,6 @@ constexpr size_t kKeptBytes = size_t(52) << 20;
 
 thread_local Buffer idle_files, packed_input;
 thread_local Workspace workspace;
-
-struct OpenFile {
-  explicit OpenFile(const std::string& path) : descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {}
-  ~OpenFile() {
-    if (descriptor >= 0) close(descriptor);
-  }
-  const int descriptor;
-};
 
 template <typename Item>
 void write_items(const Image& in, const void* table, bool planar, void* destination) {
@@ -100,12 +91,7 @@ void Batch::read_file(size_t row, const std::string& path) {
   struct stat status;
   if (file.descriptor < 0 || fstat(file.descriptor, &status) != 0 || !S_ISREG(status.st_mode)) return;
   const size_t size = status.st_size;
-  uint8_t* data = files_.reserve(files_size_ + size) + files_size_;
-  for (size_t filled = 0; filled < size;) {
-    const ssize_t count = read(file.descriptor, data + filled, size - filled);
-    if (count <= 0) return;
-    filled += count;
-  }
+  if (!file.read(files_.reserve(files_size_ + size) + files_size_, size)) return;
   slots_.at(row) = {nullptr, files_size_, size, {}, {}, false};
   files_size_ += size;
 }

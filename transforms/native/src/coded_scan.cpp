@@ -37,6 +37,21 @@ ALWAYS_INLINE bool copy_to_escape(const uint8_t*& data, const uint8_t* end, uint
 
 }  // namespace
 
+bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out, std::vector<size_t>& segments) {
+  const uint8_t* const first = out;
+  segments.assign(1, 0);
+  while (end - data >= 2 && copy_to_escape(data, end - 1, out)) {
+    const unsigned code = data[1];
+    data += code == 0xFF ? 1 : 2;  // Any number of 0xFF may pad a marker.
+    if (code == 0) *out++ = 0xFF;
+    if (code == 0 || code == 0xFF) continue;
+    const unsigned restart = JPEG_RST0 + (segments.size() - 1) % 8;
+    segments.push_back(out - first);
+    if (code != restart) return code == JPEG_EOI;
+  }
+  return false;
+}
+
 bool CodedScan::prepare(const jpeg_decompress_struct& decoder, const uint8_t* data, const uint8_t* end,
                         uint8_t* scratch) {
   bytes = scratch;
@@ -45,7 +60,8 @@ bool CodedScan::prepare(const jpeg_decompress_struct& decoder, const uint8_t* da
   segment_mcus = decoder.restart_interval ? decoder.restart_interval : mcu_count;
   const size_t expected = (mcu_count + segment_mcus - 1) / segment_mcus;
   segments.reserve(std::min(expected, size_t(end - data) / 2) + 1);
-  if (!unstuff(data, end, scratch) || segment_count() != expected) return false;
+  if (!unstuff(data, end, scratch, segments) || segment_count() != expected) return false;
+  std::memset(scratch + segments.back(), 0, scratch_bytes(0));
 
   const JHUFF_TBL* built[kMostTables];
   table_count = 0;
@@ -62,22 +78,6 @@ bool CodedScan::prepare(const jpeg_decompress_struct& decoder, const uint8_t* da
                  table_for(decoder.ac_huff_tbl_ptrs[info.ac_tbl_no], true), component};
   }
   return true;
-}
-
-bool CodedScan::unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out) {
-  segments.assign(1, 0);
-  while (end - data >= 2 && copy_to_escape(data, end - 1, out)) {
-    const unsigned code = data[1];
-    data += code == 0xFF ? 1 : 2;  // Any number of 0xFF may pad a marker.
-    if (code == 0) *out++ = 0xFF;
-    if (code == 0 || code == 0xFF) continue;
-    const unsigned restart = JPEG_RST0 + segment_count() % 8;
-    segments.push_back(out - bytes);
-    if (code == restart) continue;
-    std::memset(out, 0, scratch_bytes(0));
-    return code == JPEG_EOI;
-  }
-  return false;
 }
 
 }  // namespace feedline

@@ -59,6 +59,10 @@ inline constexpr std::array<uint8_t, 128> kUnzigzag = [] {
   return places;
 }();
 
+// Copies a scan to `out`, which needs as much room as the data, without its stuffing and restart markers.
+// `segments` gets where each starts, and where the last ends. False unless an end-of-image marker ends it.
+bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out, std::vector<size_t>& segments);
+
 struct CodedScan {
   static constexpr size_t kMostTables = 2 * NUM_HUFF_TBLS;
 
@@ -83,9 +87,6 @@ struct CodedScan {
   size_t block_count, table_count;
   Block blocks[D_MAX_BLOCKS_IN_MCU];
   HuffmanTable tables[kMostTables];
-
- private:
-  bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out);
 };
 
 // The MCUs under a window of pixels, bounds included.

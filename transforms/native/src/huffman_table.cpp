@@ -4,17 +4,12 @@
 #include <iterator>
 
 namespace feedline {
-namespace {
 
-constexpr unsigned kEndOfBlock = 64;
-
-Symbol symbol_of(unsigned length, unsigned value, bool is_ac) {
+Symbol Symbol::of(unsigned length, unsigned value, bool is_ac) {
   const unsigned zeros = value >> 4, magnitude_bits = value & 15;
   const unsigned advance = is_ac && magnitude_bits == 0 && zeros != 15 ? kEndOfBlock : zeros + 1;
   return {(length + magnitude_bits) | advance << 8 | ((1u << magnitude_bits) - 1) << 16};
 }
-
-}  // namespace
 
 void HuffmanTable::build(const JHUFF_TBL& source, bool is_ac) {
   std::fill(std::begin(quick_), std::end(quick_), Symbol{0});
@@ -23,7 +18,7 @@ void HuffmanTable::build(const JHUFF_TBL& source, bool is_ac) {
     first_code_[length] = code;
     first_symbol_[length] = index;
     for (int i = 0; i < source.bits[length]; ++i, ++code, ++index) {
-      const Symbol symbol = symbols_[index] = symbol_of(length, source.huffval[index], is_ac);
+      const Symbol symbol = symbols_[index] = Symbol::of(length, source.huffval[index], is_ac);
       const int spare = kSymbolBits - length;
       if (spare >= 0 && symbol.bits() <= kMostQuickBits)
         std::fill_n(quick_ + (code << spare), 1 << spare, symbol);
@@ -59,7 +54,7 @@ void HuffmanTable::build_strides() {
       for (unsigned index = first_symbol_[length]; index < first_symbol_[length + 1]; ++index) {
         const Symbol symbol = symbols_[index];
         if (int(symbol.bits()) - length > kMostQuickBits - kStrideBits) continue;
-        const bool ends = symbol.advance() == kEndOfBlock;
+        const bool ends = symbol.advance() == Symbol::kEndOfBlock;
         const uint16_t own = uint16_t(symbol.bits() | (ends ? Stride::kEndsBlock : symbol.advance()) << 6);
         const unsigned code = first_code_[length] + index - first_symbol_[length],
                        span = 1u << (width - length);

@@ -10,6 +10,11 @@ namespace feedline {
 
 // One code with its magnitude bits. All zero: none.
 struct Symbol {
+  static constexpr unsigned kEndOfBlock = 64;  // Its advance.
+
+  // For a code of `length` bits that stands for `value` in a file's table.
+  static Symbol of(unsigned length, unsigned value, bool is_ac);
+
   uint32_t packed;
 
   unsigned bits() const { return packed & 0xFF; }

@@ -10,6 +10,7 @@
 #include "batch.h"
 #include "entropy_hook.h"
 #include "gluon_rotate.h"
+#include "gpu_jpegs_module.h"
 #include "restarts.h"
 
 namespace nb = nanobind;
@@ -208,6 +209,7 @@ NB_MODULE(_engine, module) {
   module.def("with_restarts", feedline::with_restarts);
   // Converting an output would fill a copy, so those arguments take no conversion.
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
+  feedline::add_gpu_jpegs(module);
   nb::class_<PythonBatch>(module, "Batch")
       .def(nb::init<size_t, const std::string&, int, bool>())
       .def("read_files", &PythonBatch::read_files)
