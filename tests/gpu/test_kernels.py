@@ -1,137 +1,177 @@
-import os
-import random
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""The CUDA kernels give the native back end's bits."""
 
+import sys
+
+import kernel_cases
 import numpy as np
 import pytest
-from host_device import SANITIZED, built
-from kernel_cases import CHAINS, CROP, FLIPS, NORMALISE, assert_matches_reference, images, stacked
-from sample_images import noise
+from host_kernels import run_sanitized
+from kernel_cases import (
+    CHAINS,
+    PARAMETERS,
+    assert_chain_equals_native,
+    assert_drawn_ops_equal_native,
+    assert_ops_equal_native,
+    assert_random_chain_equals_native,
+    images,
+    launched,
+    levels,
+    op,
+    sizes_of,
+)
+from sample_images import noise, scene
 
-from feedline import transforms as t
-from feedline.transforms.cuda import source
-from feedline.transforms.cuda.ops import RULES
-from feedline.transforms.cuda.passes import PASS
-from feedline.transforms.cuda.renderer import Renderer
-from feedline.transforms.inputs import Inputs
-from feedline.transforms.plan import Plan
+from feedline.transforms.cuda.commands import CommandList
+from feedline.transforms.cuda.ops import CUDA_FORMS
+from feedline.transforms.cuda.rendering import Rendering, rows_with_kernels
+from feedline.transforms.program import Filter, Op
+from feedline.transforms.reference.adjustment import Adjustment
+from feedline.transforms.reference.gluon_colour import Change
 
-pytestmark = pytest.mark.usefixtures("reference_back_end")
 
-HERE = Path(__file__).parent
+@pytest.fixture(autouse=True)
+def native_back_end(monkeypatch):
+    monkeypatch.setenv("FEEDLINE_BACKEND", "native")
 
 
 @pytest.mark.parametrize("channels", [3, 1])
 @pytest.mark.parametrize("chain", CHAINS)
-def test_a_batch_of_many_sizes_matches_the_reference(device, chain, channels):
-    assert_matches_reference(Renderer(device), chain, images(channels, 12 if "augment" in chain else 2))
+def test_a_chain_of_steps_on_images_of_many_sizes(run_commands, chain, channels):
+    assert_chain_equals_native(run_commands, CHAINS[chain], images(channels, 8 if "augment" in chain else 2))
 
 
-@pytest.mark.parametrize("start", [[], [t.PILToTensor()]], ids=["pillow", "tensor"])
-def test_hue_matches_the_reference_on_a_quarter_of_a_million_colours(device, start):
-    steps, inputs = (
-        [*start, t.ColorJitter(hue=0.5), t.CenterCrop(256)],
-        Inputs([noise(256, 256, seed=n) for n in range(4)]),
-    )
-    np.testing.assert_array_equal(
-        stacked(Renderer(device).stack_on_host, steps, inputs), stacked(Plan.stack, steps, inputs)
-    )
+def test_every_cuda_form_has_cases():
+    assert set(PARAMETERS) == {kernel.__name__ for kernel in CUDA_FORMS}
 
 
-def test_any_chain_of_geometry_reads_only_the_part_that_it_was_sent(device):
-    renderer, pick = Renderer(device), random.Random(3)
-    makers = [
-        lambda size: t.Resize(size, pick.choice(["nearest", "bilinear", "bicubic"])),
-        lambda size: t.CenterCrop(size),
-        lambda size: t.RandomCrop(
-            size, pad_if_needed=True, padding_mode=pick.choice(["constant", "reflect"])
-        ),
-        lambda size: t.Pad(size),
-        lambda size: t.RandomResizedCrop(size),
-        lambda size: pick.choice(FLIPS),
-        lambda size: t.RandomErasing(),
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "window"])
+@pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_kernel_with_parameters_drawn_for_each_image(run_commands, name, channels, whole):
+    assert_drawn_ops_equal_native(run_commands, [name], images(channels, 5 if whole else 12), channels, whole)
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+def test_random_chains_of_kernels(run_commands, channels):
+    pictures = images(channels)
+    for seed in range(100):
+        assert_random_chain_equals_native(run_commands, pictures, 1000 * channels + seed)
+
+
+@pytest.mark.parametrize("method", Filter, ids=lambda method: method.name.lower())
+def test_a_resize_up_and_down_with_either_axis_first(run_commands, method):
+    sizes = [(300, 410), (5, 7), (33, 700), (500, 47), (33, 47), (1, 1), (90, 11)] * 2
+    pictures = [noise(*size, seed=seed) for seed, size in enumerate(sizes)]
+    resize = op("resize", *[(33, 47, method, row >= 7) for row in range(14)])
+    assert_ops_equal_native(run_commands, [resize], pictures, (33, 47, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "hue"),
+    [("adjust", Adjustment.HUE), ("adjust_tensor", Adjustment.HUE), ("gluon_adjust", Change.HUE)],
+)
+def test_hue_on_a_quarter_of_a_million_colours(run_commands, name, hue):
+    pictures = [noise(256, 256, seed=seed) for seed in range(4)]
+    turns = op(name, *[(hue, turn) for turn in (-0.5, -0.13, 0, 0.31)])
+    assert_ops_equal_native(run_commands, [turns], pictures, (256, 256, 3))
+
+
+@pytest.mark.parametrize("name", ["adjust", "adjust_tensor"])
+def test_histograms_take_in_every_tile_of_an_image(run_commands, name):
+    flat = np.full((90, 110, 3), 77, np.uint8)
+    dim = [scene(90, 110, seed) // 3 + 20 for seed in range(3)]
+    adjustments = [(one, 1.4) for one in (Adjustment.CONTRAST, Adjustment.AUTOCONTRAST, Adjustment.EQUALIZE)]
+    assert_ops_equal_native(run_commands, [op(name, *adjustments * 2)], dim + [flat] * 3, flat.shape)
+
+
+@pytest.mark.parametrize("channels", [3, 1])
+@pytest.mark.parametrize("planar", [True, False], ids=["planar", "interleaved"])
+@pytest.mark.parametrize("item_bytes", [1, 2, 4, 8])
+def test_without_ops_each_level_is_looked_up(run_commands, item_bytes, planar, channels):
+    pictures = np.array([noise(45, 67, seed=seed)[..., :channels] for seed in range(3)])
+    table = np.random.default_rng(0).integers(256, size=(channels, 256 * item_bytes), dtype=np.uint8)
+    table = table.view(f"u{item_bytes}")
+    expected = table[np.arange(channels), pictures]
+    expected = expected.transpose(0, 3, 1, 2) if planar else expected
+    rendering = Rendering([], sizes_of(pictures), channels)
+    rendering.write(table, planar, expected.shape[1:])
+    assert launched(run_commands, rendering, pictures, expected.nbytes).tobytes() == expected.tobytes()
+
+
+def test_a_finished_grey_image_joins_a_batch_of_colour_ones(run_commands):
+    colour, finished = np.full((4, 5, 3), 9, np.uint8), noise(4, 5)[..., :1]
+    rendering = Rendering([op("grey", [1], None)], sizes_of([colour, finished]), np.array([3, 1]))
+    rendering.write(levels(1), False, finished.shape)
+    written = launched(run_commands, rendering, [colour, finished], 40)
+    assert written.tobytes() == colour[..., 0].tobytes() + finished.tobytes()
+
+
+def test_only_the_part_of_a_source_that_shows_is_asked_for():
+    ops = [op("mirror", (), None, None), op("crop", (10, 20, 30, 40), (-5, 190, 30, 40), (100, 0, 30, 40))]
+    windows = Rendering(ops, np.array([[100, 200]] * 3), 3).windows
+    assert windows.tolist() == [[10, 140, 30, 40], [0, 190, 25, 10], [0, 0, 0, 0]]
+
+
+def test_a_crop_a_resize_and_a_flip_take_one_upload_and_three_launches():
+    ops = [op("crop", (3, 4, 50, 60)), op("resize", (24, 24, Filter.BILINEAR, 0)), op("mirror", ())]
+    rendering, commands = Rendering(ops, np.array([[100, 200]]), 3), CommandList()
+    rendering.write(levels(3), True, (3, 24, 24))
+    rendering.launch(commands, commands.scratch(50 * 60 * 3), np.array([0]))
+    assert (len(commands.cleared), len(commands.writes), len(commands.launches)) == (0, 1, 3)
+
+
+def test_an_empty_batch_launches_nothing():
+    rendering, commands = Rendering([], np.empty((0, 2), np.int64), 3), CommandList()
+    rendering.write(levels(3), True, (3, 24, 24))
+    rendering.launch(commands, commands.scratch(0), np.empty(0, np.int64))
+    assert rendering.windows.shape == (0, 4)
+    assert not commands.launches
+
+
+def test_an_op_with_no_cuda_form_is_reported():
+    def sepia(image):
+        return image
+
+    ops = [
+        op("mirror", (), (), ()),
+        Op(sepia, np.empty((3, 0)), np.array([False, True, False])),
+        op("resize_window", None, None, (4, 4, Filter.BILINEAR, 0, 0, 8, 8)),
     ]
-    for _ in range(100):
-        steps = [pick.choice(makers)((pick.randint(1, 60), pick.randint(1, 60))) for _ in range(4)]
-        steps = [t.RandomApply([step], 0.8) for step in steps] + [t.RandomCrop(6, pad_if_needed=True)]
-        actual = stacked(renderer.stack_on_host, steps, Inputs(images(3)))
-        np.testing.assert_array_equal(actual, stacked(Plan.stack, steps, Inputs(images(3))), str(steps))
+    assert rows_with_kernels(ops, 3).tolist() == [True, False, False]
+    with pytest.raises(ValueError, match="sepia has no CUDA form"):
+        Rendering(ops, np.full((3, 2), 9), 3)
 
 
-def test_one_launch_resizes_flips_colours_normalises_erases_casts_and_lays_out(host_device):
-    steps = [CROP, t.RandomHorizontalFlip(), t.ColorJitter(0.4, 0.4, 0.4, 0.1), *NORMALISE]
-    steps += [t.RandomErasing(1, value="random"), t.Cast("bfloat16"), t.ChannelsLast()]
-    inputs = Inputs(images(3))
-    actual = stacked(Renderer(host_device).stack_on_host, steps, inputs)
-    assert actual.tobytes() == stacked(Plan.stack, steps, inputs).tobytes()
-    assert host_device.launches == 1
-
-
-def test_every_native_kernel_has_a_cuda_one():
-    sources = (HERE.parents[1] / "transforms/native/src").glob("*.cpp")
-    native = {name for file in sources for name in re.findall(r'Kernel \w+\(\s*"(\w+)"', file.read_text())}
-    # No step emits this one: it comes of `scaled_decode`, which runs on the CPU.
-    assert native - {"resize_window"} == {kernel.__name__ for kernel in RULES}
-
-
-def test_the_kernel_and_its_arguments_agree_on_a_pass(host_device):
-    assert host_device.library.pass_bytes() == PASS.itemsize
-    assert f"__launch_bounds__({source.THREADS})" in source.kernel_source()
-
-
-def test_steps_that_misstate_their_size_are_refused_before_the_launch(host_device):
-    class Liar(t.CenterCrop):
-        def output_size(self, size):
-            return 4, 4
-
+@pytest.mark.parametrize(
+    ("channels", "planar", "shape"), [(3, False, (9, 8, 3)), (3, True, (9, 9, 3)), (1, False, (9, 9, 3))]
+)
+def test_a_result_of_another_shape_is_refused(channels, planar, shape):
     with pytest.raises(ValueError, match="another shape than their steps declared"):
-        stacked(Renderer(host_device).stack_on_host, [Liar(9)], Inputs(images(3)))
-    assert host_device.launches == 0
+        Rendering([], np.array([[9, 9]]), 3).write(levels(channels), planar, shape)
 
 
-def test_an_empty_batch_has_its_shape(device):
-    assert stacked(Renderer(device).stack_on_host, CHAINS["training"], Inputs([])).shape == (0, 3, 24, 21)
+@pytest.mark.parametrize(
+    ("name", "parameters", "complaint"),
+    [
+        ("crop", (0, 0, 0, 4), "a side that is not from 1 to 2"),
+        ("crop", (0, 0, 4), r"crop takes \(top left height width\), not 3"),
+        ("resize", (np.nan, 4, 1, 0), "a side that is not from 1 to 2"),
+        ("erase", (5, 5, 5, 4, 0, 0, 0), "outside the image"),
+        ("opencv_resize", (4, 4, 1, 2, 0, 3, 4), "outside its result"),
+    ],
+)
+def test_parameters_that_would_overrun_are_refused(name, parameters, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        Rendering([op(name, parameters)], np.array([[9, 9]]), 3)
 
 
-# In a process of its own, so that this one loads nothing of CUDA. It adds the options that CuPy adds.
-COMPILE = """
-import sys
-from cupy.cuda import compiler
-from feedline.transforms.cuda import source
-
-options = (*source.OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch={sys.argv[1]}")
-program = compiler._NVRTCProgram(source.kernel_source(), "render.cu", method="cubin")
-binary, _ = program.compile(options, sys.stderr)
-assert binary.startswith(b"\\x7fELF") and f".text.{source.ENTRY}".encode() in binary
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_nvrtc_compiles_the_kernel_without_a_warning(architecture):
-    run = subprocess.run([sys.executable, "-c", COMPILE, architecture], capture_output=True, text=True)
-    assert (run.returncode, run.stderr.strip("\0\n")) == (0, "")
+def test_a_patch_outside_the_written_image_is_refused():
+    rendering = Rendering([], np.array([[9, 9]]), 3)
+    rendering.write(levels(3), False, (9, 9, 3))
+    with pytest.raises(ValueError, match="outside the image"):
+        rendering.erase(op("erase", (0, 6, 2, 4, 0, 0, 0)), lambda values: values.astype(np.uint8))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it preloads GCC's runtime")
-def test_the_whole_grid_stays_in_bounds_under_the_sanitizers(host_device):
-    built(SANITIZED)
-    runtimes = [
-        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
-    ]
-    environment = {
-        "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0",
-        "PYTHONPATH": str(HERE.parent / "transforms"),
-    }
-    run = subprocess.run(
-        [sys.executable, HERE / "kernel_cases.py"],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert (run.returncode, run.stdout) == (0, f"{len(CHAINS)} launches"), run.stderr
+def test_every_case_stays_in_bounds_under_the_sanitizers():
+    assert int(run_sanitized(kernel_cases.__file__)) > 1000

@@ -116,7 +116,7 @@ def test_the_table_of_weights_gives_pillows_pixels():
         ((1, 10, 5, 1, 5, 0, 0), "within the new one"),
         ((1, 10, np.nan, 0, 5, 0, 0), "sides from 1"),
         ((1, 10, 5, 0, 5, 3, 8), "within the image"),
-        ((1, 10, 5), "seven parameters"),
+        ((1, 10, 5), "7 parameters"),
     ],
 )
 def test_the_table_of_weights_refuses_an_impossible_axis(axis, complaint):

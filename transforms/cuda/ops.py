@@ -1,14 +1,20 @@
-"""The ops on uint8 pixels: which part of its input each needs, and the passes that it becomes."""
+"""The CUDA forms of the table's kernels: the passes that each op becomes.
+
+Weights come from the native back end's own code, since a GPU's sines and exponentials are not the host's.
+As in `kernel_table`, arrays have a column for each image.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ..program import Array, Filter, Kernel, Op
+from ..kernel_table import KERNELS, integers, is_inside, measures_image, moved, whole
+from ..program import Array, Filter, Kernel
 from ..reference import (
     blur,
     colour,
@@ -20,159 +26,198 @@ from ..reference import (
     tensor_colour,
     warp,
 )
-from .passes import Kind, Passes, columns, resized, whole, within
-
-_CORNER = len(Filter)  # The kernel's number for `resize_from_corner`'s filter.
-
-
-@dataclass(frozen=True)
-class _Rule:
-    # Takes the passes so far, the op, and the window of its result that later ops need.
-    add: Callable[[Passes, Op, Array], None]
-    # Takes the op's parameters, its input's sizes and that window. None: it needs and makes whole images.
-    needs: Callable[[Array, Array, Array], Array] | None = None
+from ..reference.adjustment import Adjustment
+from . import pass_kinds as kinds
+from .pass_kinds import PassKind
+from .passes import Passes
 
 
-def needed_windows(ops: Sequence[Op], sizes: Sequence[Array]) -> list[Array]:
-    """The part of each image that matters before each op and after the last. `sizes` are at those points."""
-    windows = [whole(sizes[-1])]
-    for op, before in zip(reversed(ops), reversed(sizes[:-1]), strict=True):
-        window = windows[-1]
-        if op.active.any():
-            needs = RULES[op.kernel].needs
-            needed = within(needs(op.parameters, before, window), before) if needs else whole(before)
-            window = np.where(op.active[:, None], needed, window)
-        windows.append(window)
-    return windows[::-1]
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One op, for the images that it applies to."""
+
+    rows: Array  # Their places in the batch.
+    named: Array  # Its parameters.
+    shapes: Array  # Of its inputs.
+    needed: Array  # The windows of its inputs that it may read.
+    results: Array  # The shapes of its results.
+    windows: Array  # The windows of its results to make.
+
+    def only(self, where: Array) -> Stage:
+        if where.all():
+            return self
+        columns = (self.shapes, self.needed, self.results, self.windows)
+        return Stage(self.rows[where], self.named[where], *(array[:, where] for array in columns))
 
 
-def add_ops(passes: Passes, ops: Sequence[Op], windows: Sequence[Array]) -> None:
-    for op, window in zip(ops, windows[1:], strict=True):
-        if op.active.any():
-            RULES[op.kernel].add(passes, op, window)
+def _one_pass(kind: PassKind, passes: Passes, stage: Stage, **own: ArrayLike) -> None:
+    passes.make(kind, stage.rows, stage.shapes, stage.windows, stage.results[2], stage.named, **own)
 
 
-def _is_inside(windows: Array, sizes: Array) -> Array:
-    fits = (windows[:, :2] >= 0) & (windows[:, :2] + windows[:, 2:4] <= sizes[:, :2])
-    return fits[:, 0] & fits[:, 1]
+def _native_weights(passes: Passes, function: str, axes: Array) -> Array:
+    """Upload the table that a native function makes for each column of `axes`. Equal columns share one.
+
+    The result's two rows are each table's offset and its number of words.
+    """
+    from ..native import _engine  # Without any op, a batch can be written where there is no native code.
+
+    axes = np.ascontiguousarray(axes.T, np.float64)
+    keys = axes.view(f"V{axes.shape[1] * axes.itemsize}")[:, 0]
+    _, firsts, copies = np.unique(keys, return_index=True, return_inverse=True)
+    words, starts = getattr(_engine, function)(axes[firsts])
+    return np.array([passes.table(words) + starts[:-1] * words.itemsize, np.diff(starts)]).take(
+        copies, axis=1
+    )
 
 
-def _crop_needs(parameters: Array, sizes: Array, window: Array) -> Array:
-    return np.hstack([window[:, :2] + parameters[:, :2], window[:, 2:]])
+def _crop(passes: Passes, stage: Stage) -> None:
+    """A crop within the image only moves the view. A plain crop is a padded one whose fill is zero."""
+    inside = is_inside(moved(stage.named, stage.windows), stage.shapes)
+    within = stage.only(inside)
+    steps = passes.views[2:, within.rows]
+    passes.views[1, within.rows] += (integers(within.named, "top", "left") * steps).sum(axis=0)
+    if within is not stage:
+        defaults = {} if "border" in (stage.named.dtype.names or ()) else {"border": 0, "fill": 0}
+        _one_pass(kinds.CROP_PADDED, passes, stage.only(~inside), **defaults)
 
 
-def _padded_crop_needs(parameters: Array, sizes: Array, window: Array) -> Array:
-    folds = (parameters[:, 4] != padding.BORDERS.index("constant")) & ~_is_inside(parameters, sizes)
-    return np.where(folds[:, None], whole(sizes), _crop_needs(parameters, sizes, window))
+def _flip(axis: int, passes: Passes, stage: Stage) -> None:
+    steps = passes.views[2 + axis, stage.rows]
+    passes.views[1, stage.rows] += (stage.shapes[axis] - 1) * steps
+    passes.views[2 + axis, stage.rows] = -steps
 
 
-def _crop(passes: Passes, op: Op, window: Array) -> None:
-    """A plain crop lacks the parameters for the border and the fill, and zeros are right for those."""
-    corners, shapes = op.parameters[:, :2].astype(np.int64), resized(passes.shapes, op.parameters[:, 2:4])
-    inside, views = _is_inside(op.parameters, passes.shapes), passes.views.copy()
-    views[:, 0] += (corners * views[:, 1:3]).sum(axis=1)
-    passes.show(op.active & inside, views, shapes)
-    passes.make(Kind.WINDOW, op.active & ~inside, window, shapes, np.hstack([corners, op.parameters[:, 4:]]))
+def _erase(passes: Passes, stage: Stage) -> None:
+    patches_in(stage.named, stage.shapes)
+    _one_pass(kinds.ERASE, passes, stage)
 
 
-def _flip_needs(axis: int, parameters: Array, sizes: Array, window: Array) -> Array:
-    flipped = window.copy()
-    flipped[:, axis] = sizes[:, axis] - window[:, axis] - window[:, 2 + axis]
-    return flipped
+def patches_in(named: Array, shapes: Array) -> Array:
+    patches = integers(named, "top", "left", "height", "width")
+    if not (is_inside(patches, shapes).all() and (patches >= 0).all()):
+        raise ValueError("the patch to erase lies outside the image")
+    return patches
 
 
-def _flip(axis: int, passes: Passes, op: Op, window: Array) -> None:
-    views = passes.views.copy()
-    views[:, 0] += (passes.shapes[:, axis] - 1) * views[:, 1 + axis]
-    views[:, 1 + axis] *= -1
-    passes.show(op.active, views, passes.shapes)
+def _resize(passes: Passes, stage: Stage) -> None:
+    _resample(passes, stage, stage.named["method"], stage.named["vertical_first"] != 0)
 
 
-def _resize_parameters(parameters: Array) -> tuple[Array, Array, Array]:
-    """The new sizes, the filter, and whether the vertical pass is the first."""
-    if parameters.shape[1] == 2:
-        parameters = columns(*parameters.T, _CORNER, False)
-    return parameters[:, :2], parameters[:, 2], parameters[:, 3] != 0
+def _resize_from_corner(passes: Passes, stage: Stage) -> None:
+    _resample(passes, stage, np.full(len(stage.rows), Filter.CORNER), np.zeros(len(stage.rows), np.bool_))
 
 
-def _reach(scales: Array, filters: Array) -> Array:
-    """How far from an output's centre its inputs lie, at most."""
-    reach: Array = np.maximum(scales, 1) * np.where(filters == Filter.BICUBIC, 2, 1)[:, None]
-    return reach
+def _resample(passes: Passes, stage: Stage, filters: Array, vertical_first: Array) -> None:
+    """There is a pass for each axis whose size changes. The first makes all that the second reads."""
+    old, new, windows = stage.shapes[:2], stage.results[:2], stage.windows
+    changes, no_span = old != new, np.zeros_like(old)
+    axes = np.array([[filters, filters], old, new, windows[:2], windows[2:], no_span, no_span])
+    offsets, words = tables = np.zeros((2, *old.shape), np.int64)
+    tables[:, changes] = _native_weights(passes, "resize_weights", axes[:, changes])
+    record_sizes = words // windows[2:]
 
-
-def _resize_needs(parameters: Array, sizes: Array, window: Array) -> Array:
-    new, filters, _ = _resize_parameters(parameters)
-    scales = sizes / np.maximum(new, 1)  # Rows that the op skips may hold anything.
-    reach = _reach(scales, filters)
-    starts = np.floor((window[:, :2] + 0.5) * scales - reach) - 1
-    ends = np.ceil((window[:, :2] + window[:, 2:] - 0.5) * scales + reach) + 1
-    return np.where(np.tile(sizes == new, 2), window, np.hstack([starts, ends - starts]))
-
-
-def _resize(passes: Passes, op: Op, window: Array) -> None:
-    new, filters, vertical_first = _resize_parameters(op.parameters)
-    old = passes.shapes[:, :2]
-    source = within(_resize_needs(op.parameters, old, window), old)
-    pitches = 2 * np.ceil(_reach(old / np.maximum(new, 1), filters)).astype(np.int64) + 4
-    rows = np.arange(len(old))
-    for vertical, is_last in ((vertical_first, False), (~vertical_first, True)):
-        axes = np.where(vertical, 0, 1)
-        done = np.column_stack([vertical, ~vertical]) | is_last
-        part, pitch = np.where(np.tile(done, 2), window, source), pitches[rows, axes]
+    pending = np.array([~vertical_first, vertical_first]) & changes
+    halfway = np.where(np.concatenate([pending, pending]), stage.needed, windows)
+    for vertical, part in ((vertical_first, halfway), (~vertical_first, windows)):
+        (images,) = np.where(vertical, *changes).nonzero()
+        axis, shapes = 1 - vertical[images], stage.shapes.take(images, axis=1)
         passes.make(
-            Kind.RESAMPLE,
-            op.active & (old != new)[rows, axes],
-            part,
-            resized(passes.shapes, np.where(done, new, old)),
-            columns(vertical, new[rows, axes], filters, pitch),
-            work_bytes=4 * pitch * part[rows, 2 + axes],
+            kinds.RESAMPLE,
+            stage.rows[images],
+            shapes,
+            part.take(images, axis=1),
+            shapes[2],
+            vertical=axis == 0,
+            taps_at=offsets[axis, images],
+            taps_size=record_sizes[axis, images],
         )
 
 
-def _recolour(kind: Kind, passes: Passes, op: Op, window: Array) -> None:
-    shapes = passes.shapes.copy()
-    if kind in (Kind.GREY, Kind.GREY_TENSOR):
-        shapes[:, 2] = op.parameters[:, 0]
-    passes.make(kind, op.active, whole(shapes), shapes, op.parameters)
+def _opencv_resize(passes: Passes, stage: Stage) -> None:
+    new = integers(stage.named, "height", "width")
+    if not is_inside(moved(stage.named, whole(stage.results)), new).all():
+        raise ValueError("the window of a resize lies outside its result")
+    changes = (stage.shapes[:2] != new).any(axis=0)
+    _crop(passes, stage.only(~changes))
+
+    stage, new = stage.only(changes), new[:, changes]
+    old, windows, methods = stage.shapes[:2], moved(stage.named, stage.windows), stage.named["method"]
+    axes = np.array([[methods, methods], old, new, windows[:2], windows[2:], old[::-1], new[::-1]])
+    offsets, words = _native_weights(passes, "opencv_weights", np.hstack([axes[:, 0], axes[:, 1]]))
+    (down_at, across_at), (down_size, across_size) = np.split(offsets, 2), np.split(words, 2) // windows[2:]
+    tables = {"down_at": down_at, "down_size": down_size, "across_at": across_at, "across_size": across_size}
+    _one_pass(kinds.OPENCV_RESIZE, passes, stage, **tables)
 
 
-def _blur(passes: Passes, op: Op, window: Array) -> None:
-    floats = passes.shapes.prod(axis=1) + op.parameters[:, :2].sum(axis=1).astype(np.int64)
-    passes.make(Kind.BLUR, op.active, whole(passes.shapes), passes.shapes, op.parameters, 4 * floats)
+def _blur(passes: Passes, stage: Stage) -> None:
+    """The first pass goes down the columns, and leaves floats for the second."""
+    wide = np.where([[False], [True]] * 2, stage.needed, stage.windows)
+    for vertical, side, windows, value_bytes in (
+        (True, "height", wide, 4),
+        (False, "width", stage.windows, 1),
+    ):
+        axes = np.array([stage.named[side], stage.named["sigma"]])
+        offsets, words = _native_weights(passes, "blur_weights", axes)
+        own = {"vertical": vertical, "weights_at": offsets, "weights_size": words}
+        passes.make(kinds.BLUR, stage.rows, stage.shapes, windows, value_bytes * stage.shapes[2], None, **own)
 
 
-def _warp(kind: Kind, passes: Passes, op: Op, window: Array) -> None:
-    shapes = resized(passes.shapes, op.parameters[:, :2])
-    passes.make(kind, op.active, whole(shapes), shapes, op.parameters[:, 2:], 4 * shapes[:, :2].sum(axis=1))
+def _count_levels(passes: Passes, stage: Stage, where: Array, of_grey: Array, as_torch: bool) -> Array:
+    """Count the levels of the images that `where` selects, and return the offsets of the histograms."""
+    counted = stage.only(where)
+    start = passes.table(np.zeros(len(counted.rows) * kinds.HISTOGRAM_BYTES, np.uint8))
+    offsets: Array = start + (where.cumsum() - 1) * kinds.HISTOGRAM_BYTES * where
+    own = {"of_grey": of_grey[where], "histogram_at": offsets[where]}
+    passes.add(kinds.COUNT_LEVELS, counted.rows, counted.shapes, counted.needed, as_torch=as_torch, **own)
+    return offsets
 
 
-def _opencv_resize(passes: Passes, op: Op, window: Array) -> None:
-    shapes = resized(passes.shapes, op.parameters[:, 5:])
-    work_bytes = 4 * 9 * shapes[:, :2].sum(axis=1)
-    passes.make(Kind.OPENCV_RESIZE, op.active, whole(shapes), shapes, op.parameters, work_bytes)
+def _adjust(as_torch: bool, passes: Passes, stage: Stage) -> None:
+    of_grey = stage.named["adjustment"] == Adjustment.CONTRAST
+    histograms = _count_levels(passes, stage, measures_image(stage.named), of_grey, as_torch)
+    _one_pass(kinds.ADJUST, passes, stage, as_torch=as_torch, histogram_at=histograms)
 
 
-def _erase(passes: Passes, op: Op, window: Array) -> None:
-    passes.fill(op.active, op.parameters[:, :4], op.parameters[:, 4:7].astype(np.uint8))
+def _gluon_adjust(passes: Passes, stage: Stage) -> None:
+    measures = stage.named["change"] == gluon_colour.Change.CONTRAST
+    histograms = _count_levels(passes, stage, measures, np.zeros_like(measures), False)
+    _one_pass(kinds.GLUON_ADJUST, passes, stage, histogram_at=histograms)
 
 
-RULES: dict[Kernel, _Rule] = {
-    geometry.crop: _Rule(_crop, _crop_needs),
-    padding.crop_padded: _Rule(_crop, _padded_crop_needs),
-    geometry.upend: _Rule(partial(_flip, 0), partial(_flip_needs, 0)),
-    geometry.mirror: _Rule(partial(_flip, 1), partial(_flip_needs, 1)),
-    geometry.resize: _Rule(_resize, _resize_needs),
-    geometry.resize_from_corner: _Rule(_resize, _resize_needs),
-    colour.adjust: _Rule(partial(_recolour, Kind.ADJUST)),
-    colour.grey: _Rule(partial(_recolour, Kind.GREY)),
-    tensor_colour.adjust_tensor: _Rule(partial(_recolour, Kind.ADJUST_TENSOR)),
-    tensor_colour.grey_tensor: _Rule(partial(_recolour, Kind.GREY_TENSOR)),
-    blur.gaussian_blur: _Rule(_blur),
-    warp.warp: _Rule(partial(_warp, Kind.WARP)),
-    warp.warp_tensor: _Rule(partial(_warp, Kind.WARP_TENSOR)),
-    opencv_resize.opencv_resize: _Rule(_opencv_resize),
-    gluon_colour.gluon_adjust: _Rule(partial(_recolour, Kind.GLUON_ADJUST)),
-    gluon_colour.gluon_add: _Rule(partial(_recolour, Kind.GLUON_ADD)),
-    erasing.erase: _Rule(_erase),
+def _warp(passes: Passes, stage: Stage) -> None:
+    """Where a nearest warp neither turns nor shears, Pillow adds its way from pixel to pixel.
+
+    The rounding of those sums decides ties, and a thread cannot skip ahead in them, so they are made here.
+    """
+    across, down = stage.named["across"], stage.named["down"]
+    steps = (stage.named["method"] == Filter.NEAREST) & (across[:, 1] == 0) & (down[:, 0] == 0)
+    offsets = np.zeros((2, len(steps)), np.int64)
+    if steps.any():
+        for axis, (step, start) in enumerate((down[steps, 1:].T, across[steps, ::2].T)):
+            addends = step[:, None].repeat(stage.results[axis, steps].max(), axis=1)
+            addends[:, 0] = start + step * 0.5
+            places = np.fmin(np.fmax(np.floor(addends.cumsum(axis=1)), -1), 2**30).astype(np.int32)
+            offsets[axis, steps] = passes.table(places) + np.arange(len(places)) * places[0].nbytes
+    _one_pass(kinds.WARP, passes, stage, rows_at=offsets[0], columns_at=offsets[1])
+
+
+# A kernel that is not here has no CUDA form, and its images are rendered on the CPU.
+CUDA_FORMS: dict[Kernel, Callable[[Passes, Stage], None]] = {
+    geometry.crop: _crop,
+    padding.crop_padded: _crop,
+    geometry.upend: partial(_flip, 0),
+    geometry.mirror: partial(_flip, 1),
+    geometry.resize: _resize,
+    geometry.resize_from_corner: _resize_from_corner,
+    erasing.erase: _erase,
+    colour.adjust: partial(_adjust, False),
+    colour.grey: partial(_one_pass, kinds.GREY, as_torch=False),
+    tensor_colour.adjust_tensor: partial(_adjust, True),
+    tensor_colour.grey_tensor: partial(_one_pass, kinds.GREY, as_torch=True),
+    blur.gaussian_blur: _blur,
+    warp.warp: _warp,
+    warp.warp_tensor: partial(_one_pass, kinds.WARP_TENSOR),
+    opencv_resize.opencv_resize: _opencv_resize,
+    gluon_colour.gluon_adjust: _gluon_adjust,
+    gluon_colour.gluon_add: partial(_one_pass, kinds.GLUON_ADD),
 }

@@ -1,166 +1,143 @@
-"""The kernel's arguments: each image's passes, and where its pixels lie between them."""
+"""A batch's passes: what each is told, and where each image's pixels lie between them.
+
+As in `kernel_table`, arrays have a column for each image. The rows of views are those of `VIEW`.
+"""
 
 from __future__ import annotations
 
-import enum
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..program import Array
+from .commands import OUTPUT, Buffer, CommandList
+from .pass_kinds import FIRST_SCRATCH, REGIONS, RESULT, SECOND_SCRATCH, SOURCE, TILE_PIXELS, PassKind
 
-# `kernels/pass.cuh` has the same layout and numbers.
-PASS = np.dtype(
-    [
-        ("kind", np.int64),
-        ("in", np.int64, 4),
-        ("out", np.int64, 4),
-        ("shape", np.int64, 3),
-        ("window", np.int64, 4),
-        ("work", np.int64),
-        ("words", np.int64, 3),
-        ("p", np.float64, 11),
-    ]
-)
-
-
-class Kind(enum.IntEnum):
-    NOTHING = 0
-    WINDOW = enum.auto()
-    RESAMPLE = enum.auto()
-    ADJUST = enum.auto()
-    ADJUST_TENSOR = enum.auto()
-    GREY = enum.auto()
-    GREY_TENSOR = enum.auto()
-    BLUR = enum.auto()
-    WARP = enum.auto()
-    WARP_TENSOR = enum.auto()
-    OPENCV_RESIZE = enum.auto()
-    GLUON_ADJUST = enum.auto()
-    GLUON_ADD = enum.auto()
-    WRITE = enum.auto()
-    FILL = enum.auto()
-    NOISE = enum.auto()
-
-
-# What an address is counted from. Each image has scratch memory of its own: two images' worth that passes
-# write in turn, and some to work in.
-_ABSOLUTE, _FIRST, _SECOND, _WORK = range(4)
 _ALIGNMENT = 16
 
 
-def columns(*values: ArrayLike) -> Array:
-    """Each is one number or an array with one for each image."""
-    return np.column_stack(np.broadcast_arrays(*values))
-
-
-def packed_views(addresses: Array | int, windows: Array, channels: Array | int) -> Array:
-    """Views of images of which only `windows` exist, without gaps, at `addresses`."""
-    down = windows[:, 3] * channels
-    return columns(addresses - windows[:, 0] * down - windows[:, 1] * channels, down, channels, 1)
+@dataclass(frozen=True, slots=True)
+class _Pass:
+    kind: PassKind
+    rows: Array  # Its images' places in the batch.
+    inputs: Array
+    outputs: Array
+    shapes: Array
+    windows: Array
+    parameters: Array
 
 
 class Passes:
-    """Arrays here have a row for each image. Windows are top, left, height and width."""
+    def __init__(self, shapes: Array, windows: Array) -> None:
+        """Only `windows` of the source images exist."""
+        self.views = _packed_views(SOURCE, windows, shapes[2])
+        self._scratch_bytes = np.zeros((len(REGIONS), shapes.shape[1]), np.int64)
+        self._passes: list[_Pass] = []
+        self._tables = _Tables()
 
-    def __init__(self, views: Array, shapes: Array) -> None:
-        self.views = views  # The address of pixel (0, 0), then the steps down, across and between channels.
-        self.shapes = shapes  # Height, width, channels.
-        self._regions = np.full(len(views), _ABSOLUTE)
-        self._scratch = np.zeros((4, len(views)), np.int64)  # Bytes, by region.
-        self._passes: list[tuple[Array, ArrayLike, ArrayLike, ArrayLike]] = []
+    def table(self, array: Array) -> int:
+        """Upload `array` with the passes, and return its offset among their tables."""
+        return self._tables.add(array)
+
+    def add(
+        self,
+        kind: PassKind,
+        rows: Array,
+        shapes: Array,
+        windows: Array,
+        named: Array | None = None,
+        outputs: Array | None = None,
+        **own: ArrayLike,
+    ) -> None:
+        """Add a pass over `windows`, for the images at `rows`, which have `shapes`. It leaves their views.
+
+        `named` are the parameters of the kind's op, and `own` are the rest of the kind's.
+        """
+        if not len(rows):
+            return
+        parameters = np.empty(len(rows), kind.parameters)
+        for name in kind.parameters.names or ():
+            parameters[name] = own[name] if name in own or named is None else named[name]
+        inputs = self.views.take(rows, axis=1)
+        outputs = inputs if outputs is None else outputs
+        self._passes.append(_Pass(kind, rows, inputs, outputs, shapes, windows, parameters))
 
     def make(
         self,
-        kind: Kind,
-        where: Array,
-        window: Array,
+        kind: PassKind,
+        rows: Array,
         shapes: Array,
-        parameters: Array,
-        work_bytes: ArrayLike = 0,
+        windows: Array,
+        pixel_bytes: Array,
+        named: Array | None = None,
+        **own: ArrayLike,
     ) -> None:
-        """Add a pass that makes `window` of new images that have `shapes`."""
-        if not where.any():
-            return
-        rows, regions = np.arange(len(where)), np.where(self._regions == _FIRST, _SECOND, _FIRST)
-        views = packed_views(0, window, shapes[:, 2])
-        self._passes.append(
-            (self._new(kind, where, views, window, parameters), self._regions, regions, _WORK)
-        )
-        nbytes = window[:, 2] * window[:, 3] * shapes[:, 2] * where
-        self._scratch[regions, rows] = np.maximum(self._scratch[regions, rows], nbytes)
-        self._scratch[_WORK] = np.maximum(self._scratch[_WORK], where * np.asarray(work_bytes))
-        self._regions = np.where(where, regions, self._regions)
-        self.show(where, views, shapes)
+        """Add a pass that makes `windows` of new images, which then take the place of the old ones."""
+        regions = FIRST_SCRATCH + (self.views[0].take(rows) == FIRST_SCRATCH)
+        outputs = _packed_views(regions, windows, pixel_bytes)
+        self.add(kind, rows, shapes, windows, named, outputs, **own)
+        nbytes = windows[2] * windows[3] * pixel_bytes
+        self._scratch_bytes[regions, rows] = np.maximum(self._scratch_bytes[regions, rows], nbytes)
+        self.views[:, rows] = outputs
 
-    def show(self, where: Array, views: Array, shapes: Array) -> None:
-        """See the same memory in another way, which costs no pass."""
-        self.views = np.where(where[:, None], views, self.views)
-        self.shapes = np.where(where[:, None], shapes, self.shapes)
+    def launch(self, commands: CommandList, sources: Buffer, offsets: Array) -> None:
+        sizes = _aligned(self._scratch_bytes)
+        starts = sizes.cumsum().reshape(sizes.shape) - sizes
+        scratch = commands.scratch(max(sizes[[FIRST_SCRATCH, SECOND_SCRATCH]].sum(), 1))
+        starts[SOURCE], starts[RESULT] = offsets, 0
 
-    def write(self, views: Array, table: int, item_bytes: int) -> None:
-        """Add a pass that looks each level up in the table at that address. `views` are then the images."""
-        everywhere = np.ones(len(views), np.bool_)
-        made = self._new(Kind.WRITE, everywhere, views, whole(self.shapes), np.array([[item_bytes]]))
-        made["work"] = table
-        self._passes.append((made, self._regions, _ABSOLUTE, _ABSOLUTE))
-        self.views, self._regions = views, np.full(len(views), _ABSOLUTE)
-
-    def fill(self, where: Array, patches: Array, values: Array) -> None:
-        """Overwrite patches with a value for each channel."""
-        made = self._overwrite(Kind.FILL, where, patches, np.array([[values.itemsize]]))
-        made["words"][:, : values.shape[1]] = values.view(f"i{values.itemsize}")
-
-    def fill_with_noise(
-        self, where: Array, patches: Array, seeds: Array, table: int, item_bytes: int
-    ) -> None:
-        """`table` is the address of a value for each channel and quantile."""
-        self._overwrite(Kind.NOISE, where, patches, columns(item_bytes, seeds))["work"] = table
-
-    @property
-    def scratch_bytes(self) -> int:
-        return int(self._aligned_scratch().sum())
-
-    def placed(self, scratch: int) -> Array:
-        """The kernel's argument, of shape (passes, images), given the address of its scratch memory."""
-        sizes = self._aligned_scratch()
-        starts = scratch + sizes.cumsum().reshape(sizes.shape) - sizes
-        starts[_ABSOLUTE] = 0
-        table, rows = np.empty((len(self._passes), len(self.views)), PASS), np.arange(len(self.views))
-        for placed, (made, source, target, work) in zip(table, self._passes, strict=True):
-            placed[...] = made
-            placed["in"][:, 0] += starts[np.asarray(source), rows]
-            placed["out"][:, 0] += starts[np.asarray(target), rows]
-            placed["work"] += starts[np.asarray(work), rows]
-        return table
-
-    def _aligned_scratch(self) -> Array:
-        return -(-self._scratch // _ALIGNMENT) * _ALIGNMENT
-
-    def _overwrite(self, kind: Kind, where: Array, patches: Array, parameters: Array) -> Array:
-        patches = patches.astype(np.int64)
-        made = self._new(kind, where & (patches[:, 2:] > 0).all(axis=1), self.views, patches, parameters)
-        self._passes.append((made, self._regions, self._regions, _ABSOLUTE))
-        return made
-
-    def _new(self, kind: Kind, where: Array, out: Array, window: Array, parameters: Array) -> Array:
-        made = np.zeros(len(where), PASS)
-        made["kind"] = np.where(where, kind, Kind.NOTHING)
-        made["in"], made["out"], made["shape"], made["window"] = self.views, out, self.shapes, window
-        made["p"][:, : parameters.shape[1]] = parameters
-        return made
+        tables, launches = self._tables.copy(), []
+        for one in self._passes:
+            pixels = one.windows[2] * one.windows[3]
+            if pixels.max() >= 2**31:
+                raise ValueError("an image with 2**31 pixels or more is too large for the GPU's kernels")
+            blocks = (pixels + (TILE_PIXELS - 1)) // TILE_PIXELS
+            ends = blocks.cumsum()
+            records = np.concatenate([one.inputs, one.outputs, one.shapes, one.windows, [ends - blocks]])
+            for view in (records[:4], records[4:8]):
+                view[1] += starts[view[0], one.rows]
+            owners = np.arange(len(blocks), dtype=np.int32).repeat(blocks)
+            places = [tables.add(array) for array in (owners, records.T, one.parameters)]
+            launches.append((one.kind.kernel, int(ends[-1]), places))
+        uploaded = commands.upload(tables.joined())
+        for kernel, count, places in launches:
+            commands.launch(kernel, count, uploaded, sources, scratch, OUTPUT, *places)
 
 
-def whole(shapes: Array) -> Array:
-    return columns(0, 0, shapes[:, 0], shapes[:, 1])
+class _Tables:
+    """Arrays that are uploaded as one."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[int, Array]] = []
+        self._nbytes = 0
+
+    def add(self, array: Array) -> int:
+        offset = self._nbytes
+        self._parts.append((offset, array))
+        self._nbytes += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return offset
+
+    def copy(self) -> _Tables:
+        copied = _Tables()
+        copied._parts, copied._nbytes = self._parts.copy(), self._nbytes
+        return copied
+
+    def joined(self) -> Array:
+        joined = np.empty(self._nbytes, np.uint8)
+        for offset, array in self._parts:
+            joined[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return joined
 
 
-def resized(shapes: Array, sizes: Array) -> Array:
-    return np.column_stack([sizes, shapes[:, 2]]).astype(np.int64)
+def _packed_views(regions: Array | int, windows: Array, pixel_bytes: Array) -> Array:
+    """Views of images of which only `windows` exist, without gaps."""
+    views = np.empty_like(windows)
+    views[0], views[2], views[3] = regions, windows[3] * pixel_bytes, pixel_bytes
+    views[1] = -windows[0] * views[2] - windows[1] * pixel_bytes
+    return views
 
 
-def within(windows: Array, sizes: Array) -> Array:
-    """Never empty, so that a damaged file is an error even if none of it shows."""
-    starts = np.clip(windows[:, :2], 0, sizes - 1)
-    ends = np.clip(windows[:, :2] + windows[:, 2:], starts + 1, sizes)
-    return np.hstack([starts, ends - starts]).astype(np.int64)
+def _aligned(nbytes: Array) -> Array:
+    aligned: Array = (nbytes + (_ALIGNMENT - 1)) & -_ALIGNMENT
+    return aligned

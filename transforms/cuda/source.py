@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
+from .pass_kinds import declarations, entry_points
+
 # Fused multiply-adds would round differently from the CPU's kernels.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
@@ -16,7 +18,8 @@ def joined(*names: str) -> str:
 
 
 def _render() -> str:
-    return joined("pass.cuh", "geometry.cuh", "colour.cuh", "warp.cuh", "gluon.cuh", "render.cu")
+    files = joined("pass.cuh", "geometry.cuh", "colour.cuh", "warp.cuh", "gluon.cuh", "write.cuh")
+    return declarations() + files + entry_points()
 
 
 # What is compiled as one unit, by name.

@@ -1,35 +1,29 @@
-// The CUDA side of reference/colour.py and tensor_colour.py. `torch` says whose rounding to follow.
-enum Adjustment {
-  kBrightness,
-  kContrast,
-  kSaturation,
-  kHue,
-  kSharpness,
-  kPosterize,
-  kSolarize,
-  kAutocontrast,
-  kEqualize,
-};
+// The CUDA side of native/src/kernels_colour.cpp and hue.cpp. `torch` says whose rounding to follow.
 
-__device__ inline int luma(const Pass& pass, int y, int x, bool torch) {
-  if (pass.channels == 1) return *pass.in.at(y, x);
-  const int r = *pass.in.at(y, x, 0), g = *pass.in.at(y, x, 1), b = *pass.in.at(y, x, 2);
+__device__ inline int luma(const Pass& pass, Pixel pixel, bool torch) {
+  const int r = pixel[0], g = pixel[1], b = pixel[2];
+  if (pass.channels == 1) return r;
   if (torch) return int(fmaf(float(b), 0.114f, fmaf(float(g), 0.587f, r * 0.2989f)));
   return (r * 19595 + g * 38470 + b * 7471 + 32768) >> 16;
 }
 
-__device__ inline u8 blend(float value, float base, double factor, bool torch) {
-  const float weight = float(factor);
-  return to_level(torch ? fmaf(base, float(1 - factor), value * weight) : base + weight * (value - base));
-}
-
-// p: the channels to make.
-__device__ inline void make_grey(const Pass& pass, bool torch) {
-  each_pixel(pass, [&](int y, int x) {
-    const int level = luma(pass, y, x, torch);
-    for (int c = 0; c < int(pass.p[0]); ++c) *pass.out.at(y, x, c) = u8(level);
+__device__ inline void grey(const Pass& pass, const Grey& p) {
+  const bool torch = p.as_torch;
+  make_pixels(pass, [&](int y, int x) {
+    const int level = luma(pass, pass.read(y, x), torch);
+    return Pixel{{level, level, level}};
   });
 }
+
+// Moves a value towards a base, or away from it.
+struct Blend {
+  float weight, rest;
+  bool torch;
+
+  __device__ int operator()(float value, float base) const {
+    return to_level(torch ? fmaf(base, rest, value * weight) : base + weight * (value - base));
+  }
+};
 
 // A colour with its channels sorted, and the side of the colour hexagon that says which was which.
 struct Ranked {
@@ -44,11 +38,11 @@ __device__ inline bool falls_short(int hue) {
 }
 
 // Pillow goes through bytes of hue and saturation. These exact fractions equal its floating point.
-__device__ inline Ranked turn_as_pillow(Ranked in, double turn) {
+__device__ inline Ranked turn_as_pillow(Ranked in, int turn) {
   const int chroma = in.high - in.low;
   const int place = 85 * (in.side * chroma + (in.side % 2 ? in.high - in.middle : in.middle - in.low));
   const int hue = place / (2 * chroma), saturation = chroma * 255 / in.high;
-  const int turned = (hue + int(turn * 255) - (place % (2 * chroma) == 0 && falls_short(hue))) & 255;
+  const int turned = (hue + turn - (place % (2 * chroma) == 0 && falls_short(hue))) & 255;
   const int side = turned * 6 / 255, along = turned * 6 % 255, drop = side % 2 ? along : 255 - along;
   const int product = in.high * saturation;
   return {in.high, in.high - (product * drop + 32512) / 65025, in.high - (product + 127) / 255, side % 6};
@@ -66,100 +60,146 @@ __device__ inline Ranked turn_as_torch(Ranked in, float turn) {
   return {in.high, int(middle * high * 255.999f), int((1 - saturation) * high * 255.999f), side % 6};
 }
 
-__device__ inline void turn_hue(const Pass& pass, int y, int x, double turn, bool torch) {
-  const int r = *pass.in.at(y, x, 0), g = *pass.in.at(y, x, 1), b = *pass.in.at(y, x, 2);
-  const int high = max(r, max(g, b)), low = min(r, min(g, b));
-  const int side = r == high ? (g < b ? 5 : 0) : g == high ? 2 - (b < r) : 4 - (r < g);
-  Ranked colour = {high, r + g + b - high - low, low, side};
-  if (high != low) colour = torch ? turn_as_torch(colour, float(turn)) : turn_as_pillow(colour, turn);
-  for (int c = 0; c < 3; ++c) {
-    const int from_own = (colour.side + 6 - 2 * c) % 6;  // Green and blue lag behind red.
-    const int level = from_own % 5 == 0 ? colour.high : from_own % 3 == 1 ? colour.middle : colour.low;
-    *pass.out.at(y, x, c) = u8(level);
-  }
+__device__ inline void turn_hue(const Pass& pass, double turn, bool torch) {
+  const int levels = int(turn * 255);
+  const float share = float(turn);
+  make_pixels(pass, [&](int y, int x) {
+    const Pixel pixel = pass.read(y, x);
+    const int r = pixel[0], g = pixel[1], b = pixel[2];
+    const int high = max(r, max(g, b)), low = min(r, min(g, b));
+    if (high == low) return pixel;
+    const int side = r == high ? (g < b ? 5 : 0) : g == high ? 2 - (b < r) : 4 - (r < g);
+    const Ranked ranked = {high, r + g + b - high - low, low, side};
+    const Ranked turned = torch ? turn_as_torch(ranked, share) : turn_as_pillow(ranked, levels);
+    return each_channel([&](int c) {
+      const int from_own = (turned.side + 6 - 2 * c) % 6;  // Green and blue lag behind red.
+      return from_own % 5 == 0 ? turned.high : from_own % 3 == 1 ? turned.middle : turned.low;
+    });
+  });
+}
+
+__device__ inline void saturate(const Pass& pass, Blend blend) {
+  make_pixels(pass, [&](int y, int x) {
+    const Pixel pixel = pass.read(y, x);
+    const float base = float(luma(pass, pixel, blend.torch));
+    return pass.channels == 1 ? pixel : each_channel([&](int c) { return blend(float(pixel[c]), base); });
+  });
 }
 
 // Blends with a 3x3 mean in which the centre counts five times. The border stays as it is.
-__device__ inline u8 sharpened(const Pass& pass, int y, int x, int c, double factor, bool torch) {
-  const int value = *pass.in.at(y, x, c);
-  if (y == 0 || x == 0 || y == pass.height - 1 || x == pass.width - 1) return u8(value);
-  int sum = 4 * value + 6;
-  for (int near = 0; near < 9; ++near) sum += *pass.in.at(y + near / 3 - 1, x + near % 3 - 1, c);
-  const float smooth = float(sum / 13);
-  if (torch) return to_level(fmaf(smooth - value, float(1 - factor), float(value)));
-  return blend(float(value), smooth, factor, false);
+__device__ inline void sharpen(const Pass& pass, Blend blend) {
+  make_pixels(pass, [&](int y, int x) {
+    const Pixel pixel = pass.read(y, x);
+    if (y == 0 || x == 0 || y == pass.height - 1 || x == pass.width - 1) return pixel;
+    Pixel sums = each_channel([&](int c) { return 4 * pixel[c] + 6; });
+    for (int near = 0; near < 9; ++near) {
+      const Pixel other = pass.read(y + near / 3 - 1, x + near % 3 - 1);
+      sums = each_channel([&](int c) { return sums[c] + other[c]; });
+    }
+    return each_channel([&](int c) {
+      const float value = float(pixel[c]), smooth = float(sums[c] / 13);
+      return blend.torch ? to_level(fmaf(smooth - value, blend.rest, value)) : blend(value, smooth);
+    });
+  });
 }
 
-// Leaves a histogram for each channel, of its own values or of the pixels' grey.
-__device__ inline void count_levels(const Pass& pass, Shared& shared, bool of_grey, bool torch) {
-  each_index(3 * 256, [&](int index) { shared.counts[index / 256][index % 256] = 0; });
+static_assert(kThreads == 256, "Each thread of a block looks after one level of a histogram");
+
+// Adds the tile to its image's histograms: one for each channel, or one of the pixels' grey.
+__device__ inline void count_levels(const Pass& pass, const CountLevels& p) {
+  __shared__ unsigned counts[3][256];
+  const bool of_grey = p.of_grey, torch = p.as_torch;
+  for (int c = 0; c < 3; ++c) counts[c][threadIdx.x] = 0;
   __syncthreads();
   each_pixel(pass, [&](int y, int x) {
-    for (int c = 0; c < (of_grey ? 1 : pass.channels); ++c)
-      atomicAdd(&shared.counts[c][of_grey ? luma(pass, y, x, torch) : *pass.in.at(y, x, c)], 1u);
+    const Pixel pixel = pass.read(y, x);
+    atomicAdd(&counts[0][of_grey ? luma(pass, pixel, torch) : pixel[0]], 1u);
+    if (of_grey || pass.channels == 1) return;
+    atomicAdd(&counts[1][pixel[1]], 1u);
+    atomicAdd(&counts[2][pixel[2]], 1u);
   });
   __syncthreads();
+  unsigned* const totals = pass.table<unsigned>(p.histogram_at) + threadIdx.x;
+  for (int c = 0; c < 3; ++c)
+    if (const unsigned count = counts[c][threadIdx.x]) atomicAdd(totals + c * 256, count);
 }
 
-__device__ inline u64 sum_of_levels(const unsigned* counts) {
-  u64 sum = 0;
-  for (int level = 0; level < 256; ++level) sum += u64(counts[level]) * level;
+struct RunningSum {
+  u64 before, total;  // Of the threads before this one, and of all.
+};
+
+// Adds up a value from each thread. All the threads of a block must call this together.
+__device__ inline RunningSum running_sum(u64 value) {
+  __shared__ u64 values[256], groups[16];
+  const unsigned group = threadIdx.x / 16;
+  values[threadIdx.x] = value;
+  __syncthreads();
+  RunningSum sum = {0, 0};
+  for (unsigned other = group * 16; other < threadIdx.x; ++other) sum.before += values[other];
+  if (threadIdx.x % 16 == 15) groups[group] = sum.before + value;
+  __syncthreads();
+  for (unsigned other = 0; other < 16; ++other) {
+    sum.total += groups[other];
+    if (other < group) sum.before += groups[other];
+  }
   return sum;
 }
 
-// For the adjustments that treat all of a channel's equal values alike.
-__device__ inline u8 adjusted_level(int value, int adjustment, double amount, const unsigned* counts,
-                                    i64 pixels, bool torch) {
-  if (adjustment == kBrightness) return to_level(float(amount) * value);
-  if (adjustment == kPosterize) return u8(value & (0xFF00 >> clamped(int(amount), 0, 8)));
-  if (adjustment == kSolarize)
-    return u8(value < (torch ? double(float(amount)) : amount) ? value : 255 - value);
-  if (adjustment == kContrast) {
-    const u64 sum = sum_of_levels(counts);
-    const float mean = torch ? float(double(sum) / pixels) : float(int(double(sum) / pixels + 0.5));
-    return blend(float(value), mean, amount, torch);
-  }
-  int low = 0, high = 255;
-  while (!counts[low]) ++low;
-  while (!counts[high]) --high;
-  if (low == high) return u8(value);
-  if (adjustment == kAutocontrast) {
-    if (torch) return to_level(float(value - low) / (float(high - low) * float(1.0 / 255)));
-    const double scale = 255.0 / (high - low);
-    return u8(clamped(value * scale - low * scale, 0.0, 255.0));
-  }
-  const i64 step = (pixels - counts[high]) / 255;
-  i64 darker = step / 2;
-  for (int level = 0; level < value; ++level) darker += counts[level];
-  return u8(step ? clamped<i64>(darker / step, 0, 255) : value);
+__device__ inline u64 sum_of_levels(const unsigned* counts) {
+  return running_sum(u64(counts[threadIdx.x]) * threadIdx.x).total;
 }
 
-// p: the adjustment, its amount.
-__device__ inline void adjust(const Pass& pass, Shared& shared, bool torch) {
-  const int adjustment = int(pass.p[0]), channels = int(pass.channels);
-  const double amount = clamped(pass.p[1], -1e6, 1e6);  // Any difference saturates long before this.
-  if (adjustment == kSaturation || adjustment == kHue || adjustment == kSharpness) {
-    each_pixel(pass, [&](int y, int x) {
-      if (adjustment == kHue && channels == 3) return turn_hue(pass, y, x, amount, torch);
-      const float grey = float(luma(pass, y, x, torch));
-      for (int c = 0; c < channels; ++c) {
-        const u8 value = *pass.in.at(y, x, c);
-        *pass.out.at(y, x, c) = adjustment == kSharpness ? sharpened(pass, y, x, c, amount, torch)
-                                : channels == 1          ? value
-                                                         : blend(value, grey, amount, torch);
-      }
-    });
-    return;
-  }
-  const bool of_grey = adjustment == kContrast;
-  if (of_grey || adjustment >= kAutocontrast) count_levels(pass, shared, of_grey, torch);
-  each_index(channels * 256, [&](int index) {
-    const int c = index / 256, value = index % 256;
-    shared.tables[c][value] = adjusted_level(value, adjustment, amount, shared.counts[of_grey ? 0 : c],
-                                             pass.height * pass.width, torch);
-  });
+// What autocontrast or equalisation makes of this thread's level. All the threads must call this together.
+__device__ inline int spread_level(const unsigned* counts, bool equalizes, bool torch) {
+  __shared__ int lowest, highest;
+  const int level = threadIdx.x;
+  const unsigned count = counts[level];
+  const RunningSum darker = running_sum(count);
+  if (count && darker.before == 0) lowest = level;
+  if (count && darker.before + count == darker.total) highest = level;
   __syncthreads();
-  each_pixel(pass, [&](int y, int x) {
-    for (int c = 0; c < channels; ++c) *pass.out.at(y, x, c) = shared.tables[c][*pass.in.at(y, x, c)];
+  const int low = lowest, high = highest;
+  if (equalizes) {
+    const unsigned step = (unsigned(darker.total) - counts[high]) / 255;
+    return step ? int(min((step / 2 + unsigned(darker.before)) / step, 255u)) : level;
+  }
+  if (low == high) return level;
+  if (torch) return to_level(float(level - low) / (float(high - low) * float(1.0 / 255)));
+  const double scale = 255.0 / (high - low);
+  return to_level(level * scale - low * scale);
+}
+
+__device__ inline void adjust(const Pass& pass, const Adjust& p) {
+  const Adjustment adjustment = Adjustment(int(p.adjustment));
+  const bool torch = p.as_torch;
+  const double amount = clamped(p.amount, -1e6, 1e6);  // Any difference saturates long before this.
+  const Blend blend = {float(amount), float(1 - amount), torch};
+  if (adjustment == Adjustment::kSaturation) return saturate(pass, blend);
+  if (adjustment == Adjustment::kHue) return turn_hue(pass, amount, torch);
+  if (adjustment == Adjustment::kSharpness) return sharpen(pass, blend);
+
+  // The others treat all of a channel's equal levels alike, so each thread works out one level.
+  __shared__ u8 tables[3][256];
+  const unsigned* const counts = pass.table<unsigned>(p.histogram_at);
+  const int level = threadIdx.x;
+  int result = 0;
+  if (adjustment == Adjustment::kBrightness) result = to_level(blend.weight * level);
+  if (adjustment == Adjustment::kPosterize) result = level & (0xFF00 >> clamped(int(amount), 0, 8));
+  if (adjustment == Adjustment::kSolarize)
+    result = level >= (torch ? double(blend.weight) : amount) ? 255 - level : level;
+  if (adjustment == Adjustment::kContrast) {
+    const u64 sum = sum_of_levels(counts), pixels = u64(pass.height) * pass.width;
+    result = blend(float(level), torch ? float(sum) / float(pixels) : float(int(double(sum) / pixels + 0.5)));
+  }
+  const bool equalizes = adjustment == Adjustment::kEqualize;
+  for (int c = 0; c < 3; ++c) {
+    if ((equalizes || adjustment == Adjustment::kAutocontrast) && c < pass.channels)
+      result = spread_level(counts + c * 256, equalizes, torch);
+    tables[c][level] = u8(result);
+  }
+  __syncthreads();
+  make_pixels(pass, [&](int y, int x) {
+    const Pixel pixel = pass.read(y, x);
+    return each_channel([&](int c) { return int(tables[c][pixel[c]]); });
   });
 }

@@ -1,52 +1,74 @@
-// One pass of one block of threads over one image. `passes.py` has the same layout and numbers.
+// One block's share of a pass: a tile of one image. `pass_kinds.py` generates the declarations that come
+// before this file, and the kernels that come after the last.
 //
 // There are no includes: NVRTC has no standard library, and `source.py` joins these files in order.
-typedef long long i64;
+// To give the native back end's bits, they use only operations whose results IEEE 754 fixes, in the native
+// code's order, and convert no number to an integer that cannot hold it.
 typedef unsigned long long u64;
 typedef unsigned char u8;
 
-enum Kind {
-  kNothing,
-  kWindow,
-  kResample,
-  kAdjust,
-  kAdjustTensor,
-  kGrey,
-  kGreyTensor,
-  kBlur,
-  kWarp,
-  kWarpTensor,
-  kOpenCvResize,
-  kGluonAdjust,
-  kGluonAdd,
-  kWrite,
-  kFill,
-  kNoise,
+// A grey pixel has its level three times.
+struct Pixel {
+  int levels[3];
+
+  __device__ int operator[](int channel) const { return levels[channel]; }
 };
 
-// Steps are in bytes, and negative after a flip. Only the part that is needed exists, so `origin` itself
-// may lie outside any allocation.
-struct View {
-  i64 origin, down, across, channel;
+// Channels are only ever named by constants, which keeps a pixel in registers.
+template <typename Function>
+__device__ Pixel each_channel(Function level) {
+  return {{level(0), level(1), level(2)}};
+}
 
-  __device__ u8* at(int y, int x, int c = 0) const {
-    return (u8*)(origin + y * down + x * across + c * channel);
-  }
+struct View {
+  u8* buffer;
+  i64 origin, down;
+  int across;
+
+  __device__ u8* at(int y, int x) const { return buffer + (origin + y * down + i64(x) * across); }
 };
 
 struct Pass {
-  i64 kind;
   View in, out;
-  i64 height, width, channels;   // Of `in`.
-  i64 top, left, rows, columns;  // The part of `out` to make.
-  i64 work;                      // The address of a table to read, or of memory to use.
-  i64 words[3];
-  double p[11];
-};
+  int height, width, channels;   // Of `in`.
+  int top, left, rows, columns;  // The window of `out` that the pass makes.
+  unsigned tile;                 // Which of the window's tiles is this block's.
+  u8* tables;
 
-struct Shared {
-  unsigned counts[3][256];
-  u8 tables[3][256];
+  __device__ Pass(const PassRecord& record, u8* tables, u8* sources, u8* scratch, u8* output)
+      : height(int(record.height)),
+        width(int(record.width)),
+        channels(int(record.channels)),
+        top(int(record.top)),
+        left(int(record.left)),
+        rows(int(record.rows)),
+        columns(int(record.columns)),
+        tile(blockIdx.x - unsigned(record.first)),
+        tables(tables) {
+    const auto placed = [=](const ViewRecord& view) {
+      const Region region = Region(view.region);
+      u8* const buffer = region == Region::kSource ? sources : region == Region::kOutput ? output : scratch;
+      return View{buffer, view.origin, view.down, int(view.across)};
+    };
+    in = placed(record.in);
+    out = placed(record.out);
+  }
+
+  template <typename Item>
+  __device__ Item* table(i64 offset) const {
+    return (Item*)(tables + offset);
+  }
+
+  __device__ bool holds(int y, int x) const {
+    return unsigned(y) < unsigned(height) && unsigned(x) < unsigned(width);
+  }
+
+  __device__ Pixel read(const u8* place) const {
+    const int first = place[0];
+    return channels == 3 ? Pixel{{first, place[1], place[2]}} : Pixel{{first, first, first}};
+  }
+
+  __device__ Pixel read(int y, int x) const { return read(in.at(y, x)); }
 };
 
 template <typename T>
@@ -54,23 +76,35 @@ __device__ T clamped(T value, T low, T high) {
   return value < low ? low : value > high ? high : value;
 }
 
-// Truncates.
-__device__ inline u8 to_level(float value) { return u8(clamped(value, 0.f, 255.f)); }
+// Truncates, as Pillow and torch do. NaN gives 0.
+template <typename Real>
+__device__ int to_level(Real value) {
+  return int(value > 0 ? (value < 255 ? value : 255) : 0);
+}
 
-// Neighbouring threads take neighbouring pixels.
+// Calls `function(y, x)` for the tile's pixels. Neighbouring threads take neighbouring pixels. Some threads
+// make fewer calls than others, so `function` must not wait at a barrier.
 template <typename Function>
 __device__ void each_pixel(const Pass& pass, Function function) {
-  const int columns = int(pass.columns), rows = int(pass.rows);
-  const int down = blockDim.x / columns, across = blockDim.x % columns;
-  for (int y = threadIdx.x / columns, x = threadIdx.x % columns; y < rows;) {
-    function(int(pass.top) + y, int(pass.left) + x);
+  const unsigned columns = pass.columns, first = pass.tile * kTilePixels + threadIdx.x;
+  const unsigned down = kThreads / columns, across = kThreads % columns;
+  unsigned y = first / columns, x = first % columns;
+#pragma unroll 1
+  for (int made = 0; made < kTilePixels && y < unsigned(pass.rows); made += kThreads) {
+    function(pass.top + int(y), pass.left + int(x));
     y += down;
     x += across;
     if (x >= columns) x -= columns, ++y;
   }
 }
 
+// Stores `function(y, x)` at each of the tile's pixels.
 template <typename Function>
-__device__ void each_index(int count, Function function) {
-  for (int index = threadIdx.x; index < count; index += blockDim.x) function(index);
+__device__ void make_pixels(const Pass& pass, Function function) {
+  each_pixel(pass, [&](int y, int x) {
+    const Pixel pixel = function(y, x);
+    u8* const out = pass.out.at(y, x);
+    out[0] = u8(pixel[0]);
+    if (pass.out.across == 3) out[1] = u8(pixel[1]), out[2] = u8(pixel[2]);
+  });
 }

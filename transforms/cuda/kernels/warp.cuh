@@ -1,118 +1,135 @@
-// The CUDA side of reference/warp.py. p: the matrix's two rows, the filter, three levels of fill.
+// The CUDA side of native/src/kernels_warp.cpp.
 
-// A point that far out shows the fill whatever its place, and still fits an int.
-__device__ inline int to_index(double place) { return int(clamped(place, -1e9, 1e9)); }
+// One source coordinate, as a function of the output's.
+template <typename Real>
+struct Axis {
+  Real per_x, per_y, start;
 
-__device__ inline bool is_inside(const Pass& pass, int y, int x) {
-  return y >= 0 && y < pass.height && x >= 0 && x < pass.width;
-}
+  __device__ Real at(Real x, Real y) const { return per_x * x + per_y * y + start; }
+};
 
-// NaN is no fill.
-__device__ inline u8 fill_level(const Pass& pass, int c) {
-  const double fill = pass.p[7 + c];
-  return fill == fill ? to_level(rintf(float(fill))) : 0;
-}
+struct Mapping {
+  Axis<double> across, down;
+  Pixel fill;
+  bool is_lost;  // Some coordinate would not fit an int. Only the fill shows then.
 
-__device__ inline void pick(const Pass& pass, int y, int x, int row, int column) {
-  for (int c = 0; c < pass.channels; ++c)
-    *pass.out.at(y, x, c) = is_inside(pass, row, column) ? *pass.in.at(row, column, c) : fill_level(pass, c);
-}
+  template <typename Parameters>
+  __device__ explicit Mapping(const Parameters& p)
+      : across{p.across[0], p.across[1], p.across[2]},
+        down{p.down[0], p.down[1], p.down[2]},
+        fill(each_channel([&](int c) { return to_level(rint(p.fill[c])); })) {
+    const auto reach = [&](const Axis<double>& axis) {
+      return fabs(axis.per_x) * (p.width + 8) + fabs(axis.per_y) * p.height + fabs(axis.start);
+    };
+    is_lost = !(reach(across) + reach(down) < 1 << 30);
+    if (is_lost) across = down = {0, 0, -(1 << 30)};
+  }
 
-__device__ inline double mapped(const double* row, double x, double y) {
-  return row[0] * x + row[1] * y + row[2];
-}
-
-// Pillow adds its way from pixel to pixel, and the rounding of those sums decides ties.
-__device__ inline int stepped(double start, double step, int count) {
-  double place = start + step * 0.5;
-  for (int done = 0; done < count; ++done) place += step;
-  return to_index(floor(place));
-}
-
-__device__ inline unsigned fixed(double value) { return unsigned(i64(floor(value * 65536 + 0.5))); }
+  __device__ Pixel pick(const Pass& pass, int y, int x) const {
+    return pass.holds(y, x) ? pass.read(y, x) : fill;
+  }
+};
 
 // In 16.16 fixed point, which wraps as Pillow's does.
-__device__ inline int mapped_in_fixed_point(const double* row, int x, int y) {
-  return int(fixed(row[0]) * x + fixed(row[1]) * y + fixed(row[2] + row[0] * 0.5 + row[1] * 0.5)) >> 16;
+__device__ inline Axis<unsigned> fixed_point(const Axis<double>& axis) {
+  const auto fix = [](double value) { return unsigned(i64(floor(value * 65536 + 0.5))); };
+  return {fix(axis.per_x), fix(axis.per_y), fix(axis.start + axis.per_x * 0.5 + axis.per_y * 0.5)};
 }
 
-// `work` has an int for each row and column.
-__device__ inline void nearest_as_pillow(const Pass& pass) {
-  const double *across = pass.p, *down = pass.p + 3;
-  if (across[1] == 0 && down[0] == 0) {
-    int *const rows = (int*)pass.work, *const columns = rows + pass.rows;
-    each_index(int(pass.rows), [&](int y) { rows[y] = stepped(down[2], down[1], y); });
-    each_index(int(pass.columns), [&](int x) { columns[x] = stepped(across[2], across[0], x); });
-    __syncthreads();
-    return each_pixel(pass, [&](int y, int x) { pick(pass, y, x, rows[y], columns[x]); });
+__device__ inline void nearest_as_pillow(const Pass& pass, const Warp& p, const Mapping& map) {
+  if (map.across.per_y == 0 && map.down.per_x == 0 && !map.is_lost) {
+    const int *const rows = pass.table<int>(p.rows_at), *const columns = pass.table<int>(p.columns_at);
+    return make_pixels(pass, [&](int y, int x) { return map.pick(pass, rows[y], columns[x]); });
   }
   bool fits = true;
   for (int corner = 0; corner < 4; ++corner) {
-    const double x = double(corner % 2 * pass.columns), y = double(corner / 2 * pass.rows);
-    fits = fits && fabs(mapped(across, x, y)) < 32768 && fabs(mapped(down, x, y)) < 32768;
+    const double x = corner % 2 * p.width, y = corner / 2 * p.height;
+    fits = fits && fabs(map.across.at(x, y)) < 32768 && fabs(map.down.at(x, y)) < 32768;
   }
-  each_pixel(pass, [&](int y, int x) {
-    const auto index = [&](const double* row) {
-      return fits ? mapped_in_fixed_point(row, x, y) : to_index(floor(mapped(row, x + 0.5, y + 0.5)));
-    };
-    pick(pass, y, x, index(down), index(across));
+  if (fits) {
+    const Axis<unsigned> across = fixed_point(map.across), down = fixed_point(map.down);
+    return make_pixels(pass, [&](int y, int x) {
+      return map.pick(pass, int(down.at(x, y)) >> 16, int(across.at(x, y)) >> 16);
+    });
+  }
+  make_pixels(pass, [&](int y, int x) {
+    const double across = map.across.at(x + 0.5, y + 0.5), down = map.down.at(x + 0.5, y + 0.5);
+    return map.pick(pass, int(floor(down)), int(floor(across)));
   });
 }
 
 // Pillow's curve through the values at -1, 0, 1 and 2, at `t` between the middle two.
 template <typename At>
 __device__ double curve(bool is_cubic, double t, At at) {
-  const double b = at(0), c = at(1);
+  const auto b = at(0), c = at(1);
   if (!is_cubic) return b + (c - b) * t;
-  const double a = at(-1), d = at(2);
+  const auto a = at(-1), d = at(2);
   return b + t * (c - a + t * (2 * (a - b) + c - d + t * (b - a - c + d)));
 }
 
 // Pillow repeats the edge under a point that is inside, and leaves the fill under any other.
-__device__ inline void warp_as_pillow(const Pass& pass) {
-  if (int(pass.p[6]) == kNearest) return nearest_as_pillow(pass);
-  const bool is_cubic = int(pass.p[6]) == kBicubic;
-  each_pixel(pass, [&](int y, int x) {
-    const double across = mapped(pass.p, x + 0.5, y + 0.5), down = mapped(pass.p + 3, x + 0.5, y + 0.5);
-    if (!is_inside(pass, to_index(floor(down)), to_index(floor(across)))) return pick(pass, y, x, -1, -1);
-    const int top = int(floor(down - 0.5)), left = int(floor(across - 0.5));
-    for (int c = 0; c < pass.channels; ++c) {
-      const double value = curve(is_cubic, down - 0.5 - top, [&](int dy) {
-        const int row = clamped(top + dy, 0, int(pass.height) - 1);
+__device__ inline void warp(const Pass& pass, const Warp& p) {
+  const Mapping map(p);
+  if (Filter(int(p.method)) == Filter::kNearest) return nearest_as_pillow(pass, p, map);
+  const bool is_cubic = Filter(int(p.method)) != Filter::kBilinear;
+  make_pixels(pass, [&](int y, int x) {
+    const double across = map.across.at(x + 0.5, y + 0.5), down = map.down.at(x + 0.5, y + 0.5);
+    if (!pass.holds(int(floor(down)), int(floor(across)))) return map.fill;
+    const double top = floor(down - 0.5), left = floor(across - 0.5);
+    return each_channel([&](int c) {
+      if (c >= pass.channels) return 0;
+      return to_level(curve(is_cubic, down - 0.5 - top, [&](int dy) {
+        const int row = clamped(int(top) + dy, 0, pass.height - 1);
         return curve(is_cubic, across - 0.5 - left, [&](int dx) {
-          return double(*pass.in.at(row, clamped(left + dx, 0, int(pass.width) - 1), c));
+          return int(pass.in.at(row, clamped(int(left) + dx, 0, pass.width - 1))[c]);
         });
-      });
-      *pass.out.at(y, x, c) = u8(clamped(value, 0.0, 255.0));
-    }
+      }));
+    });
   });
 }
 
 // torch's sampling grid, in float: measured from the centres, scaled to [-1, 1] and back.
-__device__ inline float grid_place(const Pass& pass, const double* row, i64 size, int y, int x) {
-  const float half = size * 0.5f, from_x = x - (pass.columns - 1) * 0.5f, from_y = y - (pass.rows - 1) * 0.5f;
-  const float place = float(row[0]) / half * from_x + float(row[1]) / half * from_y + float(row[2]) / half;
-  return clamped(fmaf(place + 1, half, -0.5f), -1e9f, 1e9f);
-}
+struct Grid {
+  float half, centre_x, centre_y;
+  Axis<float> axis;
+
+  __device__ Grid(const Axis<double>& exact, int size, const WarpTensor& p)
+      : half(size * 0.5f),
+        centre_x((int(p.width) - 1) * 0.5f),
+        centre_y((int(p.height) - 1) * 0.5f),
+        axis{float(exact.per_x) / half, float(exact.per_y) / half, float(exact.start) / half} {}
+
+  __device__ float at(int y, int x) const {
+    return fmaf(axis.at(x - centre_x, y - centre_y) + 1, half, -0.5f);
+  }
+};
 
 // Zeros surround the image. A fill is blended in afterwards, by how much of the patch was inside.
-__device__ inline void warp_as_torch(const Pass& pass) {
-  each_pixel(pass, [&](int y, int x) {
-    const float across = grid_place(pass, pass.p, pass.width, y, x);
-    const float down = grid_place(pass, pass.p + 3, pass.height, y, x);
-    if (int(pass.p[6]) == kNearest) return pick(pass, y, x, int(rintf(down)), int(rintf(across)));
-    const float right = across - floorf(across), lower = down - floorf(down);
-    for (int c = 0; c < pass.channels; ++c) {
-      float sum = 0, cover = 0;
-      for (int tap = 0; tap < 4; ++tap) {
-        const int row = int(floorf(down)) + tap / 2, column = int(floorf(across)) + tap % 2;
-        if (!is_inside(pass, row, column)) continue;
-        const float weight = (tap / 2 ? lower : 1 - lower) * (tap % 2 ? right : 1 - right);
-        sum = fmaf(float(*pass.in.at(row, column, c)), weight, sum);
-        cover += weight;
-      }
-      const float fill = float(pass.p[7 + c]);
-      *pass.out.at(y, x, c) = to_level(rintf(fill == fill ? (sum - fill) * cover + fill : sum));
+__device__ inline void warp_tensor(const Pass& pass, const WarpTensor& p) {
+  const Mapping map(p);
+  const Grid across(map.across, pass.width, p), down(map.down, pass.height, p);
+  if (Filter(int(p.method)) == Filter::kNearest)
+    return make_pixels(pass, [&](int y, int x) {
+      return map.pick(pass, int(rintf(down.at(y, x))), int(rintf(across.at(y, x))));
+    });
+
+  const float fill[3] = {float(p.fill[0]), float(p.fill[1]), float(p.fill[2])};
+  const bool has_fill = fill[0] == fill[0];  // NaN is no fill.
+  make_pixels(pass, [&](int out_y, int out_x) {
+    const float x = across.at(out_y, out_x), y = down.at(out_y, out_x);
+    const float right = x - floorf(x), lower = y - floorf(y);
+    float sums[3] = {0, 0, 0}, cover = 0;
+#pragma unroll
+    for (int tap = 0; tap < 4; ++tap) {
+      const int row = int(floorf(y)) + tap / 2, column = int(floorf(x)) + tap % 2;
+      if (!pass.holds(row, column)) continue;
+      const float weight = (tap / 2 ? lower : 1 - lower) * (tap % 2 ? right : 1 - right);
+      const Pixel pixel = pass.read(row, column);
+#pragma unroll
+      for (int c = 0; c < 3; ++c) sums[c] = fmaf(float(pixel[c]), weight, sums[c]);
+      cover += weight;
     }
+    return each_channel(
+        [&](int c) { return to_level(rintf(has_fill ? (sums[c] - fill[c]) * cover + fill[c] : sums[c])); });
   });
 }

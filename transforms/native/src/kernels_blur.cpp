@@ -5,9 +5,9 @@
 #include "border.h"
 #include "kernel.h"
 #include "vectorised.h"
+#include "weight_tables.h"
 
 namespace feedline {
-namespace {
 
 // From the centre outwards, without the far weights that together could not move a value by 1/1000 of a
 // level.
@@ -23,6 +23,8 @@ std::vector<float> gaussian_weights(double size, double sigma) {
   for (double height : heights) weights.push_back(height / sum);
   return weights;
 }
+
+namespace {
 
 // Eight floats at any address. Sums of these stay in registers while the taps pass; an array of floats does
 // not.

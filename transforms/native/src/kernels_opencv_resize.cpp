@@ -128,9 +128,7 @@ void run(Canvas& canvas, const double* p) {
                        within(p[6], 1, width - p[4])};
   const int old_height = canvas.height(), old_width = canvas.width();
   if (height == old_height && width == old_width) return canvas.crop(window);
-  Method method = Method(within(p[2], 0, 4));
-  if (method == Method::kArea && old_height >= height && old_width >= width)
-    method = old_height == 2 * height && old_width == 2 * width ? Method::kBilinear : Method::kAverage;
+  const Method method = method_for(Method(within(p[2], 0, 4)), old_height, old_width, height, width);
 
   Scratch& work = scratch;
   work.down.compute(method, old_height, height, window.top, window.height);

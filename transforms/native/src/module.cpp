@@ -1,6 +1,7 @@
 // The Python face of Batch: checks shapes, keeps buffers alive and releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,6 +13,7 @@
 #include "gluon_rotate.h"
 #include "gpu_jpegs_module.h"
 #include "restarts.h"
+#include "weight_tables.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -174,14 +176,22 @@ nb::object to_numpy(std::vector<Item>&& items) {
   return nb::ndarray<nb::numpy, Item>(kept->data(), {kept->size()}, owner).cast();
 }
 
-nb::tuple resize_weights(Array<const double, 2> axes) {
-  require(axes.shape(1) == WeightTable::kParameters, "expected seven parameters for each axis");
-  WeightTable table;
+template <typename Weights>
+nb::tuple weights_of(Array<const double, 2> axes) {
+  require(axes.shape(1) == Weights::kParameters,
+          "expected " + std::to_string(Weights::kParameters) + " parameters for each axis");
+  Weights table;
   {
     const nb::gil_scoped_release unlocked;
     for (size_t axis = 0; axis < axes.shape(0); ++axis) table.add_axis(&axes(axis, 0));
   }
   return nb::make_tuple(to_numpy(std::move(table.records)), to_numpy(std::move(table.starts)));
+}
+
+std::map<std::string, size_t> kernel_parameters() {
+  std::map<std::string, size_t> counts;
+  for (const auto& [name, kernel] : Kernel::registry()) counts[name] = kernel->parameter_count;
+  return counts;
 }
 
 std::string jpeg_version() {
@@ -205,7 +215,10 @@ NB_MODULE(_engine, module) {
   module.def("jpeg_version", feedline::jpeg_version);
   module.def("can_take_over_scans", feedline::can_take_over_scans);
   module.def("vector_levels", feedline::vector_levels);
-  module.def("resize_weights", feedline::resize_weights);
+  module.def("resize_weights", feedline::weights_of<feedline::WeightTable>);
+  module.def("opencv_weights", feedline::weights_of<feedline::OpenCvWeightTable>);
+  module.def("blur_weights", feedline::weights_of<feedline::BlurWeightTable>);
+  module.def("kernel_parameters", feedline::kernel_parameters);
   module.def("with_restarts", feedline::with_restarts);
   // Converting an output would fill a copy, so those arguments take no conversion.
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);

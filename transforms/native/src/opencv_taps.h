@@ -9,6 +9,12 @@ namespace feedline {
 // OpenCV's codes, and kAverage for its area method where neither side grows.
 enum class Method { kNearest = 0, kBilinear = 1, kBicubic = 2, kArea = 3, kLanczos = 4, kAverage };
 
+// The method that OpenCV runs when it is asked for `method`. The two axes may be given in either order.
+inline Method method_for(Method method, int old_height, int old_width, int height, int width) {
+  if (method != Method::kArea || old_height < height || old_width < width) return method;
+  return old_height == 2 * height && old_width == 2 * width ? Method::kBilinear : Method::kAverage;
+}
+
 struct OpenCvTaps {
   int count = 0;                 // Weights for each output: even.
   int unit = 0;                  // The weight that stands for 1.
