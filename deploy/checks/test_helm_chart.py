@@ -29,7 +29,16 @@ VALUES = {
         "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": True}],
         "autoscaling": {"enabled": True},
     },
-    "pools": {"gpu": {"gpu": True}, "spare": {"replicas": 0, "autoscaling": {"enabled": False}}},
+    "pools": {
+        "gpu": {"gpu": True, "runtimeClassName": "nvidia"},
+        "spare": {"replicas": 0, "autoscaling": {"enabled": False}},
+    },
+}
+RUNTIME_CLASS = {
+    "apiVersion": "node.k8s.io/v1",
+    "kind": "RuntimeClass",
+    "metadata": {"name": "nvidia"},
+    "handler": "nvidia",
 }
 
 
@@ -38,6 +47,7 @@ def kubernetes(network, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("kubernetes")) as daemons:
         plane = ControlPlane(daemons, network.add_machine())
         plane.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
+        plane.kubectl("create", "--filename=-", input=json.dumps(RUNTIME_CLASS))
         plane.helm("install", "feedline", CHART, "--values=-", input=json.dumps(VALUES))
         yield plane
 
@@ -106,6 +116,11 @@ def test_pods_meet_the_restricted_standard_and_a_gpu_pool_asks_for_a_gpu(kuberne
         {"nvidia.com/gpu": "1"},
     )
     assert kubernetes.get("deployment", "feedline-pool-spare")["spec"]["replicas"] == 0
+
+
+def test_only_the_pool_that_names_a_runtime_class_gets_it(kubernetes):
+    gpu, cpu = (pods(kubernetes, f"feedline/pool={name}")[0]["spec"] for name in ("gpu", "cpu"))
+    assert (gpu.get("runtimeClassName"), cpu.get("runtimeClassName")) == ("nvidia", None)
 
 
 def test_an_upgrade_keeps_the_key_and_another_release_gets_its_own(kubernetes):

@@ -28,7 +28,7 @@ dispatcher:
 # One Deployment each. An entry takes what it does not say from poolDefaults; null removes it.
 pools:
   cpu: {}
-  # gpu: {gpu: true, workers: 4, gpuMemory: 8GiB}
+  # gpu: {gpu: true, workers: 4, gpuMemory: 8GiB, runtimeClassName: nvidia}
 
 poolDefaults:
   replicas: 2
@@ -37,6 +37,8 @@ poolDefaults:
   # Asks for one nvidia.com/gpu, and runs gpuImage.
   gpu: false
   gpuMemory: 4GiB
+  # Set it on a GPU pool, usually to nvidia, unless NVIDIA's container runtime is the nodes' default one.
+  runtimeClassName: ""
   # How long a pod that is told to end may go on with the batches it has begun.
   drainSeconds: 25
   # Batches lie in shared memory, which counts against a memory limit.

@@ -38,6 +38,9 @@ spec:
       {{- with $pool.serviceAccountName }}
       serviceAccountName: {{ quote . }}
       {{- end }}
+      {{- with $pool.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add $pool.drainSeconds 5 }}
       containers:
         - name: pool
