@@ -14,7 +14,7 @@ from ..protocol.messages import GpuShare
 from .options import usable_cores
 from .terminal import plain
 
-_LIBRARIES = re.compile(r"numpy|pillow|torch|torchvision|mxnet.*|cupy.*|nvidia-nvimgcodec.*")
+_LIBRARIES = re.compile(r"numpy|pillow|torch|torchvision|mxnet.*|cupy.*")
 
 
 def doctor() -> None:

@@ -78,8 +78,8 @@ def test_the_default_image_serves_an_epoch_natively_as_a_plain_user_and_drains(b
     assert (server.wait(), "drained" in server.log.read_text()) == (0, True)
 
 
-def test_the_cuda_image_has_what_compiles_and_decodes(buildah):
+def test_the_cuda_image_has_what_compiles_the_kernels(buildah):
     image = Image(buildah, "--target=cuda")
     assert run(*image.command("id", "-u")).strip() == "10001"
-    source = "import cupy, nvidia.nvimgcodec; print(cupy.cuda.nvrtc.getVersion()[0])"
+    source = "import cupy; print(cupy.cuda.nvrtc.getVersion()[0])"
     assert run(*image.command("python", "-c", source)).strip() == "13"
