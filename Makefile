@@ -17,7 +17,7 @@ test test-main test-sanitized test-gluon: export OMP_WAIT_POLICY := passive
 MXNET_HAS_WHEELS = $(shell $(PYTHON) -c 'import platform, sys; \
 	print(platform.machine() == "x86_64" and sys.version_info < (3, 13))')
 
-.PHONY: demo compare test test-main test-sanitized test-gluon gpu check-deploy lint
+.PHONY: demo compare test test-main test-sanitized test-gluon gpu gpu-bundle check-deploy lint
 
 # DATA is a folder of images, one class a subfolder. Without it, images are generated.
 demo: $(VENV)/.with-torch
@@ -54,7 +54,11 @@ endif
 # Installs nothing, so it needs no network: it uses the environment that `make test` made, or BIN's.
 gpu:
 	$(BIN)/python -m pytest -m gpu -rs tests/gpu
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py $(if $(DATA),"$(DATA)")
+
+# Makes dist/gpu-bundle, which tests this tree on a GPU node with no network. It takes along DATA's photographs.
+gpu-bundle: | $(BIN)/pip
+	$(BIN)/python scripts/build_gpu_bundle.py "$(or $(DATA),$(error name the photographs: make gpu-bundle DATA=FOLDER))"
 
 # Needs root, and the programs that docs/cluster.md lists.
 check-deploy: $(VENV)/.with-dev

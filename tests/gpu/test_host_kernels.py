@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from host_kernels import build, run_sanitized
 
+pytestmark = pytest.mark.quick
+
 SOURCE = """
 extern "C" __global__ void reverse(int* values, long long with_barrier) {
   __shared__ int staged[64];
