@@ -84,7 +84,7 @@ def rows(options: argparse.Namespace, root: Path) -> Iterator[tuple[str, Row]]:
     yield FED, row("resnet", workers=min(few, workers))
     if is_installed("nvidia-nvimgcodec"):
         for name, setting in (DECODER_SETTINGS if on_gpu else DECODER_SETTINGS_WITHOUT_GPU).items():
-            yield f"{DECODING}: {name}", row("nvimagecodec", lap_s=options.lap / 3, **setting)
+            yield f"{DECODING}: {name}", row("nvimagecodec", lap_s=options.lap / 2, **setting)
     else:
         print("nvImageCodec is left out: install benchmarks/peers/requirements-gpu.txt.")
     if cores > few:

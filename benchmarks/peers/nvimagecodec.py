@@ -19,7 +19,7 @@ from nvidia import nvimgcodec as codec
 from .recipe import draw_window
 
 NO_GPU = -99999  # NVIMGCODEC_DEVICE_CPU_ONLY, in place of a device's index.
-PREPARED_BATCHES = 8
+PREPARED_BATCHES = 4  # Few, so that the warm-up has grown every buffer.
 
 
 class Decoder:
