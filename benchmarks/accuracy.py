@@ -1,11 +1,10 @@
-"""How far the fused evaluation recipe is from torchvision's, in pixels and in a model's answers."""
+"""Checks that fused resizes give torchvision's bytes on a folder of photographs, with every filter."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
 
-import timm
 import torch
 from harness import MEAN, STD, WORKERS
 from torchvision import transforms
@@ -13,27 +12,48 @@ from torchvision.datasets import ImageFolder
 
 import feedline.torch
 
+FILTERS = ("NEAREST", "BILINEAR", "BICUBIC", "LANCZOS", "BOX", "HAMMING")
+
+
+class Reseeded(ImageFolder):
+    """Its `Compose` is compiled but keeps torch's draws, so both loaders crop the same windows."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        torch.default_generator.manual_seed(index)
+        return super().__getitem__(index)
+
+
+def count_equal(dataset: ImageFolder) -> int:
+    equal = 0
+    theirs = torch.utils.data.DataLoader(dataset, batch_size=50)
+    with feedline.torch.DataLoader(dataset, batch_size=50, num_workers=WORKERS) as ours:
+        lines = ours.explain().splitlines()
+        if not any(line.strip().startswith("fused") and "Resize" in line for line in lines):
+            raise SystemExit("the resize is not fused, so there is nothing to compare:\n" + "\n".join(lines))
+        for (fused, _), (original, _) in zip(ours, theirs, strict=True):
+            equal += sum(map(torch.equal, fused.view(torch.uint8), original.view(torch.uint8)))
+    return equal
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="photographs, one class a subfolder")
     folder = parser.parse_args().folder
-    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
-    dataset = ImageFolder(folder, transforms.Compose(steps))
-    ours = feedline.torch.DataLoader(dataset, batch_size=50, num_workers=WORKERS)
-    theirs = torch.utils.data.DataLoader(dataset, batch_size=50)
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    normalize = transforms.Normalize(MEAN, STD)
+    ending, total = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)], len(ImageFolder(folder))
+    torch.set_num_threads(1)
 
-    worst = worst_mean = agreed = 0.0
-    with torch.inference_mode():
-        for (fused, _), (original, _) in zip(ours, theirs, strict=True):
-            levels = ((fused - original) * 255).round().abs().flatten(1)
-            worst, worst_mean = max(worst, levels.max().item()), max(worst_mean, levels.mean(1).max().item())
-            agreed += (model(normalize(fused)).argmax(1) == model(normalize(original)).argmax(1)).sum().item()
-    print(ours.explain())
-    print(f"Largest difference: {worst:.0f} of 255 levels. Largest mean for one image: {worst_mean:.3f}.")
-    print(f"The model's top answer is the same on {agreed:.0f} of {len(dataset)} images.")
+    print(f"Images of {total} that equal torchvision's, byte for byte\n")
+    print("| Filter | Resize(256), CenterCrop(224) | RandomResizedCrop(224), flip |\n|---|--:|--:|")
+    counts = []
+    for name in FILTERS:
+        mode = transforms.InterpolationMode[name]
+        evaluation = [transforms.Resize(256, mode), transforms.CenterCrop(224)]
+        training = [transforms.RandomResizedCrop(224, interpolation=mode), transforms.RandomHorizontalFlip()]
+        for kind, steps in ((ImageFolder, evaluation), (Reseeded, training)):
+            counts.append(count_equal(kind(folder, transforms.Compose([*steps, *ending]))))
+        print(f"| {name.lower()} | {counts[-2]} | {counts[-1]} |", flush=True)
+    if min(counts) < total:
+        raise SystemExit("some images differ")
 
 
 if __name__ == "__main__":

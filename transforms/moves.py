@@ -14,7 +14,12 @@ from .reference.opencv_resize import opencv_resize
 from .step import Trace
 
 _CROPS = (geometry.crop, padding.crop_padded)
-_RESIZES = (geometry.resize, geometry.resize_with_alpha, geometry.resize_from_corner)
+_RESIZES = (
+    geometry.resize,
+    geometry.resize_with_alpha,
+    geometry.resize_integers,
+    geometry.resize_from_corner,
+)
 _FLIPS = (geometry.mirror, geometry.upend)
 _WARPS = (warp.warp, warp.warp_with_alpha, warp.warp_tensor)
 # By name, as each back end has its own function for the second.

@@ -95,7 +95,8 @@ class Scaling:
     def _shrink(self, rows: Array, size: Array, filters: Array, kept: Array) -> None:
         rows = rows & (size != self._extent).any(axis=1)  # A resize that changes nothing may not be emitted.
         self.undecided &= ~rows
-        rows &= filters != Filter.NEAREST  # Whoever asks for that wants the file's own values.
+        # Whoever asks for another filter wants the file's own values, or that filter's own sharpness.
+        rows &= (filters == Filter.BILINEAR) | (filters == Filter.BICUBIC)
         fits = (self._extent[:, None] >= MARGIN * _SCALES[:, None] * size[:, None]).all(axis=2)
         self.scales[rows] = 2 ** fits[rows].sum(axis=1)
         self._resize[rows], self._kept[rows] = np.column_stack([size, filters])[rows], kept[rows]

@@ -63,7 +63,7 @@ def _on_member(member: Member) -> Iterator[str]:
 
 
 def _on_unfused_start(images: str, chain: object) -> str:
-    """Empty unless it begins with a library's step that resamples and has no fused form, as with Lanczos."""
+    """Empty unless it begins with a library's step that resamples and has no fused form."""
     first = next(iter(Chain(chain).leaves), None)
     if type(first) is Remainder:
         return _on_unfused_start(images, first)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ... import transforms
 from ...transforms.step import Step
-from ...transforms.steps.auto_augment import Augment, with_v2_magnitudes
+from ...transforms.steps.auto_augment import Augment, with_v2_rounding
 from ...transforms.steps.operations import Operation
 from ...transforms.steps.policies import BINS
 from .dialect import BYTES, Dialect, Kind, Translation, keeping
@@ -88,7 +88,8 @@ def _from_v2(entry: _Entry, original: Any) -> Translation:
     step = _step(entry, original, policy=lambda: original._policies, fill=lambda: v2_fill(original))
     if isinstance(step, Augment):
         _require_published_space(original, step)
-        step = with_v2_magnitudes(step)
+    if isinstance(step, Augment | transforms.RandomAffine):
+        step = with_v2_rounding(step)
     if refusal := _why_not_on_bytes(step):
         return Translation((step,), keeping(Kind.PILLOW), refusal=refusal)
     return Translation((step,), keeping(Kind.PILLOW, *BYTES), refusal=ONLY_PIXELS)

@@ -24,7 +24,7 @@ def assert_alike(ours, theirs, levels=0.0, share=0.0):
     assert getattr(ours, "dtype", None) == getattr(theirs, "dtype", None)
     ours, theirs = np.asarray(ours).astype(float), np.asarray(theirs).astype(float)
     assert ours.shape == theirs.shape
-    assert (np.abs(ours - theirs) > levels + 1e-6).mean() <= share
+    assert (np.abs(ours - theirs) > levels * 1.001).mean() <= share
 
 
 def assert_compiled_alike(compose, image, levels=0.0, share=0.0, seeds=8):

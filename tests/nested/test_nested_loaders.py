@@ -72,7 +72,7 @@ def test_a_nested_compose_decodes_windows_and_gives_the_seeds_batches(shape, pho
     dataset = SHAPES[shape](photographs)
     images = images_of(dataset)
     assert decodes == ["whole"] + ["window"] * 7
-    assert_alike(images, images_of(dataset, fuse=False), 2 / 255)
+    assert_alike(images, images_of(dataset, fuse=False))
     told = DataLoader(dataset).explain()
     assert "if given a Pillow image: RandomResizedCrop, RandomHorizontalFlip, ToTensor" in told
     assert "postponed: decoding" in told
@@ -209,7 +209,7 @@ def test_registered_classes_are_fused_whole(photographs):
 def test_a_registered_transform_inside_code_that_runs_as_written_is_called_as_written(photographs):
     dataset = ByHand(photographs, v1.Compose([v1.Compose([]), Registered()]))
     assert "the Compose in Registered.transforms" in DataLoader(dataset).explain()
-    assert_alike(images_of(dataset), images_of(dataset, fuse=False), 2 / 255)
+    assert_alike(images_of(dataset), images_of(dataset, fuse=False))
 
 
 def test_a_subclass_does_not_inherit_a_registration_and_none_withdraws_it(photographs):

@@ -17,10 +17,10 @@ BILINEAR = v1.InterpolationMode.BILINEAR
 RGB = Image.fromarray(scene(45, 61))
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 
-# Each with the levels by which it may differ.
+# Each with the levels by which it may differ on tensors. On Pillow images only the blur may differ.
 STEPS = {
-    "resized crop": (lambda t: t.RandomResizedCrop((24, 30)), 2),
-    "resize": (lambda t: t.Resize(20), 2),
+    "resized crop": (lambda t: t.RandomResizedCrop((24, 30)), 1),
+    "resize": (lambda t: t.Resize(20), 1),
     "nearest resize": (lambda t: t.Resize((20, 70), t.InterpolationMode.NEAREST), 0),
     "centre crop": (lambda t: t.CenterCrop((50, 20)), 0),
     "crop": (lambda t: t.RandomCrop(20), 0),
@@ -28,18 +28,18 @@ STEPS = {
     "padded crop": (lambda t: t.RandomCrop(40, (1, 2, 3, 4), padding_mode="reflect"), 0),
     "crop padded if needed": (lambda t: t.RandomCrop((56, 30), 2, pad_if_needed=True, fill=9), 0),
     "flips": (lambda t: t.Compose([t.RandomHorizontalFlip(), t.RandomVerticalFlip(0.3)]), 0),
-    "jitter": (lambda t: t.ColorJitter(0.4, 0.4, 0.4, 0.1), 2),
-    "some jitter": (lambda t: t.ColorJitter(contrast=0.5), 2),
+    "jitter": (lambda t: t.ColorJitter(0.4, 0.4, 0.4, 0.1), 1),
+    "some jitter": (lambda t: t.ColorJitter(contrast=0.5), 1),
     "grey": (lambda t: t.RandomGrayscale(0.5), 0),
     "solarize": (lambda t: t.RandomSolarize(100), 0),
-    "blur": (lambda t: t.GaussianBlur((3, 5)), 2),
-    "rotation": (lambda t: t.RandomRotation(50, BILINEAR, expand=True, fill=7), 2),
-    "affine": (lambda t: t.RandomAffine(20, (0.1, 0.2), (0.8, 1.2), (-5, 5, -9, 9), BILINEAR), 2),
+    "blur": (lambda t: t.GaussianBlur((3, 5)), 1),
+    "rotation": (lambda t: t.RandomRotation(50, BILINEAR, expand=True, fill=7), 1),
+    "affine": (lambda t: t.RandomAffine(20, (0.1, 0.2), (0.8, 1.2), (-5, 5, -9, 9), BILINEAR), 1),
     "apply": (lambda t: t.RandomApply([t.RandomCrop(20), t.Grayscale()], 0.6), 0),
     "choice": (lambda t: t.RandomChoice([t.RandomCrop(9), t.Pad(3), t.RandomVerticalFlip()], [1, 2, 3]), 0),
-    "RandAugment": (lambda t: t.RandAugment(1, interpolation=BILINEAR), 2),
-    "TrivialAugment": (lambda t: t.TrivialAugmentWide(interpolation=BILINEAR, fill=[3]), 2),
-    "AutoAugment": (lambda t: t.AutoAugment(), 2),
+    "RandAugment": (lambda t: t.RandAugment(1, interpolation=BILINEAR), 1),
+    "TrivialAugment": (lambda t: t.TrivialAugmentWide(interpolation=BILINEAR, fill=[3]), 1),
+    "AutoAugment": (lambda t: t.AutoAugment(), 1),
 }
 
 
@@ -57,9 +57,9 @@ def stretches(monkeypatch):
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("name", STEPS)
 def test_a_step_draws_and_does_as_written(api, mode, name, stretches):
-    make, levels = STEPS[name]
+    make, levels = STEPS[name][0], int(name == "blur")
     compose, seeds = api.Compose([make(api), v1.ToTensor()]), 40 if "Augment" in name else 8
-    assert_compiled_alike(compose, RGB.convert(mode), levels / 255, 0.001 * (name == "AutoAugment"), seeds)
+    assert_compiled_alike(compose, RGB.convert(mode), levels / 255, seeds=seeds)
     assert len(stretches) == seeds and min(stretches) >= 2
 
 

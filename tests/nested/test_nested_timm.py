@@ -21,14 +21,14 @@ def test_each_operation_draws_and_does_as_written(name):
     operation = auto_augment.AugmentOp(name, prob=0.9, magnitude=8, hparams=hparams)
     compose = Compose([auto_augment.RandAugment([operation], 1), timm_transforms.MaybePILToTensor()])
     assert not left_as_written(compose)
-    assert_compiled_alike(compose, RGB, 1)
+    assert_compiled_alike(compose, RGB)
 
 
 @pytest.mark.parametrize("config", ["rand-m9-mstd0.5-inc1", "rand-m7-n3-tweights", "original", "v0", "3a"])
 def test_each_policy_draws_and_does_as_written(config):
     _, policy, _ = create_transform(32, True, auto_augment=config, color_jitter=None, separate=True)
     assert not left_as_written(policy)
-    assert_compiled_alike(policy, RGB, 2, 0.001, seeds=30)
+    assert_compiled_alike(policy, RGB, seeds=30)
 
 
 @pytest.mark.parametrize("use_prefetcher", [True, False])
@@ -39,7 +39,10 @@ def test_each_policy_draws_and_does_as_written(config):
         {"is_training": True, "train_crop_mode": "rkrc"},
         {"is_training": True, "train_crop_mode": "rkrr"},
         {"is_training": True, "no_aug": True},
+        {"is_training": True, "interpolation": "lanczos"},
         {"interpolation": "bicubic"},
+        {"interpolation": "hamming"},
+        {"interpolation": "box", "crop_mode": "border"},
         {"crop_mode": "squash"},
         {"crop_mode": "border"},
         {"input_size": (3, 20, 32)},
@@ -50,13 +53,13 @@ def test_training_and_evaluation_transforms_are_compiled_whole(options, use_pref
     options = {"input_size": 32, "color_jitter": None, "std": (1, 1, 1), **options}
     compose = create_transform(**options, use_prefetcher=use_prefetcher)
     assert not left_as_written(compose)
-    assert_compiled_alike(compose, RGB, 2 if use_prefetcher else 2 / 255)
+    assert_compiled_alike(compose, RGB)
 
 
 def test_the_uint8_arrays_of_older_releases_are_kept():
     compose = Compose([timm_transforms.RandomResizedCropAndInterpolation(20), timm_transforms.ToNumpy()])
     assert not left_as_written(compose)
-    assert_compiled_alike(compose, RGB, 2)
+    assert_compiled_alike(compose, RGB)
 
 
 def test_an_operation_of_the_users_leaves_its_policy_as_written():
@@ -82,7 +85,7 @@ def test_the_real_create_loader_decodes_windows_and_still_skips_a_damaged_file(p
     _, their_images, their_labels = epoch(lambda loader: loader)
     decodes.clear()
     loader, images, labels = epoch(DataLoader.from_loader)
-    assert_alike(images, their_images, 2 / 255)
+    assert_alike(images, their_images)
     assert torch.equal(labels, their_labels) and torch.equal(images[1], images[2])
     assert decodes == ["whole", "Pillow"] + ["window"] * 7
     assert "Resize, CenterCrop, MaybePILToTensor" in loader.explain()

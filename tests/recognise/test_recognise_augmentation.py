@@ -30,6 +30,8 @@ FIXED = {
     "GaussianBlur": lambda T: T.GaussianBlur((3, 7), 1.5),
     "RandomRotation": lambda T: T.RandomRotation((17, 17), BILINEAR, True, (4, 9), (1, 100, 200)),
     "RandomAffine": lambda T: T.RandomAffine((5, 5), None, (0.8, 0.8), (3, 3, 9, 9), BILINEAR, 50, (2, 7)),
+    # Many of its points lie exactly between two levels, where v1 and v2 round differently.
+    "RandomAffine, with ties": lambda T: T.RandomAffine(0, None, (1.2, 1.2), (45, 45), BILINEAR),
 }
 
 
@@ -60,11 +62,11 @@ def outcomes(results):
 def test_a_fused_step_gives_the_originals_type_and_pixels(one_image, setting, name):
     library, head = SETTINGS[setting]
     dataset, fused, notes = recognised(one_image, [*head, FIXED[name](library)], library)
-    assert name in notes
+    assert name.partition(",")[0] in notes
     assert "as written" not in notes
     (actual,), (expected, _) = images(fused, 1), dataset[0]
     assert type(actual) is type(expected)
-    assert_within_tolerance(actual, expected)
+    assert_within_tolerance(actual, expected, levels=int(bool(head) or name == "GaussianBlur"))
 
 
 @pytest.mark.parametrize("setting", [setting for setting in SETTINGS if "plain" not in setting])

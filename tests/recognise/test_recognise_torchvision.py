@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from sample_images import assert_within_tolerance, encode, jpeg
+from sample_images import assert_same_pixels, assert_within_tolerance, encode, jpeg
 
 from feedline import sources
 from feedline import transforms as ours
@@ -38,16 +38,16 @@ def all_samples(dataset):
     return recognise(dataset).dataset.samples(everything, 0, everything)
 
 
-def assert_same_samples(dataset):
+def assert_same_samples(dataset, compare=assert_same_pixels):
     for index, (image, label) in enumerate(all_samples(dataset)):
         expected, expected_label = dataset[index]
         assert (type(image), type(label), label) == (type(expected), type(expected_label), expected_label)
         if isinstance(image, Image.Image):
             assert (image.mode, image.info) == (expected.mode, expected.info)
-            assert_within_tolerance(image, expected)
+            assert_same_pixels(image, expected)
         else:
             assert image.dtype == expected.dtype
-            assert_within_tolerance(*((torch.as_tensor(x).double() * 255).round() for x in (image, expected)))
+            compare(*(torch.as_tensor(x).double() for x in (image, expected)))
 
 
 def notes(dataset):
@@ -101,9 +101,7 @@ def test_either_folder_with_either_library_draws_the_same(folder, folder_class, 
         [theirs.CenterCrop(50), ImageOps.grayscale, *evaluation()],
         [lambda image: image.quantize(8), *evaluation()],
         [theirs.Grayscale(), lambda image: image.convert("RGBA")],
-        [theirs.PILToTensor(), theirs.Resize(9), theirs.ConvertImageDtype(torch.float32)],
         [theirs.ToTensor(), theirs.Resize((9, 9), antialias=False), theirs.Normalize([0.5], [1.0])],
-        [theirs.Resize(40, theirs.InterpolationMode.LANCZOS), *evaluation()[1:]],
         [theirs.Resize(40), np.array, ours.CenterCrop(8), theirs.ToTensor()],
         [*evaluation(ours)[:3], torch.from_numpy, theirs.Normalize([0.5], [1.0])],
     ],
@@ -111,6 +109,21 @@ def test_either_folder_with_either_library_draws_the_same(folder, folder_class, 
 def test_other_steps_run_as_written_on_the_types_they_always_got(folder, steps):
     dataset = image_folder(folder, steps)
     assert not recognise(dataset).dataset.stacks
+    assert_same_samples(dataset)
+
+
+def test_a_resize_of_tensors_is_within_a_level(folder):
+    def compare(*images):
+        assert_within_tolerance(*((image * 255).round() for image in images))
+
+    steps = [theirs.PILToTensor(), theirs.Resize(9), theirs.ConvertImageDtype(torch.float32)]
+    assert_same_samples(image_folder(folder, steps), compare)
+
+
+@pytest.mark.parametrize("mode", ["LANCZOS", "BOX", "HAMMING"])
+def test_pillows_other_filters_are_fused_too(folder, mode):
+    dataset = image_folder(folder, [theirs.Resize(40, theirs.InterpolationMode[mode]), *evaluation()[1:]])
+    assert recognise(dataset).dataset.stacks
     assert_same_samples(dataset)
 
 

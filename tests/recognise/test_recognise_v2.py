@@ -86,20 +86,28 @@ def test_steps_that_move_values_are_exact_on_every_type(head):
     ("head", "mode"),
     [
         *(("v2 Pillow", mode) for mode in ("NEAREST", "NEAREST_EXACT", "BILINEAR", "BICUBIC")),
+        *((head, mode) for head in ("v1 Pillow", "v2 Pillow") for mode in ("LANCZOS", "BOX", "HAMMING")),
         *(("v2 image", mode) for mode in ("NEAREST", "BILINEAR", "BICUBIC")),
         *(("v1 uint8", mode) for mode in ("NEAREST", "BILINEAR")),
     ],
 )
-def test_resizes_are_within_tolerance(monkeypatch, back_end, head, mode):
+def test_resizes_equal_pillows_and_are_near_torchs(monkeypatch, back_end, head, mode):
     monkeypatch.setenv("FEEDLINE_BACKEND", back_end if back_end == "reference" else "")
+    levels = 0 if "Pillow" in head else {"NEAREST": 0, "BILINEAR": 1, "BICUBIC": 2}[mode]
     (api, first), mode = HEADS[head], Mode[mode]
     images = [*IMAGES, noise(27, 20) // 128 * 255, noise(48, 48)]
     for size in ((40, 21), (20, 20), (96, 96), (224, 224), (24, 24)):
         for actual, expected in results([*first, api.Resize(size, mode)], images):
-            assert_within_tolerance(actual, expected)
+            assert_within_tolerance(actual, expected, levels)
     for step in (api.Resize(20, mode, 30), api.RandomResizedCrop(33, (1, 1), (1, 1), mode)):
         for actual, expected in results([*first, step], IMAGES[3:]):
-            assert_within_tolerance(actual, expected)
+            assert_within_tolerance(actual, expected, levels)
+
+
+@pytest.mark.parametrize("mode", ["LANCZOS", "BOX", "HAMMING"])
+def test_pillows_other_filters_are_not_fused_on_tensors(mode):
+    _, notes = compiled([v2.PILToTensor(), v2.Resize(9, Mode[mode])])
+    assert f"its {mode.lower()} resize of tensors differs" in notes
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])

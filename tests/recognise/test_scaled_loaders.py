@@ -9,6 +9,7 @@ from PIL import Image
 from sample_images import encode, waves
 from torchvision import datasets
 from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 import feedline.torch
 from feedline import DataLoader, sources, transforms
@@ -193,9 +194,11 @@ def test_explain_says_what_may_come_in_the_way(root):
 
 
 LANCZOS = v1.Compose([v1.Resize((24, 24), v1.InterpolationMode.LANCZOS), v1.PILToTensor()])
+UNFUSED = v1.Compose([v2.Resize(None, max_size=24), v1.CenterCrop(16), v1.PILToTensor()])
 NEVER = {
-    "JPEGs, because Resize runs as written": lambda root: datasets.ImageFolder(root, LANCZOS),
-    "undecoded, because Resize runs as written": lambda root: HandWritten(root, LANCZOS),
+    "JPEGs, because Resize needs them at their full size": lambda root: datasets.ImageFolder(root, LANCZOS),
+    "JPEGs, because Resize runs as written": lambda root: datasets.ImageFolder(root, UNFUSED),
+    "undecoded, because Resize runs as written": lambda root: HandWritten(root, UNFUSED),
     "ColorJitter needs them at their full size": lambda root: datasets.ImageFolder(
         root, training(v1, v1.ColorJitter(0.2))
     ),

@@ -46,7 +46,7 @@ def test_order_labels_and_pixels_are_torchvisions(tmp_path):
     assert ours.labels.dtype == np.int64
     for (image, label), (expected, expected_label) in zip(ours, theirs, strict=True):
         assert (type(label), label, image.dtype) == (int, expected_label, np.uint8)
-        np.testing.assert_allclose(image, np.asarray(expected, int), atol=2)
+        np.testing.assert_array_equal(image, expected)
 
 
 def test_hidden_entries_are_skipped_with_a_warning_about_labels(tmp_path):

@@ -30,7 +30,7 @@ ON_PIXELS = [
     *(
         T.RandomResizedCrop(size, scale=(0.001, 1), interpolation=method)
         for size in (1, (9, 37), 64)
-        for method in ("nearest", "bilinear", "bicubic")
+        for method in ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
     ),
     T.ToTensor(),
     T.RandomVerticalFlip(),

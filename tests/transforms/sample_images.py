@@ -1,4 +1,4 @@
-"""Generated images and files, and the tolerance that fused steps are held to."""
+"""Generated images and files, and the comparisons that fused steps are held to."""
 
 import io
 import struct
@@ -150,10 +150,15 @@ def crop_each(data, windows, **options):
     )
 
 
-def assert_within_tolerance(actual, expected):
+def assert_same_pixels(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)
+
+
+def assert_within_tolerance(actual, expected, levels=1):
+    """For the steps whose original is torch's arithmetic. Those that follow Pillow must be equal."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert not (actual % 1).any(), "the tolerance is in levels of 255: floats in [0, 1] would all pass"
     error = np.abs(actual.astype(int) - expected)
-    assert error.max() <= 2
+    assert error.max() <= levels
     assert error.mean() < 0.3

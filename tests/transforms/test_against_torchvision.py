@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from distributions import distance_between
 from PIL import Image
-from sample_images import assert_within_tolerance, noise
+from sample_images import assert_same_pixels, noise
 
 from feedline import transforms as ours
 from feedline.transforms.program import Program
@@ -13,19 +13,20 @@ theirs = pytest.importorskip("torchvision.transforms")
 
 SIZES = [(1, 1), (1, 500), (500, 1), (500, 3), (3, 3), (37, 64), (64, 37), (120, 41), (333, 500), (32, 32)]
 MODES = [theirs.InterpolationMode[name] for name in ("NEAREST", "NEAREST_EXACT", "BILINEAR", "BICUBIC")]
+PILLOW_MODES = [*MODES, *(theirs.InterpolationMode[name] for name in ("LANCZOS", "BOX", "HAMMING"))]
 
 
 def both(name, *arguments):
     return getattr(ours, name)(*arguments), getattr(theirs, name)(*arguments)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", PILLOW_MODES)
 @pytest.mark.parametrize("size", [7, [32], (40, 21), (1, 1), (224, 224)], ids=str)
 def test_resize(back_end, size, mode):
     step, original = both("Resize", size, mode)
     for image_size in SIZES:
         image = Image.fromarray(noise(*image_size))
-        assert_within_tolerance(step(image), original(image))
+        assert_same_pixels(step(image), original(image))
 
 
 def test_resize_at_the_size_where_pillow_changes_the_order_of_its_passes(back_end):
@@ -33,7 +34,14 @@ def test_resize_at_the_size_where_pillow_changes_the_order_of_its_passes(back_en
     for height in range(19, 28):
         for width in range(18, 24):
             image = Image.fromarray(noise(height, width) // 128 * 255)
-            assert_within_tolerance(step(image), original(image))
+            assert_same_pixels(step(image), original(image))
+
+
+@pytest.mark.parametrize("code", range(6))
+def test_pillows_constants_name_its_filters(code):
+    image, method = Image.fromarray(noise(37, 64)), Image.Resampling(code)
+    for interpolation in (code, method, method.name.lower()):
+        assert_same_pixels(ours.Resize((20, 90), interpolation)(image), image.resize((90, 20), method))
 
 
 def test_resize_with_max_size():
@@ -64,10 +72,12 @@ def test_to_tensor_and_normalize_are_exact(back_end, dtype, size):
 def test_other_pillow_modes_are_kept(back_end, mode):
     image = Image.fromarray(noise(90, 120, 4))
     image = image.convert(mode) if "A" in mode else image.convert("RGB").convert(mode)
-    for name, argument in [("Resize", 70), ("CenterCrop", 100), ("RandomHorizontalFlip", 1)]:
-        step, original = both(name, argument)
+    resizes = [("Resize", size, interpolation) for size in (70, (20, 130)) for interpolation in PILLOW_MODES]
+    for arguments in [*resizes, ("CenterCrop", 100), ("RandomHorizontalFlip", 1)]:
+        step, original = both(*arguments)
+        assert_same_pixels(step(image), original(image))
         assert step(image).mode == mode
-        assert_within_tolerance(step(image).convert("RGBA"), original(image).convert("RGBA"))
+        assert_same_pixels(step(image).convert("RGBA"), original(image).convert("RGBA"))
     step, original = both("ToTensor")
     np.testing.assert_array_equal(step(image), original(image), strict=True)
 

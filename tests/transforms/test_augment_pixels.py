@@ -9,6 +9,7 @@ from feedline import transforms as ours
 from feedline.transforms.backend import vector_levels
 from feedline.transforms.randomness import sample_scope
 from feedline.transforms.step import Step
+from feedline.transforms.steps.auto_augment import with_v2_rounding
 from feedline.transforms.steps.operations import STANDARD, WIDE, Operation, emit_operations
 from feedline.transforms.steps.warp import emit_affine, sampling_parameters
 
@@ -61,9 +62,8 @@ def check(name, *arguments, images=(PICTURES, TENSORS), nearest=False, **options
     for picture in images[0]:
         actual = step(picture)
         assert_equal(actual, getattr(v1, name)(*arguments, **options)(picture))
-        # v2 sums an affine matrix in another order, so even torchvision's two can differ by a level.
-        compare = assert_within_tolerance if name == "RandomAffine" else assert_equal
-        compare(actual, getattr(v2, name)(*arguments, **options)(picture))
+        actual = with_v2_rounding(step)(picture) if name == "RandomAffine" else actual
+        assert_equal(actual, getattr(v2, name)(*arguments, **options)(picture))
     for tensor in images[1]:
         assert_like_torch(step(tensor), getattr(v2, name)(*arguments, **options)(tensor), nearest)
 
@@ -162,6 +162,7 @@ def test_rotation(back_end, interpolation, options):
         {"degrees": 0},
         {"degrees": 0, "scale": (1.2, 1.2)},
         {"degrees": 0, "scale": (0.4, 0.4), "fill": 77},
+        {"degrees": 0, "scale": (1.2, 1.2), "shear": (45, 45)},
         {"degrees": (21, 21), "scale": (0.83, 0.83), "shear": (11, 11), "fill": None},
         {"degrees": (-50, -50), "shear": (-7, -7, 25, 25), "center": (5, 2.25), "fill": [255]},
     ],

@@ -87,7 +87,7 @@ def assert_close_but_scaled(*arguments, **options):
         ([t.CenterCrop(50), t.Resize(10)], (900, 900), 2),
         ([t.Resize(900), t.Resize(10)], (900, 900), 8),
         ([t.Resize(800), t.Resize(10)], (900, 900), 1),
-        ([t.Resize(10, "nearest")], (900, 900), 1),
+        *(([t.Resize(10, name)], (900, 900), 1) for name in ("nearest", "lanczos", "box", "hamming")),
         ([gluon.Resize(10, interpolation=0)], (900, 900), 1),
         ([t.Pad(1), t.Resize(10)], (900, 900), 1),
         ([t.CenterCrop(901), t.Resize(10)], (900, 900), 1),

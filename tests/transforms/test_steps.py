@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from sample_images import assert_within_tolerance, jpeg, noise, pillow_pixels
+from sample_images import assert_same_pixels, jpeg, noise, pillow_pixels
 
 from feedline import transforms as ours
 from feedline.transforms.backend import describe_backend, vector_levels
@@ -18,6 +18,7 @@ STEPS = [
     ours.RandomHorizontalFlip(0.9),
     ours.ToTensor(),
 ]
+FILTERS = ["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 
 
 def random_chain(rng):
@@ -25,7 +26,7 @@ def random_chain(rng):
         return tuple(rng.integers(1, 90, 2).tolist())
 
     def interpolation():
-        return str(rng.choice(["nearest", "bilinear", "bicubic"]))
+        return str(rng.choice(FILTERS))
 
     exact = [lambda: ours.CenterCrop(size()), ours.RandomHorizontalFlip]
     resizing = [
@@ -37,7 +38,7 @@ def random_chain(rng):
     return ours.Compose([makers[i]() for i in rng.permutation(len(makers))])
 
 
-def test_every_vector_level_gives_the_same_bits_and_stays_near_the_reference(native, monkeypatch):
+def test_every_vector_level_gives_the_bits_of_the_reference(native, monkeypatch):
     rng = np.random.default_rng(0)
     for trial in range(600):
         chain, size = random_chain(rng), rng.choice([1, 2, 7, 40, 133, 500], 2)
@@ -51,10 +52,10 @@ def test_every_vector_level_gives_the_same_bits_and_stays_near_the_reference(nat
 
         best, *others = (run("native", level) for level in vector_levels())
         assert all(np.array_equal(best, other) for other in others), (chain, size)
-        assert_within_tolerance(best, run("reference"))
+        assert_same_pixels(best, run("reference"))
 
 
-@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize("interpolation", FILTERS)
 def test_fusing_changes_no_bit(back_end, interpolation):
     steps = [ours.Resize(100, interpolation), ours.RandomHorizontalFlip(1), ours.CenterCrop((71, 83))]
     steps += [ours.ToTensor(), ours.Normalize([0.1, 0.2, 0.3], [0.5, 0.6, 0.7])]
@@ -129,7 +130,7 @@ def test_normalize_without_to_tensor_names_the_fix(image):
     [
         "Resize(0)",
         "Resize((1, 2, 3))",
-        "Resize(8, 'lanczos')",
+        "Resize(8, 'area')",
         "Resize(8, max_size=8)",
         "Resize(8, antialias=False)",
         "CenterCrop(2.5)",

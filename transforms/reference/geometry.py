@@ -84,6 +84,11 @@ def resize_with_alpha(image: Array, height: float, width: float, method: float) 
     return _pillow_resize(image, height, width, method)
 
 
+def resize_integers(image: Array, height: float, width: float, method: float) -> Array:
+    """One channel of int32, which is Pillow's mode I. Values are rounded between the passes."""
+    return _pillow_resize(image[..., 0], height, width, method)[..., None]
+
+
 def resize_from_corner(image: Array, height: float, width: float) -> Array:
     """torch's "nearest", which samples at each pixel's corner where Pillow's samples at its centre."""
     for axis, new in enumerate((int(height), int(width))):

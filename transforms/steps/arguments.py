@@ -16,8 +16,9 @@ Levels = float | Sequence[float] | None
 FillLike = Levels | Mapping[Any, Levels]
 InterpolationLike = str | int | enum.Enum
 
-_INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
-_PILLOW_CODES = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+_FOR_WARPS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+_FOR_RESIZES = (*_FOR_WARPS, "lanczos", "box", "hamming")
+_PILLOW_CODES = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
 _IMAGE_TYPES = ("Image", "Video", "Tensor", "ndarray")
 
@@ -38,12 +39,13 @@ def height_and_width(size: SizeLike) -> Size:
     return values[0], values[-1]
 
 
-def interpolation_name(interpolation: InterpolationLike) -> str:
-    """Takes a name, torchvision's InterpolationMode or Pillow's Resampling."""
+def interpolation_name(interpolation: InterpolationLike, *, warping: bool = False) -> str:
+    """Takes a name, torchvision's InterpolationMode or Pillow's Resampling. Warps have fewer filters."""
     value = interpolation.value if isinstance(interpolation, enum.Enum) else interpolation
     name = _PILLOW_CODES.get(value) if isinstance(value, int) else value
-    if name not in _INTERPOLATIONS:
-        raise ValueError(f"interpolation must be one of {', '.join(_INTERPOLATIONS)}, not {interpolation!r}")
+    known = _FOR_WARPS if warping else _FOR_RESIZES
+    if name not in known:
+        raise ValueError(f"interpolation must be one of {', '.join(known)}, not {interpolation!r}")
     return str(name)
 
 

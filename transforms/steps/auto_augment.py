@@ -20,9 +20,9 @@ from .arguments import FillLike, InterpolationLike
 from .colour import require_colours
 from .operations import STANDARD, WIDE, Operation, Space, emit_operations
 from .policies import BINS, POLICIES, Policy
-from .warp import Fill, sampling_fields, sampling_parameters
+from .warp import Fill, RandomAffine, sampling_fields, sampling_parameters
 
-_Augment = TypeVar("_Augment", bound="Augment")
+_Twofold = TypeVar("_Twofold", bound="Augment | RandomAffine")
 
 
 class Augment(Step):
@@ -47,8 +47,8 @@ class Augment(Step):
             emit_operations(program, *turn, sampling, as_v2)
 
 
-def with_v2_magnitudes(step: _Augment) -> _Augment:
-    """The step as torchvision's v2 has it on Pillow images. Tensors get those magnitudes anyway."""
+def with_v2_rounding(step: _Twofold) -> _Twofold:
+    """The step as torchvision's v2 has it on Pillow images. Tensors get v2's rounding anyway."""
     twin = copy.copy(step)
     twin._settle(_as_v2=True)
     return twin

@@ -29,6 +29,8 @@ def emit_resize(program: Program, height: ArrayLike, width: ArrayLike, interpola
         program.emit(geometry.resize, *size, Filter.NEAREST, False, size=size)
     elif program.mode in ("LA", "RGBA"):
         program.emit(geometry.resize_with_alpha, *size, Filter[interpolation.upper()], size=size)
+    elif program.mode == "I":
+        program.emit(geometry.resize_integers, *size, Filter[interpolation.upper()], size=size)
     else:
         # torch always resizes across first.
         order = program.layout is Layout.HWC and vertical_first(program.heights, program.widths, *size)

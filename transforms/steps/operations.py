@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from ..program import Array, Program
 from ..reference.adjustment import Adjustment
 from ..reference.tensor_arithmetic import multiply_add
 from .colour import emit_adjustment
-from .warp import emit_affine, emit_rotation
+from .warp import emit_affine, emit_rotation, of_each
 
 
 class Operation(enum.IntEnum):
@@ -120,11 +121,11 @@ def emit_operations(
         return np.where(operations == operation, magnitudes, 0)
 
     if (chosen := (operations == Operation.ShearX) | (operations == Operation.ShearY)).any():
-        slant, tilt = np.degrees(np.arctan([of(Operation.ShearX), of(Operation.ShearY)]))
-        emit_affine(program, sampling, shear=(slant, tilt), centre=(0, 0), where=chosen)
+        slant, tilt = np.degrees(of_each(math.atan, [of(Operation.ShearX), of(Operation.ShearY)]))
+        emit_affine(program, sampling, shear=(slant, tilt), centre=(0, 0), where=chosen, as_v2=as_v2)
     if (chosen := _moves(operations)).any():
         move = np.trunc(of(Operation.TranslateX)), np.trunc(of(Operation.TranslateY))
-        emit_affine(program, sampling, move=move, where=chosen)
+        emit_affine(program, sampling, move=move, where=chosen, as_v2=as_v2)
     if (chosen := operations == Operation.Rotate).any():
         emit_rotation(program, sampling, magnitudes, where=chosen)
     if (chosen := operations >= Operation.Brightness).any():

@@ -2,11 +2,13 @@
 
 Pillow measures from the top left corner and torchvision's tensor code from the centre. Matrices are worked
 out in the libraries' order of operations, because the last bit can choose between two neighbours.
+torchvision's v1 and v2 have different orders. Steps follow v1 on Pillow images, unless they stand for v2's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +27,16 @@ Fill = float | tuple[float, ...] | None
 Pair = tuple[Any, Any]  # Each is one number for all the images, or an array with one for each.
 
 
+def of_each(function: Callable[[float], float], values: ArrayLike) -> Any:
+    """For `math`'s functions, which the libraries use. NumPy's have other last bits on some processors."""
+    array = np.asarray(values, np.float64)
+    return (
+        np.reshape(list(map(function, array.ravel().tolist())), array.shape)
+        if array.ndim
+        else function(float(array))
+    )
+
+
 def sampling_fields(interpolation: InterpolationLike, fill: FillLike) -> dict[str, object]:
     """The two arguments that every warping step takes, checked."""
     fill, for_masks = arguments.split_fill(fill)
@@ -32,7 +44,7 @@ def sampling_fields(interpolation: InterpolationLike, fill: FillLike) -> dict[st
     if fill is not None and not 1 <= len(levels) <= warp.FILL_CHANNELS:
         raise ValueError(f"fill must be None, a number, or one for each of up to 4 channels, not {fill!r}")
     return {
-        "interpolation": arguments.interpolation_name(interpolation),
+        "interpolation": arguments.interpolation_name(interpolation, warping=True),
         "fill": levels[0] if len(levels) == 1 else levels or None,
         **for_masks,
     }
@@ -67,9 +79,11 @@ def emit_affine(
     shear: Pair = (0, 0),
     centre: Pair | None = None,
     where: ArrayLike = True,
+    as_v2: bool = False,
 ) -> None:
     """Shear by the two angles, scale and turn clockwise, all about `centre`, and then move."""
-    matrix = _inverse_affine(degrees, move, scale, shear, _pivot(program, centre))
+    as_v2 = as_v2 or program.layout is Layout.CHW
+    matrix = _inverse_affine(degrees, move, scale, shear, _pivot(program, centre), as_v2)
     _emit_warp(program, matrix, (program.heights, program.widths), sampling, where)
 
 
@@ -87,9 +101,9 @@ def emit_rotation(
     height, width = size = program.heights, program.widths
     x, y = pivot = _pivot(program, centre)
     if program.layout is Layout.CHW:
-        matrix = _inverse_affine(-degrees, (0, 0), 1, (0, 0), pivot)
+        matrix = _inverse_affine(-degrees, (0, 0), 1, (0, 0), pivot, as_v2=True)
     else:
-        cos, sin = entries = np.array([np.cos(-np.radians(degrees)), np.sin(-np.radians(degrees))])
+        cos, sin = entries = np.array([of_each(f, -np.radians(degrees)) for f in (math.cos, math.sin)])
         for row in entries:  # NumPy's round differs from Python's, which Pillow uses, in the last digit.
             row[where] = [round(entry, 15) for entry in row[where].tolist()]
         matrix = [cos, sin, cos * -x + sin * -y + x, -sin, cos, -sin * -x + cos * -y + y]
@@ -121,12 +135,21 @@ def _pivot(program: Program, centre: Pair | None) -> Pair:
     return (x - middle_x, y - middle_y) if program.layout is Layout.CHW else (x, y)
 
 
-def _inverse_affine(degrees: ArrayLike, move: Pair, scale: ArrayLike, shear: Pair, pivot: Pair) -> list[Any]:
-    turn, slant, tilt = np.radians(degrees), np.tan(np.radians(shear[0])), np.radians(shear[1])
-    cos, sin, stretch = np.cos(turn - tilt), np.sin(turn - tilt), np.cos(tilt)
+def _inverse_affine(
+    degrees: ArrayLike, move: Pair, scale: ArrayLike, shear: Pair, pivot: Pair, as_v2: bool
+) -> list[Any]:
+    turn, slant, tilt = np.radians(degrees), of_each(math.tan, np.radians(shear[0])), np.radians(shear[1])
+    cos, tilted_cos, stretch = (of_each(math.cos, angle) for angle in (turn, turn - tilt, tilt))
+    sin, tilted_sin = of_each(math.sin, turn), of_each(math.sin, turn - tilt)
+    d, e = -tilted_sin / stretch, tilted_cos / stretch
+    if as_v2:
+        a, b = cos + d * slant, e * slant + sin
+    else:
+        a, b = cos - tilted_sin * slant / stretch, tilted_cos * slant / stretch + sin
+    a, b, d, e = a / scale, b / scale, d / scale, e / scale
     x, y = -pivot[0] - move[0], -pivot[1] - move[1]
-    a, b = (np.cos(turn) - sin * slant / stretch) / scale, (cos * slant / stretch + np.sin(turn)) / scale
-    d, e = -sin / stretch / scale, cos / stretch / scale
+    if as_v2:
+        return [a, b, pivot[0] + a * x + b * y, d, e, pivot[1] + d * x + e * y]
     return [a, b, a * x + b * y + pivot[0], d, e, d * x + e * y + pivot[1]]
 
 
@@ -207,6 +230,7 @@ class RandomAffine(Step):
     fill: Fill
     center: tuple[float, float] | None
     _mask_fill: float | None = field(default=None, repr=False)
+    _as_v2: bool = field(default=False, repr=False)
 
     def __init__(
         self,
@@ -246,6 +270,7 @@ class RandomAffine(Step):
             scale=between(self.scale or (1, 1), scale),
             shear=(between(shear[:2], slant), between(shear[2:4], tilt)),
             centre=self.center,
+            as_v2=self._as_v2,
         )
 
 

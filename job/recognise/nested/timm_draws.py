@@ -150,7 +150,7 @@ class _Warped(StandIn):
 @lru_cache
 def _sampling(resample: Any, fill: tuple[int, ...]) -> tuple[float, ...]:
     rgb = Program(np.ones(1, np.int64), np.ones(1, np.int64), Draws(0, ()))
-    return sampling_parameters(rgb, interpolation_name(resample), fill)
+    return sampling_parameters(rgb, interpolation_name(resample, warping=True), fill)
 
 
 def _adjust(name: str, image: _Warped, *arguments: float, **sampling: object) -> _Warped:
@@ -197,7 +197,7 @@ def _emitting(operation: Any) -> Any:
 
 def _require_plain_sampling(resample: Any, fillcolor: Any) -> None:
     for method in resample if isinstance(resample, list | tuple) else [resample]:
-        interpolation_name(int(method))
+        interpolation_name(int(method), warping=True)
     is_colour = type(fillcolor) is tuple and len(fillcolor) == 3
     if not is_colour or not all(type(level) is int and 0 <= level <= 255 for level in fillcolor):
         raise Unfusable(f"its fill {fillcolor!r} is not an RGB colour")

@@ -159,7 +159,16 @@ def _affine(original: Any, step: Any, program: Program) -> None:
         ranges = original.degrees, original.translate, original.scale, original.shear
         angle, move, scale, shear = original.get_params(*ranges, list(StandIn(program).size))
     sampling = sampling_parameters(program, step.interpolation, step.fill)
-    emit_affine(program, sampling, degrees=angle, move=move, scale=scale, shear=shear, centre=step.center)
+    emit_affine(
+        program,
+        sampling,
+        degrees=angle,
+        move=move,
+        scale=scale,
+        shear=shear,
+        centre=step.center,
+        as_v2=step._as_v2,
+    )
 
 
 def _augmenting(copied: Any, step: Augment) -> Callable[[Program], object]:
@@ -190,9 +199,9 @@ def _emit_operation(program: Program, step: Augment, name: str, magnitude: float
             emit_rotation(program, sampling, np.array([magnitude]), where=_ALL)
         elif name.startswith("Shear"):
             shear = math.degrees(math.atan(x)), math.degrees(math.atan(y))
-            emit_affine(program, sampling, shear=shear, centre=(0, 0))
+            emit_affine(program, sampling, shear=shear, centre=(0, 0), as_v2=step._as_v2)
         else:
-            emit_affine(program, sampling, move=(int(x), int(y)))
+            emit_affine(program, sampling, move=(int(x), int(y)), as_v2=step._as_v2)
 
 
 _DRAWS: dict[type[Step], Callable[[Any, Any, Program], None]] = {

@@ -85,7 +85,8 @@ AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const 
         const __m256i pixels = load_halves(in + offsets[i] + tap * 3, in + offsets[i + 4] + tap * 3);
         const uint8_t* weights = packed + 64 * i;
         sums[i].add(_mm256_shuffle_epi8(pixels, near), load(weights), load(weights + 32));
-        if (two_pairs) sums[i].add(_mm256_shuffle_epi8(pixels, far), load(weights + 256), load(weights + 288));
+        if (two_pairs)
+          sums[i].add(_mm256_shuffle_epi8(pixels, far), load(weights + 256), load(weights + 288));
       }
       packed += two_pairs ? 512 : 256;
     }

@@ -42,7 +42,8 @@ struct Weights {
         high[pair] = _mm256_or_si256(high[pair], _mm256_slli_epi16(top, 8 * side));
         middle[pair] = _mm256_or_si256(middle[pair], _mm256_slli_epi16(rest, 8 * side));
         low[pair] = _mm256_or_si256(low[pair], _mm256_slli_epi16(last_digit(fine_part), 8 * side));
-        excess = _mm256_add_epi16(excess, _mm256_add_epi16(_mm256_slli_epi16(coarse_part, kFineBits), fine_part));
+        excess =
+            _mm256_add_epi16(excess, _mm256_add_epi16(_mm256_slli_epi16(coarse_part, kFineBits), fine_part));
       }
     }
   }
@@ -117,7 +118,8 @@ AVX2 bool make_groups(const Taps& taps, Group<kPairs>* groups) {
       coarse_lanes[tap] = load(coarse[tap]);
       fine_lanes[tap] = load(fine[tap]);
     }
-    Group<kPairs>& made = *new (groups + group) Group<kPairs>{{coarse_lanes, fine_lanes}, {}, {offsets[0], offsets[1]}};
+    Group<kPairs>& made =
+        *new (groups + group) Group<kPairs>{{coarse_lanes, fine_lanes}, {}, {offsets[0], offsets[1]}};
     for (int pair = 0; pair < kPairs; ++pair)
       made.places[pair] = _mm256_add_epi8(load(places), _mm256_set1_epi8(2 * pair));
   }

@@ -172,7 +172,8 @@ std::optional<nb::bytes> with_restarts(nb::bytes data, size_t spacing) {
 template <typename Item>
 nb::object to_numpy(std::vector<Item>&& items) {
   auto* kept = new std::vector<Item>(std::move(items));
-  const nb::capsule owner(kept, [](void* vector) noexcept { delete static_cast<std::vector<Item>*>(vector); });
+  const nb::capsule owner(kept,
+                          [](void* vector) noexcept { delete static_cast<std::vector<Item>*>(vector); });
   return nb::ndarray<nb::numpy, Item>(kept->data(), {kept->size()}, owner).cast();
 }
 

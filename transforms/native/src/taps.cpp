@@ -52,7 +52,8 @@ struct Lanczos {
 }  // namespace
 
 Filter filter_numbered(double number) {
-  if (!(number >= 0 && number <= int(Filter::kHamming))) throw std::invalid_argument("there is no such filter");
+  if (!(number >= 0 && number <= int(Filter::kHamming)))
+    throw std::invalid_argument("there is no such filter");
   return Filter(int(number));
 }
 
@@ -75,12 +76,24 @@ void Taps::compute(const Level& level, Filter filter, int old_size, int new_size
   };
   switch (old_size == new_size && !span ? Filter::kNearest : filter) {
     case Filter::kNearest:
-    case Filter::kCorner: compute_nearest(filter, scale, old_size, from); break;
-    case Filter::kBilinear: filtered(Triangle()); break;
-    case Filter::kBicubic: filtered(CatmullRom()); break;
-    case Filter::kLanczos: filtered(Lanczos()); break;
-    case Filter::kBox: filtered(Box()); break;
-    case Filter::kHamming: filtered(Hamming()); break;
+    case Filter::kCorner:
+      compute_nearest(filter, scale, old_size, from);
+      break;
+    case Filter::kBilinear:
+      filtered(Triangle());
+      break;
+    case Filter::kBicubic:
+      filtered(CatmullRom());
+      break;
+    case Filter::kLanczos:
+      filtered(Lanczos());
+      break;
+    case Filter::kBox:
+      filtered(Box());
+      break;
+    case Filter::kHamming:
+      filtered(Hamming());
+      break;
   }
   begin = first.front();
   end = first.back() + used.back();
@@ -169,7 +182,8 @@ void Taps::reverse() {
   }
 }
 
-// No weight reaches 2, so the coarse part fits. The fine part has a sign, so that it is small if the weight is.
+// No weight reaches 2, so the coarse part fits. The fine part has a sign, so that it is small if the weight
+// is.
 void Taps::split_weights() {
   coarse.resize(weights.size());
   fine.resize(weights.size());
@@ -181,10 +195,12 @@ void Taps::split_weights() {
 
 void WeightTable::add_axis(const double* parameters) {
   const Filter filter = filter_numbered(parameters[0]);
-  const double old_size = parameters[1], new_size = parameters[2], from = parameters[3], length = parameters[4];
+  const double old_size = parameters[1], new_size = parameters[2], from = parameters[3],
+               length = parameters[4];
   if (!(old_size >= 1 && std::max(old_size, new_size) <= 1 << 28 && from >= 0 && length >= 1 &&
         from + length <= new_size))
-    throw std::invalid_argument("an axis needs sides from 1 to 2**28, and outputs that lie within the new one");
+    throw std::invalid_argument(
+        "an axis needs sides from 1 to 2**28, and outputs that lie within the new one");
   std::optional<Span> span;
   if (parameters[6] != 0) span = span_in(filter, parameters[5], parameters[6], int(old_size), int(new_size));
   static const Level& level = *usable_levels().front();
