@@ -22,8 +22,10 @@ from kernel_cases import (
 from sample_images import noise, scene
 
 from feedline.transforms.cuda.commands import CommandList
-from feedline.transforms.cuda.ops import CUDA_FORMS
+from feedline.transforms.cuda.ops import CUDA_FORMS, resize_taps
+from feedline.transforms.cuda.passes import Passes
 from feedline.transforms.cuda.rendering import Rendering, rows_with_kernels
+from feedline.transforms.native import _engine
 from feedline.transforms.program import Filter, Op
 from feedline.transforms.reference.adjustment import Adjustment
 from feedline.transforms.reference.gluon_colour import Change
@@ -64,6 +66,37 @@ def test_a_resize_up_and_down_with_either_axis_first(run_commands, method):
     pictures = [noise(*size, seed=seed) for seed, size in enumerate(sizes)]
     resize = op("resize", *[(33, 47, method, row >= 7) for row in range(14)])
     assert_ops_equal_native(run_commands, [resize], pictures, (33, 47, 3))
+
+
+@pytest.mark.parametrize("method", [Filter.BILINEAR, Filter.BICUBIC], ids=["bilinear", "bicubic"])
+def test_the_weights_that_the_gpu_finds_are_the_native_ones(run_commands, method):
+    """A weight that is off by one part in four million changes too few pixels for the other tests to see."""
+    pairs = [(old, new) for old in [*range(1, 500, 3), 4000] for new in (1, 96, 224) if old != new]
+    old, new = np.array([*pairs, (300, 2500)]).T
+    zeros, filters = np.zeros_like(old), np.full_like(old, method)
+    passes, commands = Passes(np.ones((3, 1), np.int64), np.zeros((4, 1), np.int64)), CommandList()
+    is_uploaded, offsets, sizes = resize_taps(passes, zeros, filters, old, new, zeros, new)
+    passes.launch(commands, commands.scratch(1), zeros[:1])
+    scratch = run_commands(commands)[commands.launches[0].arguments[2]].view(np.int32)
+    assert not is_uploaded.any()
+
+    axes = np.column_stack([filters, old, new, zeros, new, zeros, zeros]).astype(np.float64)
+    table, starts, words = _engine.resize_weights(axes)
+    for axis, outputs in enumerate(new):
+        expected = table[starts[axis] :][: words[axis]].reshape(outputs, -1)
+        found = scratch[offsets[axis] // 4 :][: outputs * sizes[axis]].reshape(outputs, -1)
+        used, used_of_found = (np.arange(one.shape[1]) < 2 + expected[:, 1:2] for one in (expected, found))
+        np.testing.assert_array_equal(found[used_of_found], expected[used], f"{old[axis]} to {outputs}")
+
+
+def test_equal_axes_share_weights_and_forgetting_them_changes_none():
+    axes = np.array([(Filter.LANCZOS, old, 20, 0, 20, 0, 0) for old in (50, 9, 50)], np.float64)
+    table, starts, words = _engine.resize_weights(axes)
+    assert starts.tolist() == [0, words[0], 0]
+    assert len(table) == words[0] + words[1]
+    _engine.resize_weights(np.array([(Filter.NEAREST, 9, 2**20, 0, 2**20, 0, 0)], np.float64))  # Too many.
+    for _ in range(2):
+        np.testing.assert_array_equal(_engine.resize_weights(axes)[0], table)
 
 
 @pytest.mark.parametrize(
@@ -112,12 +145,12 @@ def test_only_the_part_of_a_source_that_shows_is_asked_for():
     assert windows.tolist() == [[10, 140, 30, 40], [0, 190, 25, 10], [0, 0, 0, 0]]
 
 
-def test_a_crop_a_resize_and_a_flip_take_one_upload_and_three_launches():
+def test_a_crop_a_resize_and_a_flip_take_one_upload_and_four_launches():
     ops = [op("crop", (3, 4, 50, 60)), op("resize", (24, 24, Filter.BILINEAR, 0)), op("mirror", ())]
     rendering, commands = Rendering(ops, np.array([[100, 200]]), 3), CommandList()
     rendering.write(levels(3), True, (3, 24, 24))
     rendering.launch(commands, commands.scratch(50 * 60 * 3), np.array([0]))
-    assert (len(commands.cleared), len(commands.writes), len(commands.launches)) == (0, 1, 3)
+    assert (len(commands.cleared), len(commands.writes), len(commands.launches)) == (0, 1, 4)
 
 
 def test_an_empty_batch_launches_nothing():

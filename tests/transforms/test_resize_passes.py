@@ -96,12 +96,12 @@ def test_sums_of_16_bits_never_overflow(method):
 def test_the_table_of_weights_gives_pillows_pixels():
     engine = pytest.importorskip("feedline.transforms.native._engine")
     cases = [(method, old, new) for method in FILTERS for old, new in ((97, 31), (20, 53), (31, 31))]
-    table, starts = engine.resize_weights(np.array([(*case, 5, 20, 0, 0) for case in cases], float))
-    for (method, old, new), records in zip(cases, np.split(table, starts[1:-1]), strict=True):
+    table, starts, sizes = engine.resize_weights(np.array([(*case, 5, 20, 0, 0) for case in cases], float))
+    for (method, old, new), start, size in zip(cases, starts, sizes, strict=True):
         image = noise(old, 50)
         rows = [
             (np.tensordot(weights[:count], image[first : first + count], 1) + 2**21) >> 22
-            for first, count, *weights in records.reshape(20, -1)
+            for first, count, *weights in table[start : start + size].reshape(20, -1)
         ]
         np.testing.assert_array_equal(
             np.clip(rows, 0, 255), defined(image, new, 50, method, True, False)[5:25]

@@ -1,6 +1,6 @@
 """The CUDA forms of the table's kernels: the passes that each op becomes.
 
-Weights come from the native back end's own code, since a GPU's sines and exponentials are not the host's.
+Most weights come from the native back end's own code: a GPU's sines and exponentials are not the host's.
 As in `kernel_table`, arrays have a column for each image.
 """
 
@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..kernel_table import KERNELS, integers, is_inside, measures_image, moved, whole
+from ..kernel_table import integers, is_inside, measures_image, moved, whole
 from ..program import Array, Filter, Kernel
 from ..reference import (
     blur,
@@ -61,13 +61,8 @@ def _native_weights(passes: Passes, function: str, axes: Array) -> Array:
     """
     from ..native import _engine  # Without any op, a batch can be written where there is no native code.
 
-    axes = np.ascontiguousarray(axes.T, np.float64)
-    keys = axes.view(f"V{axes.shape[1] * axes.itemsize}")[:, 0]
-    _, firsts, copies = np.unique(keys, return_index=True, return_inverse=True)
-    words, starts = getattr(_engine, function)(axes[firsts])
-    return np.array([passes.table(words) + starts[:-1] * words.itemsize, np.diff(starts)]).take(
-        copies, axis=1
-    )
+    words, starts, sizes = getattr(_engine, function)(np.ascontiguousarray(axes.T, np.float64))
+    return np.array([passes.table(words) + starts * words.itemsize, sizes])
 
 
 def _crop(passes: Passes, stage: Stage) -> None:
@@ -109,28 +104,54 @@ def _resize_from_corner(passes: Passes, stage: Stage) -> None:
 
 def _resample(passes: Passes, stage: Stage, filters: Array, vertical_first: Array) -> None:
     """There is a pass for each axis whose size changes. The first makes all that the second reads."""
-    old, new, windows = stage.shapes[:2], stage.results[:2], stage.windows
-    changes, no_span = old != new, np.zeros_like(old)
-    axes = np.array([[filters, filters], old, new, windows[:2], windows[2:], no_span, no_span])
-    offsets, words = tables = np.zeros((2, *old.shape), np.int64)
-    tables[:, changes] = _native_weights(passes, "resize_weights", axes[:, changes])
-    record_sizes = words // windows[2:]
+    changes = stage.shapes[:2] != stage.results[:2]
+    for_later = np.array([~vertical_first, vertical_first]) & changes
+    halfway = np.where(np.concatenate([for_later, for_later]), stage.needed, stage.windows)
+    axes, images = changes.nonzero()
+    old, new = stage.shapes[:2][changes], stage.results[:2][changes]
+    first, count = stage.windows[:2][changes], stage.windows[2:][changes]
+    taps = resize_taps(passes, stage.rows[images], filters[images], old, new, first, count)
 
-    pending = np.array([~vertical_first, vertical_first]) & changes
-    halfway = np.where(np.concatenate([pending, pending]), stage.needed, windows)
-    for vertical, part in ((vertical_first, halfway), (~vertical_first, windows)):
-        (images,) = np.where(vertical, *changes).nonzero()
-        axis, shapes = 1 - vertical[images], stage.shapes.take(images, axis=1)
+    is_later = for_later[changes]
+    for chosen, windows in (((~is_later).nonzero()[0], halfway), (is_later.nonzero()[0], stage.windows)):
+        columns = images[chosen]
+        shapes, (is_uploaded, offsets, sizes) = stage.shapes.take(columns, axis=1), taps.take(chosen, axis=1)
         passes.make(
             kinds.RESAMPLE,
-            stage.rows[images],
+            stage.rows[columns],
             shapes,
-            part.take(images, axis=1),
+            windows.take(columns, axis=1),
             shapes[2],
-            vertical=axis == 0,
-            taps_at=offsets[axis, images],
-            taps_size=record_sizes[axis, images],
+            vertical=axes[chosen] == 0,
+            is_uploaded=is_uploaded,
+            taps_at=offsets,
+            taps_size=sizes,
         )
+
+
+def resize_taps(
+    passes: Passes, rows: Array, filters: Array, old: Array, new: Array, first: Array, count: Array
+) -> Array:
+    """Provide the weights of some axes, each for `count` outputs from `first` on.
+
+    The result's rows say whether each axis's records are uploaded, where they are, and the words in each.
+    The GPU finds those of the two filters that training uses, or a batch would upload over a megabyte.
+    """
+    is_cubic = filters == Filter.BICUBIC
+    is_uploaded = ~is_cubic & (filters != Filter.BILINEAR)
+    sizes = 4 + (2 + 2 * is_cubic) * np.maximum(old, new) // new
+    nbytes = 4 * sizes * count * ~is_uploaded
+    offsets = passes.reserve(int(nbytes.sum())) + nbytes.cumsum() - nbytes
+    zeros, found = np.zeros_like(old), (~is_uploaded).nonzero()[0]
+    windows = np.array([zeros, first, zeros + 1, count]).take(found, axis=1)
+    own = {"method": filters, "old_size": old, "new_size": new, "taps_at": offsets, "taps_size": sizes}
+    own = {name: values[found] for name, values in own.items()}
+    passes.add(kinds.FIND_TAPS, rows[found], np.zeros_like(windows[:3]), windows, **own)
+    if len(found) < len(rows):
+        axes = np.array([filters, old, new, first, count, zeros, zeros])[:, is_uploaded]
+        offsets[is_uploaded], words = _native_weights(passes, "resize_weights", axes)
+        sizes[is_uploaded] = words // count[is_uploaded]
+    return np.array([is_uploaded, offsets, sizes])
 
 
 def _opencv_resize(passes: Passes, stage: Stage) -> None:

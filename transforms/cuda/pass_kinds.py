@@ -35,16 +35,21 @@ def _integers(names: str) -> list[tuple[str, Any]]:
 # Pixel (y, x) is at byte `origin + y * down + x * across`. A flip makes a step negative. Only the part of an
 # image that is needed exists, so the origin itself may lie outside the buffer.
 VIEW = np.dtype(_integers("region origin down across"))
-# What a pass is told about one image: the shape of `in`, the window of `out` to make, and its first block.
+# What a pass is told about one image: the shape of `in`, the window of `out` to make, where the kind's
+# parameters are, and the number of the image's first block. Blocks are numbered through all the passes.
 PASS = np.dtype(
-    [("in", VIEW), ("out", VIEW), *_integers("height width channels top left rows columns first")]
+    [
+        ("in", VIEW),
+        ("out", VIEW),
+        *_integers("height width channels top left rows columns parameters_at first_block"),
+    ]
 )
 HISTOGRAM_BYTES = 3 * 256 * 4
 
 
 @dataclass(frozen=True)
 class PassKind:
-    """Parameters that end in `_at` are offsets in the uploaded tables."""
+    """Parameters that end in `_at` are byte offsets in the uploaded tables, or in reserved scratch."""
 
     name: str
     own: str = ""  # The names of its whole-number parameters.
@@ -61,7 +66,8 @@ class PassKind:
 
 CROP_PADDED = PassKind("crop_padded", op=padding.crop_padded)
 ERASE = PassKind("erase", op=erasing.erase)
-RESAMPLE = PassKind("resample", "vertical taps_at taps_size")
+FIND_TAPS = PassKind("find_taps", "method old_size new_size taps_at taps_size")
+RESAMPLE = PassKind("resample", "vertical is_uploaded taps_at taps_size")
 BLUR = PassKind("blur", "vertical weights_at weights_size")
 COUNT_LEVELS = PassKind("count_levels", "of_grey as_torch histogram_at")
 ADJUST = PassKind("adjust", "as_torch histogram_at", colour.adjust)
@@ -102,11 +108,12 @@ def entry_points() -> str:
     """The CUDA text that comes after those files: a kernel for each kind of pass."""
     return '#line 1 "entry_points"\n' + "".join(
         f'extern "C" __global__ void __launch_bounds__(kThreads) {kind.kernel.name}(\n'
-        "    u8* tables, u8* sources, u8* scratch, u8* output, i64 owners_at, i64 passes_at, i64 own_at) {\n"
-        "  const int owner = ((const int*)(tables + owners_at))[blockIdx.x];\n"
+        "    u8* tables, u8* sources, u8* scratch, u8* output, i64 owners_at, i64 passes_at, i64 first) {\n"
+        "  const i64 block = first + blockIdx.x;\n"
+        "  const int owner = ((const int*)(tables + owners_at))[block];\n"
         "  const PassRecord& record = ((const PassRecord*)(tables + passes_at))[owner];\n"
-        "  const Pass pass(record, tables, sources, scratch, output);\n"
-        f"  {kind.name}(pass, ((const {_camel(kind.name)}*)(tables + own_at))[owner]);\n"
+        "  const Pass pass(record, block, tables, sources, scratch, output);\n"
+        f"  {kind.name}(pass, *pass.table<const {_camel(kind.name)}>(record.parameters_at));\n"
         "}\n"
         for kind in KINDS
     )

@@ -5,27 +5,18 @@ As in `kernel_table`, arrays have a column for each image. The rows of views are
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..program import Array
 from .commands import OUTPUT, Buffer, CommandList
-from .pass_kinds import FIRST_SCRATCH, REGIONS, RESULT, SECOND_SCRATCH, SOURCE, TILE_PIXELS, PassKind
+from .pass_kinds import FIRST_SCRATCH, PASS, REGIONS, RESULT, SOURCE, TILE_PIXELS, PassKind
 
 _ALIGNMENT = 16
-
-
-@dataclass(frozen=True, slots=True)
-class _Pass:
-    kind: PassKind
-    rows: Array  # Its images' places in the batch.
-    inputs: Array
-    outputs: Array
-    shapes: Array
-    windows: Array
-    parameters: Array
+_Count = TypeVar("_Count", int, Array)
 
 
 class Passes:
@@ -33,12 +24,25 @@ class Passes:
         """Only `windows` of the source images exist."""
         self.views = _packed_views(SOURCE, windows, shapes[2])
         self._scratch_bytes = np.zeros((len(REGIONS), shapes.shape[1]), np.int64)
-        self._passes: list[_Pass] = []
-        self._tables = _Tables()
+        self._reserved_bytes = 0
+        self._tables: list[tuple[int, Array]] = []  # Each with its offset.
+        self._table_bytes = 0
+        self._kinds: list[PassKind] = []
+        self._rows: list[Array] = []  # For each pass, its images' places in the batch.
+        self._records: list[Array] = []  # For each pass, the numbers of `PASS` but the last, as rows.
 
     def table(self, array: Array) -> int:
         """Upload `array` with the passes, and return its offset among their tables."""
-        return self._tables.add(array)
+        offset = self._table_bytes
+        self._tables.append((offset, array))
+        self._table_bytes += _aligned(array.nbytes)
+        return offset
+
+    def reserve(self, nbytes: int) -> int:
+        """The offset of scratch memory that no image uses."""
+        offset = self._reserved_bytes
+        self._reserved_bytes += _aligned(nbytes)
+        return offset
 
     def add(
         self,
@@ -61,7 +65,11 @@ class Passes:
             parameters[name] = own[name] if name in own or named is None else named[name]
         inputs = self.views.take(rows, axis=1)
         outputs = inputs if outputs is None else outputs
-        self._passes.append(_Pass(kind, rows, inputs, outputs, shapes, windows, parameters))
+        start = self.table(parameters)
+        places = np.arange(start, start + parameters.nbytes, parameters.itemsize)
+        self._kinds.append(kind)
+        self._rows.append(rows)
+        self._records.append(np.concatenate([inputs, outputs, shapes, windows, places[None]]))
 
     def make(
         self,
@@ -82,52 +90,35 @@ class Passes:
         self.views[:, rows] = outputs
 
     def launch(self, commands: CommandList, sources: Buffer, offsets: Array) -> None:
+        if not self._kinds:
+            return
         sizes = _aligned(self._scratch_bytes)
-        starts = sizes.cumsum().reshape(sizes.shape) - sizes
-        scratch = commands.scratch(max(sizes[[FIRST_SCRATCH, SECOND_SCRATCH]].sum(), 1))
+        starts = self._reserved_bytes + sizes.cumsum().reshape(sizes.shape) - sizes
+        scratch = commands.scratch(max(starts[RESULT, 0], 1))
         starts[SOURCE], starts[RESULT] = offsets, 0
 
-        tables, launches = self._tables.copy(), []
-        for one in self._passes:
-            pixels = one.windows[2] * one.windows[3]
-            if pixels.max() >= 2**31:
-                raise ValueError("an image with 2**31 pixels or more is too large for the GPU's kernels")
-            blocks = (pixels + (TILE_PIXELS - 1)) // TILE_PIXELS
-            ends = blocks.cumsum()
-            records = np.concatenate([one.inputs, one.outputs, one.shapes, one.windows, [ends - blocks]])
-            for view in (records[:4], records[4:8]):
-                view[1] += starts[view[0], one.rows]
-            owners = np.arange(len(blocks), dtype=np.int32).repeat(blocks)
-            places = [tables.add(array) for array in (owners, records.T, one.parameters)]
-            launches.append((one.kind.kernel, int(ends[-1]), places))
-        uploaded = commands.upload(tables.joined())
-        for kernel, count, places in launches:
-            commands.launch(kernel, count, uploaded, sources, scratch, OUTPUT, *places)
+        rows = np.concatenate(self._rows)
+        records = np.empty(len(rows), PASS)
+        records.view(np.int64).reshape(len(rows), -1)[:, :-1] = np.concatenate(self._records, axis=1).T
+        for view in (records["in"], records["out"]):
+            view["origin"] += starts[view["region"], rows]
+        pixels = records["rows"] * records["columns"]
+        if pixels.max() >= 2**31:
+            raise ValueError("an image with 2**31 pixels or more is too large for the GPU's kernels")
+        blocks = (pixels + (TILE_PIXELS - 1)) // TILE_PIXELS
+        ends = blocks.cumsum()
+        records["first_block"] = ends - blocks
+        owners = np.arange(len(rows), dtype=np.int32).repeat(blocks)  # The record that each block works on.
 
-
-class _Tables:
-    """Arrays that are uploaded as one."""
-
-    def __init__(self) -> None:
-        self._parts: list[tuple[int, Array]] = []
-        self._nbytes = 0
-
-    def add(self, array: Array) -> int:
-        offset = self._nbytes
-        self._parts.append((offset, array))
-        self._nbytes += -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return offset
-
-    def copy(self) -> _Tables:
-        copied = _Tables()
-        copied._parts, copied._nbytes = self._parts.copy(), self._nbytes
-        return copied
-
-    def joined(self) -> Array:
-        joined = np.empty(self._nbytes, np.uint8)
-        for offset, array in self._parts:
-            joined[offset : offset + array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return joined
+        places = self.table(owners), self.table(records)
+        joined = np.zeros(self._table_bytes, np.uint8)
+        for offset, array in self._tables:
+            joined[offset : offset + array.nbytes] = array.ravel().view(np.uint8)
+        buffers, first = (commands.upload(joined), sources, scratch, OUTPUT), 0
+        for kind, count in zip(self._kinds, accumulate(map(len, self._rows)), strict=True):
+            end = int(ends[count - 1])
+            commands.launch(kind.kernel, end - first, *buffers, *places, first)
+            first = end
 
 
 def _packed_views(regions: Array | int, windows: Array, pixel_bytes: Array) -> Array:
@@ -138,6 +129,5 @@ def _packed_views(regions: Array | int, windows: Array, pixel_bytes: Array) -> A
     return views
 
 
-def _aligned(nbytes: Array) -> Array:
-    aligned: Array = (nbytes + (_ALIGNMENT - 1)) & -_ALIGNMENT
-    return aligned
+def _aligned(nbytes: _Count) -> _Count:
+    return nbytes + -nbytes % _ALIGNMENT

@@ -30,22 +30,51 @@ __device__ inline void erase(const Pass& pass, const Erase& p) {
 // Pillow's: with more, a sum of 8-bit pixels could overflow 32 bits.
 constexpr int kWeightBits = 22;
 
+__device__ inline double response(bool is_cubic, double distance) {
+  const double x = fabs(distance);
+  if (!is_cubic) return x < 1 ? 1 - x : 0;
+  if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
+  return x < 2 ? -0.5 * (((x - 5) * x + 8) * x - 4) : 0;
+}
+
+// Writes the records of one bilinear or bicubic axis, as native/src/taps.cpp would. The window is one row,
+// and its columns are the axis's outputs.
+__device__ inline void find_taps(const Pass& pass, const FindTaps& p) {
+  const bool is_cubic = Filter(p.method) == Filter::kBicubic;
+  const double scale = double(p.old_size) / double(p.new_size);
+  const double stretch = scale > 1 ? scale : 1, squeeze = 1 / stretch, reach = stretch * (is_cubic ? 2 : 1);
+  each_pixel(pass, [&](int, int output) {
+    int* const record = (int*)(pass.scratch + p.taps_at) + (output - pass.left) * p.taps_size;
+    const double centre = (output + 0.5) * scale;
+    const int first = max(int(centre - reach + 0.5), 0);
+    const int count = min(int(centre + reach + 0.5), int(p.old_size)) - first;
+    const auto at = [&](int tap) { return response(is_cubic, (first + tap - centre + 0.5) * squeeze); };
+    double total = 0;
+    for (int tap = 0; tap < count; ++tap) total += at(tap);
+    for (int tap = 0; tap < count; ++tap) {
+      const double weight = at(tap) / (total == 0 ? 1 : total) * (1 << kWeightBits);
+      record[2 + tap] = int(weight + (weight < 0 ? -0.5 : 0.5));
+    }
+    record[0] = first;
+    record[1] = count;
+  });
+}
+
 // One axis of a resize. `WeightTable` in native/src/taps.h describes the records, of `taps_size` words each.
 __device__ inline void resample(const Pass& pass, const Resample& p) {
   const bool vertical = p.vertical;
   const int size = int(p.taps_size);
   const i64 step = vertical ? pass.in.down : pass.in.across;
-  const int* const table = pass.table<int>(p.taps_at);
+  const int* const table = (const int*)((p.is_uploaded ? pass.tables : pass.scratch) + p.taps_at);
   make_pixels(pass, [&](int y, int x) {
     const int* const record = table + i64(vertical ? y - pass.top : x - pass.left) * size;
     const int first = record[0], count = record[1];
-    const u8* const in = pass.in.at(vertical ? first : y, vertical ? x : first);
+    const u8* in = pass.in.at(vertical ? first : y, vertical ? x : first);
     Pixel sums = each_channel([](int) { return 1 << (kWeightBits - 1); });
 #pragma unroll 2
-    for (int tap = 0; tap < count; ++tap) {
-      const int weight = record[2 + tap];
-      const Pixel pixel = pass.read(in + tap * step);
-      sums = each_channel([&](int c) { return sums[c] + pixel[c] * weight; });
+    for (const int *weight = record + 2, *end = weight + count; weight != end; ++weight, in += step) {
+      const Pixel pixel = pass.read(in);
+      sums = each_channel([&](int c) { return sums[c] + pixel[c] * *weight; });
     }
     return each_channel([&](int c) { return clamped(sums[c] >> kWeightBits, 0, 255); });
   });

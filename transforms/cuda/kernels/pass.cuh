@@ -33,9 +33,9 @@ struct Pass {
   int height, width, channels;   // Of `in`.
   int top, left, rows, columns;  // The window of `out` that the pass makes.
   unsigned tile;                 // Which of the window's tiles is this block's.
-  u8* tables;
+  u8 *tables, *scratch;
 
-  __device__ Pass(const PassRecord& record, u8* tables, u8* sources, u8* scratch, u8* output)
+  __device__ Pass(const PassRecord& record, i64 block, u8* tables, u8* sources, u8* scratch, u8* output)
       : height(int(record.height)),
         width(int(record.width)),
         channels(int(record.channels)),
@@ -43,8 +43,9 @@ struct Pass {
         left(int(record.left)),
         rows(int(record.rows)),
         columns(int(record.columns)),
-        tile(blockIdx.x - unsigned(record.first)),
-        tables(tables) {
+        tile(unsigned(block - record.first_block)),
+        tables(tables),
+        scratch(scratch) {
     const auto placed = [=](const ViewRecord& view) {
       const Region region = Region(view.region);
       u8* const buffer = region == Region::kSource ? sources : region == Region::kOutput ? output : scratch;

@@ -181,12 +181,12 @@ template <typename Weights>
 nb::tuple weights_of(Array<const double, 2> axes) {
   require(axes.shape(1) == Weights::kParameters,
           "expected " + std::to_string(Weights::kParameters) + " parameters for each axis");
-  Weights table;
-  {
+  BatchWeights<Weights> table = [&] {
     const nb::gil_scoped_release unlocked;
-    for (size_t axis = 0; axis < axes.shape(0); ++axis) table.add_axis(&axes(axis, 0));
-  }
-  return nb::make_tuple(to_numpy(std::move(table.records)), to_numpy(std::move(table.starts)));
+    return BatchWeights<Weights>(axes.data(), axes.shape(0));
+  }();
+  return nb::make_tuple(to_numpy(std::move(table.records)), to_numpy(std::move(table.starts)),
+                        to_numpy(std::move(table.sizes)));
 }
 
 std::map<std::string, size_t> kernel_parameters() {

@@ -4,6 +4,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "opencv_taps.h"
@@ -35,6 +37,44 @@ struct BlurWeightTable {
   std::vector<int64_t> starts = {0};
 
   void add_axis(const double* parameters);
+};
+
+// The records of a batch's axes. Equal axes share theirs.
+template <typename Weights>
+struct BatchWeights {
+  decltype(Weights::records) records;
+  std::vector<int64_t> starts, sizes;  // Of each axis's records.
+
+  // `axes` has the shape (count, Weights::kParameters).
+  BatchWeights(const double* axes, size_t count) {
+    // Photographs come in few sizes, and weights take several times longer to compute than to copy. So a
+    // thread keeps those that it has computed, and forgets them all when they have grown too many.
+    constexpr size_t kKeptWords = 2 << 20, kKeptAxes = 20000;
+    thread_local Weights kept;
+    thread_local std::unordered_map<std::string, size_t> numbers;  // By the bytes of an axis's parameters.
+    if (kept.records.size() > kKeptWords || numbers.size() > kKeptAxes) kept = {}, numbers.clear();
+
+    std::vector<size_t> distinct;
+    std::unordered_map<size_t, int64_t> placed;
+    int64_t words = 0;
+    for (std::string key; count--; axes += Weights::kParameters) {
+      key.assign(reinterpret_cast<const char*>(axes), Weights::kParameters * sizeof(double));
+      auto found = numbers.find(key);
+      if (found == numbers.end()) {
+        kept.add_axis(axes);
+        found = numbers.emplace(key, kept.starts.size() - 2).first;
+      }
+      const size_t number = found->second;
+      const auto [place, is_new] = placed.try_emplace(number, words);
+      starts.push_back(place->second);
+      sizes.push_back(kept.starts[number + 1] - kept.starts[number]);
+      if (is_new) distinct.push_back(number), words += sizes.back();
+    }
+    records.reserve(words);
+    for (const size_t number : distinct)
+      records.insert(records.end(), kept.records.begin() + kept.starts[number],
+                     kept.records.begin() + kept.starts[number + 1]);
+  }
 };
 
 }  // namespace feedline
