@@ -61,6 +61,7 @@ def test_random_chains_of_kernels(run_commands, channels):
 
 
 @pytest.mark.parametrize("method", Filter, ids=lambda method: method.name.lower())
+@pytest.mark.quick
 def test_a_resize_up_and_down_with_either_axis_first(run_commands, method):
     sizes = [(300, 410), (5, 7), (33, 700), (500, 47), (33, 47), (1, 1), (90, 11)] * 2
     pictures = [noise(*size, seed=seed) for seed, size in enumerate(sizes)]
