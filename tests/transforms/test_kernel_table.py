@@ -12,9 +12,8 @@ from feedline.transforms.reference.padding import crop_padded
 
 def test_the_native_back_end_has_the_tables_kernels():
     engine = pytest.importorskip("feedline.transforms.native._engine")
-    assert engine.kernel_parameters() == {
-        entry.name: entry.record.itemsize // 8 for entry in KERNELS.values()
-    }
+    native = {name: parameters.replace(",", "") for name, parameters in engine.kernel_parameters().items()}
+    assert native == {entry.name: entry.parameters for entry in KERNELS.values()}
 
 
 @pytest.mark.parametrize("entry", [*KERNELS.values(), ERASE_WITH_NOISE], ids=lambda entry: entry.name)

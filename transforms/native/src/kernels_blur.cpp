@@ -75,8 +75,10 @@ void blur(const Image& image, const std::vector<float>& across, const std::vecto
   }
 }
 
-const Kernel gaussian_blur("gaussian_blur", 3, [](Canvas& canvas, const double* p) {
-  const std::vector<float> across = gaussian_weights(p[0], p[2]), down = gaussian_weights(p[1], p[2]);
+KERNEL_PARAMETERS(Blur, width, height, sigma);
+const KernelWith<Blur> gaussian_blur("gaussian_blur", [](Canvas& canvas, const Blur& p) {
+  const std::vector<float> across = gaussian_weights(p.width, p.sigma),
+                           down = gaussian_weights(p.height, p.sigma);
   if (across.size() == 1 && down.size() == 1) return;
   const Image image = canvas.pixels();
   vectorised(canvas.level(), [&] { blur(image, across, down); });

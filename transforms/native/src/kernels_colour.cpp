@@ -222,13 +222,15 @@ void equalize(const Image& image) {
   look_up(image, tables);
 }
 
+KERNEL_PARAMETERS(Adjust, adjustment, amount);
+
 template <typename Library>
-void adjust(Canvas& canvas, const double* p) {
+void adjust(Canvas& canvas, const Adjust& p) {
   const Level& level = canvas.level();
   // Any difference from the base saturates long before this, and products stay within an int.
-  const double amount = std::clamp(p[1], -1e6, 1e6);
+  const double amount = std::clamp(p.amount, -1e6, 1e6);
   const bool coloured = canvas.channels() == 3;
-  switch (Adjustment(int(p[0]))) {
+  switch (Adjustment(int(p.adjustment))) {
     case Adjustment::kBrightness:
       return map_image(canvas.pixels(), level,
                        [factor = float(amount)](int value) { return clipped(factor * value); });
@@ -258,9 +260,11 @@ void adjust(Canvas& canvas, const double* p) {
   throw std::invalid_argument("there is no such adjustment");
 }
 
+KERNEL_PARAMETERS(Grey, channels);
+
 template <typename Library>
-void make_grey(Canvas& canvas, const double* p) {
-  const int channels = p[0] == 1 ? 1 : 3;
+void make_grey(Canvas& canvas, const Grey& p) {
+  const int channels = p.channels == 1 ? 1 : 3;
   if (canvas.channels() == 1 && channels == 1) return;
   const Level& level = canvas.level();
   Image image = canvas.pixels();
@@ -285,10 +289,10 @@ void make_grey(Canvas& canvas, const double* p) {
   canvas.adopt(out);
 }
 
-const Kernel adjust_pillow("adjust", 2, adjust<Pillow>);
-const Kernel adjust_tensor("adjust_tensor", 2, adjust<Torch>);
-const Kernel grey_pillow("grey", 1, make_grey<Pillow>);
-const Kernel grey_tensor("grey_tensor", 1, make_grey<Torch>);
+const KernelWith<Adjust> adjust_pillow("adjust", adjust<Pillow>);
+const KernelWith<Adjust> adjust_tensor("adjust_tensor", adjust<Torch>);
+const KernelWith<Grey> grey_pillow("grey", make_grey<Pillow>);
+const KernelWith<Grey> grey_tensor("grey_tensor", make_grey<Torch>);
 
 }  // namespace
 }  // namespace feedline

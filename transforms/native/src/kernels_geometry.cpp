@@ -18,11 +18,14 @@ int coordinate(double value, double least = -kLongestSide) {
 
 int side(double value) { return coordinate(value, 1); }
 
-Rect window_in(const double* p) { return {coordinate(p[0]), coordinate(p[1]), side(p[2]), side(p[3])}; }
+template <typename Parameters>
+Rect window_in(const Parameters& p) {
+  return {coordinate(p.top), coordinate(p.left), side(p.height), side(p.width)};
+}
 
-Colour colour_in(const double* p) {
+Colour colour_in(const double (&fill)[3]) {
   const auto level = [](double value) { return uint8_t(value > 0 ? std::min(value, 255.0) : 0); };
-  return {level(p[0]), level(p[1]), level(p[2])};
+  return {level(fill[0]), level(fill[1]), level(fill[2])};
 }
 
 bool holds(const Canvas& canvas, Rect window) {
@@ -51,48 +54,55 @@ void copy_extended(Image in, Rect window, Border border, Image out) {
   }
 }
 
-const Kernel crop("crop", 4, [](Canvas& canvas, const double* p) { canvas.crop(window_in(p)); });
+KERNEL_PARAMETERS(Crop, top, left, height, width);
+const KernelWith<Crop> crop("crop", [](Canvas& canvas, const Crop& p) { canvas.crop(window_in(p)); });
 
-const Kernel crop_padded("crop_padded", 8, [](Canvas& canvas, const double* p) {
+KERNEL_PARAMETERS(CropPadded, top, left, height, width, border, fill[3]);
+const KernelWith<CropPadded> crop_padded("crop_padded", [](Canvas& canvas, const CropPadded& p) {
   const Rect window = window_in(p);
-  const Border border = Border(int(p[4]));
-  if (border == Border::kConstant || holds(canvas, window)) return canvas.crop(window, colour_in(p + 5));
+  const Border border = Border(int(p.border));
+  if (border == Border::kConstant || holds(canvas, window)) return canvas.crop(window, colour_in(p.fill));
   const Image in = canvas.result(), out = canvas.blank(window.height, window.width, in.channels);
   (in.channels == 3 ? copy_extended<3> : copy_extended<1>)(in, window, border, out);
   canvas.adopt(out);
 });
 
-const Kernel erase("erase", 7, [](Canvas& canvas, const double* p) {
-  const Rect patch = {coordinate(p[0]), coordinate(p[1]), coordinate(p[2], 0), coordinate(p[3], 0)};
+KERNEL_PARAMETERS(Erase, top, left, height, width, fill[3]);
+const KernelWith<Erase> erase("erase", [](Canvas& canvas, const Erase& p) {
+  const Rect patch = {coordinate(p.top), coordinate(p.left), coordinate(p.height, 0), coordinate(p.width, 0)};
   if (!holds(canvas, patch)) throw std::invalid_argument("the patch to erase lies outside the image");
   const Image image = canvas.pixels();
-  const Colour fill = colour_in(p + 4);
+  const Colour fill = colour_in(p.fill);
   for (int y = patch.top; y < patch.top + patch.height; ++y)
     fill_pixels(image.row(y) + size_t(patch.left) * image.channels, patch.width, image.channels, fill);
 });
 
-const Kernel resize("resize", 4, [](Canvas& canvas, const double* p) {
-  canvas.resize({side(p[0]), side(p[1]), filter_numbered(p[2]), p[3] != 0});
+KERNEL_PARAMETERS(ResizeWhole, height, width, method, vertical_first);
+const KernelWith<ResizeWhole> resize("resize", [](Canvas& canvas, const ResizeWhole& p) {
+  canvas.resize({side(p.height), side(p.width), filter_numbered(p.method), p.vertical_first != 0});
 });
 
-const Kernel resize_window("resize_window", 7, [](Canvas& canvas, const double* p) {
-  const Filter filter = filter_numbered(p[2]);
-  const int height = side(p[0]), width = side(p[1]);
-  canvas.resize({height, width, filter, false, span_in(filter, p[3], p[5], canvas.height(), height),
-                 span_in(filter, p[4], p[6], canvas.width(), width)});
+KERNEL_PARAMETERS(ResizeWindow, height, width, method, top, left, rows, columns);
+const KernelWith<ResizeWindow> resize_window("resize_window", [](Canvas& canvas, const ResizeWindow& p) {
+  const Filter filter = filter_numbered(p.method);
+  const int height = side(p.height), width = side(p.width);
+  canvas.resize({height, width, filter, false, span_in(filter, p.top, p.rows, canvas.height(), height),
+                 span_in(filter, p.left, p.columns, canvas.width(), width)});
 });
 
-const Kernel resize_from_corner("resize_from_corner", 2, [](Canvas& canvas, const double* p) {
-  canvas.resize({side(p[0]), side(p[1]), Filter::kCorner, false});
+KERNEL_PARAMETERS(ResizeFromCorner, height, width);
+const KernelWith<ResizeFromCorner> resize_from_corner("resize_from_corner", [](Canvas& canvas,
+                                                                               const ResizeFromCorner& p) {
+  canvas.resize({side(p.height), side(p.width), Filter::kCorner, false});
 });
 
-const Kernel upend("upend", 0, [](Canvas& canvas, const double*) {
+const KernelWith<NoParameters> upend("upend", [](Canvas& canvas, const NoParameters&) {
   const Image in = canvas.result(), out = canvas.blank(in.height, in.width, in.channels);
   for (int y = 0; y < in.height; ++y) std::memcpy(out.row(y), in.row(in.height - 1 - y), in.row_bytes());
   canvas.adopt(out);
 });
 
-const Kernel mirror("mirror", 0, [](Canvas& canvas, const double*) { canvas.mirror(); });
+const KernelWith<NoParameters> mirror("mirror", [](Canvas& canvas, const NoParameters&) { canvas.mirror(); });
 
 }  // namespace
 }  // namespace feedline

@@ -113,9 +113,10 @@ float amount(double value) {
   return float(value > -kLargestAmount ? std::min(value, kLargestAmount) : -kLargestAmount);
 }
 
-const Kernel gluon_adjust("gluon_adjust", 2, [](Canvas& canvas, const double* p) {
-  const Change change = Change(int(p[0]));
-  const float factor = amount(p[1]);
+KERNEL_PARAMETERS(GluonAdjust, change, amount);
+const KernelWith<GluonAdjust> gluon_adjust("gluon_adjust", [](Canvas& canvas, const GluonAdjust& p) {
+  const Change change = Change(int(p.change));
+  const float factor = amount(p.amount);
   if (change >= Change::kSaturation && canvas.channels() == 1) return;
   const Image image = canvas.pixels();
   const Level& level = canvas.level();
@@ -135,10 +136,12 @@ const Kernel gluon_adjust("gluon_adjust", 2, [](Canvas& canvas, const double* p)
   });
 });
 
-const Kernel gluon_add("gluon_add", 3, [](Canvas& canvas, const double* p) {
+KERNEL_PARAMETERS(GluonAdd, red, green, blue);
+const KernelWith<GluonAdd> gluon_add("gluon_add", [](Canvas& canvas, const GluonAdd& p) {
   if (canvas.channels() == 1) return;
   const Image image = canvas.pixels();
-  vectorised(canvas.level(), [&] { scale_and_add(image, 1.f, {amount(p[0]), amount(p[1]), amount(p[2])}); });
+  vectorised(canvas.level(),
+             [&] { scale_and_add(image, 1.f, {amount(p.red), amount(p.green), amount(p.blue)}); });
 });
 
 }  // namespace

@@ -122,13 +122,15 @@ int within(double value, double least, double most) {
   return int(value);
 }
 
-void run(Canvas& canvas, const double* p) {
-  const int height = within(p[0], 1, 1 << 28), width = within(p[1], 1, 1 << 28);
-  const Rect window = {within(p[3], 0, height), within(p[4], 0, width), within(p[5], 1, height - p[3]),
-                       within(p[6], 1, width - p[4])};
+KERNEL_PARAMETERS(OpenCvResize, height, width, method, top, left, rows, columns);
+
+void run(Canvas& canvas, const OpenCvResize& p) {
+  const int height = within(p.height, 1, 1 << 28), width = within(p.width, 1, 1 << 28);
+  const Rect window = {within(p.top, 0, height), within(p.left, 0, width), within(p.rows, 1, height - p.top),
+                       within(p.columns, 1, width - p.left)};
   const int old_height = canvas.height(), old_width = canvas.width();
   if (height == old_height && width == old_width) return canvas.crop(window);
-  const Method method = method_for(Method(within(p[2], 0, 4)), old_height, old_width, height, width);
+  const Method method = method_for(Method(within(p.method, 0, 4)), old_height, old_width, height, width);
 
   Scratch& work = scratch;
   work.down.compute(method, old_height, height, window.top, window.height);
@@ -143,7 +145,7 @@ void run(Canvas& canvas, const double* p) {
   canvas.adopt(out);
 }
 
-const Kernel opencv_resize("opencv_resize", 7, run);
+const KernelWith<OpenCvResize> opencv_resize("opencv_resize", run);
 
 }  // namespace
 }  // namespace feedline

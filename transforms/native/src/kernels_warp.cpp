@@ -22,21 +22,26 @@ struct Axis {
   Real at(Real x, Real y) const { return per_x * x + per_y * y + start; }
 };
 
+KERNEL_PARAMETERS(WarpParameters, height, width, across[3], down[3], method, fill[4]);
+
 struct Warp {
-  Warp(Canvas& canvas, const double* p)
-      : across{p[2], p[3], p[4]}, down{p[5], p[6], p[7]}, filter(Filter(int(p[8]))), fill(p + 9) {
+  Warp(Canvas& canvas, const WarpParameters& p)
+      : across{p.across[0], p.across[1], p.across[2]},
+        down{p.down[0], p.down[1], p.down[2]},
+        filter(Filter(int(p.method))),
+        fill(p.fill) {
     // Offsets are 32 bits, and so is Pillow's fixed-point arithmetic.
-    const double largest = std::max(p[0] * p[1], double(canvas.height()) * canvas.width());
-    if (!(p[0] >= 1 && p[1] >= 1 && largest <= 1 << 29))
+    const double largest = std::max(p.height * p.width, double(canvas.height()) * canvas.width());
+    if (!(p.height >= 1 && p.width >= 1 && largest <= 1 << 29))
       throw std::invalid_argument("an image to be warped must have from 1 to 2**29 pixels");
     // Only a shear of a right angle, or a vanishing scale, takes coordinates beyond an int. It leaves the
     // fill.
-    const auto reach = [p](const Axis<double>& axis) {
-      return std::abs(axis.per_x) * (p[1] + 8) + std::abs(axis.per_y) * p[0] + std::abs(axis.start);
+    const auto reach = [&p](const Axis<double>& axis) {
+      return std::abs(axis.per_x) * (p.width + 8) + std::abs(axis.per_y) * p.height + std::abs(axis.start);
     };
     if (!(reach(across) + reach(down) < 1 << 30)) across = down = {0, 0, -(1 << 30)};
     in = canvas.pixels();
-    out = canvas.blank(int(p[0]), int(p[1]), in.channels);
+    out = canvas.blank(int(p.height), int(p.width), in.channels);
     for (int channel = 0; channel < in.channels; ++channel)
       spare_pixel()[channel] = std::isnan(fill[channel]) ? 0 : clipped(std::nearbyint(fill[channel]));
   }
@@ -274,7 +279,7 @@ void sample_as_torch(const Warp warp) {
   });
 }
 
-const Kernel warp_pillow("warp", 13, [](Canvas& canvas, const double* p) {
+const KernelWith<WarpParameters> warp_pillow("warp", [](Canvas& canvas, const WarpParameters& p) {
   const Warp warp(canvas, p);
   if (!move_whole_pixels(warp, warp.across.start, warp.down.start))
     vectorised(canvas.level(), [&] {
@@ -284,7 +289,7 @@ const Kernel warp_pillow("warp", 13, [](Canvas& canvas, const double* p) {
   canvas.adopt(warp.out);
 });
 
-const Kernel warp_tensor("warp_tensor", 13, [](Canvas& canvas, const double* p) {
+const KernelWith<WarpParameters> warp_tensor("warp_tensor", [](Canvas& canvas, const WarpParameters& p) {
   const Warp warp(canvas, p);
   vectorised(canvas.level(), [&] { sample_as_torch(warp); });
   canvas.adopt(warp.out);

@@ -189,10 +189,10 @@ nb::tuple weights_of(Array<const double, 2> axes) {
                         to_numpy(std::move(table.sizes)));
 }
 
-std::map<std::string, size_t> kernel_parameters() {
-  std::map<std::string, size_t> counts;
-  for (const auto& [name, kernel] : Kernel::registry()) counts[name] = kernel->parameter_count;
-  return counts;
+std::map<std::string, std::string> kernel_parameters() {
+  std::map<std::string, std::string> names;
+  for (const auto& [name, kernel] : Kernel::registry()) names[name] = kernel->parameter_names;
+  return names;
 }
 
 std::string jpeg_version() {
