@@ -65,8 +65,8 @@ def stages(work: Path, out: Path, rehearse: bool) -> list[Stage]:
     install = [python, "-m", "pip", "install", "--no-index", "--no-deps", "--no-cache-dir", "--no-compile"]
     install += ["--no-build-isolation", "--disable-pip-version-check", f"--target={work / 'site'}"]
     build = [
-        [*install, "--verbose", "--config-settings=cmake.define.FEEDLINE_REQUIRE_NATIVE=ON", "."],
         [*install, *sorted(BUNDLE.glob("wheels/*.whl"))],
+        [*install, "--verbose", "--config-settings=cmake.define.FEEDLINE_REQUIRE_NATIVE=ON", "."],
         [python, "-c", "import zmq, feedline.transforms.native._engine"],
     ]
     tests = [python, "-m", "pytest", "-v", "-rsfE", "--durations=10", f"--junitxml={report}"]
@@ -76,7 +76,7 @@ def stages(work: Path, out: Path, rehearse: bool) -> list[Stage]:
         benchmark += ["--device=cpu", "--batch-size=2", "--lap=0.5", "--row-limit=180"]
     return [
         Stage("node", 0.12, [[python, "-c", DESCRIBE_NODE + ("" if rehearse else FIND_GPU)]]),
-        Stage("build", 0.3, build),
+        Stage("build", 0.45, build),
         Stage("tests", 0.52, [tests], lambda: count_tests(report)),
         Stage("photographs", 0.6, [[python, "tests/gpu/check_folder.py", photographs]]),
         Stage("benchmark", 1, [benchmark]),
