@@ -7,21 +7,23 @@
 // soon falls into step with the true codes. So each segment is cut into pieces, one for each thread, and the
 // pieces are dealt out in groups, one for each thread block. There are four launches:
 //
-// 1. `jpeg_synchronise` reads every piece from a guessed state. Any piece that did not start in the state in
-//    which the one before it ended is then read again, until all in the group agree.
+// 1. `jpeg_synchronise` reads every piece from a guessed state, and then, round after round, from each new
+//    state in which the piece before it has ended. These trials soon lead into each other, and one chain of
+//    them runs through the whole group. Along that chain it counts each piece's blocks and DC differences.
 // 2. `jpeg_join` does the same where two groups meet. It rarely has work, because a group also reads the last
 //    few pieces before its own.
-// 3. `jpeg_index` sums the blocks and DC differences before each piece, and reads the piece once more. It
+// 3. `jpeg_index` adds up those counts for what is before each piece, and reads the piece once more. It
 //    checks the whole scan, and notes each block's DC value and where its AC codes start.
 // 4. `jpeg_pixels` makes one tile of a window. Each thread decodes and transforms one block in shared memory,
 //    and then all of them interpolate chroma and convert colours. Coefficients never reach global memory.
 //
-// Only step 3 decides whether the states are right. It and step 4 set an image's status if the CPU might
-// report an error or give other pixels. Every loop consumes bits of a bounded range, and every position that
-// comes from the data is bounded before it is used, so damage can only spoil its own image's window.
+// Step 3 checks that every piece starts in the state in which the one before it ends. It and step 4 set an
+// image's status if the CPU might report an error or give other pixels. Every loop consumes bits of a bounded
+// range, and every position that comes from the data is bounded before it is used, so damage can only spoil
+// its own image's window.
 //
 // A stretch of one flat colour repeats the same few bits, and a decoder may stay out of step all through it.
-// The true state then moves on by one piece in each round, which is as fast as one thread reading alone.
+// At worst such a stretch is read one piece after another, as by a single thread.
 //
 // This file has the layout of the memory that the CPU and the kernels share. Both compile it.
 
@@ -31,8 +33,8 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-constexpr u32 kThreads = 256;  // In a thread block, except in `jpeg_join`. `jpeg.py` says the same.
-constexpr u32 kPieceBytes = 128;
+constexpr u32 kThreads = 256;     // In a thread block, except in `jpeg_join`. `jpeg.py` says the same.
+constexpr u32 kPieceBytes = 116;  // An odd number of words, so that neighbours read different banks.
 // A group's first threads read the pieces before its own, so that they are in step when those begin.
 constexpr u32 kLeadPieces = 16, kGroupPieces = kThreads - kLeadPieces;
 // Zeros after a scan. A block that starts at its very end reads 63 codes of 31 bits, and three words ahead.

@@ -43,19 +43,17 @@ struct Group {
   }
 };
 
-// A group's part of the scan, in shared memory. A spare word after every 32 gives each piece another bank.
+// A group's part of the scan, in shared memory.
 struct StagedScan {
   // The first vector may start 15 bytes early, and a reader looks up to 16 bytes past the last piece.
-  static constexpr u32 kMostWords = (kThreads * kPieceBytes + 32) / 4;
-
-  u32 words[kMostWords + kMostWords / 32];
+  uint4 vectors[kThreads * kPieceBytes / 16 + 2];
   u32 edges[kThreads + 1];  // The byte at which each slot's piece starts, and the one before it ends.
 
   struct Words {
     const u32* words;
     u32 first;
 
-    __device__ u32 operator[](u32 index) const { return words[(index - first) + (index - first) / 32]; }
+    __device__ u32 operator[](u32 index) const { return words[index - first]; }
   };
 
   // Every thread calls it, with the span of `group.piece()`. The words are there after the next barrier.
@@ -65,12 +63,9 @@ struct StagedScan {
     __syncthreads();
     const u32 first = edges[0] / 16, count = (edges[kThreads] + 31) / 16 - first;
 #pragma unroll 4
-    for (u32 i = threadIdx.x; i < count; i += kThreads) {
-      const uint4 four = reinterpret_cast<const uint4*>(scan)[first + i];
-      u32* to = words + 4 * i + i / 8;
-      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-    }
-    return {words, 4 * first};
+    for (u32 i = threadIdx.x; i < count; i += kThreads)
+      vectors[i] = reinterpret_cast<const uint4*>(scan)[first + i];
+    return {reinterpret_cast<const u32*>(vectors), 4 * first};
   }
 };
 
@@ -101,16 +96,40 @@ struct SlotSums {
   }
 };
 
+// The states from which each slot's piece has been read, and those in which it then ended.
+struct Trials {
+  static constexpr u32 kMost = 8;  // For a slot. So no piece is read often, whatever the data is.
+  static constexpr u16 kNone = 0xFFFF;
+
+  alignas(16) u16 entries[kThreads * kMost];
+  alignas(16) u16 exits[kThreads * kMost];
+
+  __device__ void clear(u32 slot) {
+#pragma unroll
+    for (u32 i = 0; i < kMost; ++i) entries[slot * kMost + i] = exits[slot * kMost + i] = kNone;
+  }
+
+  // The number of the slot's trial from `state`, or kMost.
+  __device__ u32 find(u32 slot, u32 state) const {
+    u32 i = 0;
+    while (i < kMost && entries[slot * kMost + i] != state) ++i;
+    return i;
+  }
+};
+
 // Fills `pieces`, and gives each group a tail: the sums of those of its pieces that are in its last segment.
 extern "C" __global__ void __launch_bounds__(kThreads)
     jpeg_synchronise(const char* __restrict__ plan, u64 owners, const char* __restrict__ coded,
                      Piece* __restrict__ pieces, Sums* __restrict__ tails) {
   __shared__ Tables tables;
   __shared__ StagedScan staged;
-  __shared__ SlotSums sums;
-  __shared__ u16 entries[kThreads], exits[kThreads];
-  __shared__ unsigned char queue[kThreads];  // The slots to read again, packed so that few warps have work.
-  __shared__ u32 queued;                     // In all rounds so far.
+  __shared__ union {
+    Trials trials;
+    SlotSums sums;  // Once the trials are over.
+  } work;
+  __shared__ u16 queue[kThreads];  // The trials of a round, packed so that few warps have work.
+  __shared__ u32 queued;           // In all rounds so far.
+  Trials& trials = work.trials;
 
   const Image& image = image_of_block(plan, owners);
   const Group group(image);
@@ -119,38 +138,55 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Coding coding(tables, image);
   load_tables(tables, coded, image);
   const StagedScan::Words words = staged.load(coded + image.scan, group, span);
+  const auto read = [&](u32 at, u32 entry) {
+    return read_piece(coding, words, staged.edges[at], staged.edges[at + 1], entry);
+  };
+
   const bool is_certain = piece == span.first_piece;
   const bool follows = slot > group.first_slot && slot < group.end_slot && !is_certain;
-  entries[slot] = is_certain ? kCertain : 0;
-  queue[slot] = slot;
+  trials.clear(slot);
+  trials.entries[slot * Trials::kMost] = is_certain ? kCertain : 0;
+  queue[slot] = slot * Trials::kMost;
   if (slot == 0) queued = kThreads;
-
-  // After round `n` the first `n + 1` slots have their last states, so there are at most kThreads rounds.
-  for (u32 round = 0, done = 0;; ++round) {
+  // Each new state moves on by one slot in a round, so there are at most kThreads rounds.
+  for (u32 round = 0, done = 0, own_trials = 1, exits_seen = 0;; ++round) {
     __syncthreads();
     const u32 count = queued - done;
     if (count == 0) break;
     done += count;
     // The warps take turns at the queue's head, because each is tied to one of the processor's schedulers.
     if (const u32 turn = (slot + 32 * round) % kThreads; turn < count) {
-      const u32 taken = queue[turn];
-      const Piece read =
-          read_piece(coding, words, staged.edges[taken], staged.edges[taken + 1], entries[taken]);
-      exits[taken] = read.exit;
-      sums.set(taken, {read.dc, read.blocks});
+      const u32 trial = queue[turn];
+      trials.exits[trial] = read(trial / Trials::kMost, trials.entries[trial]).exit;
     }
     __syncthreads();
-    if (follows && entries[slot] != exits[slot - 1]) {
-      entries[slot] = exits[slot - 1];
-      queue[atomicAdd(&queued, 1u) - done] = slot;
-    }
+    if (!follows || exits_seen == Trials::kMost || own_trials == Trials::kMost) continue;
+    const u32 state = trials.exits[(slot - 1) * Trials::kMost + exits_seen];
+    if (state == Trials::kNone) continue;
+    ++exits_seen;
+    if (trials.find(slot, state) < Trials::kMost) continue;
+    const u32 trial = slot * Trials::kMost + own_trials++;
+    trials.entries[trial] = state;
+    queue[atomicAdd(&queued, 1u) - done] = trial;
   }
 
+  // One thread follows the chain of trials from the first slot, and leaves each slot's entry in the queue.
+  if (slot == 0) {
+    for (u32 at = group.first_slot, state = 0; at < group.end_slot; ++at) {
+      if (trials.entries[at * Trials::kMost] == kCertain) state = kCertain;
+      queue[at] = state;
+      const u32 trial = trials.find(at, state);
+      state = trial < Trials::kMost ? trials.exits[at * Trials::kMost + trial] : read(at, state).exit;
+    }
+  }
+  __syncthreads();
+
+  Piece own{};
   if (slot >= kLeadPieces && slot < group.end_slot)
-    pieces[image.first_piece + piece] = {sums.dc[slot], sums.blocks[slot], entries[slot], exits[slot]};
-  sums.accumulate();
-  if (slot == group.end_slot - 1)
-    tails[blockIdx.x] = sums.between(max(group.slot_of(span), kLeadPieces), group.end_slot);
+    pieces[image.first_piece + piece] = own = read(slot, queue[slot]);
+  work.sums.set(slot, {own.dc, own.blocks});
+  work.sums.accumulate();
+  if (slot == group.end_slot - 1) tails[blockIdx.x] = work.sums.between(group.slot_of(span), group.end_slot);
 }
 
 __device__ inline bool disagree(const Piece& piece, u32 exit_before) {
@@ -186,7 +222,8 @@ extern "C" __global__ void __launch_bounds__(kJoinThreads, 1)
   const u32 first = 1 + threadIdx.x * run, end = min(first + run, groups);
   const auto exit_before = [&](u32 group) { return pieces[group * kGroupPieces - 1].exit; };
 
-  // This many rounds carry the true state through 4 MB. Beyond that, `jpeg_index` leaves the file to the CPU.
+  // This many rounds carry the true state through 3.5 MB. Beyond that, `jpeg_index` leaves the file to the
+  // CPU.
   for (u32 round = 0; round < kJoinThreads / run + 2; ++round) {
     // The thread before may change this state during the round, so it is read before the barrier.
     const u32 first_state = first < end ? exit_before(first) : 0;
