@@ -9,23 +9,29 @@
 namespace feedline {
 namespace {
 
-// Copies up to the next 0xFF before `end`, moving both pointers on. May write to all the room that
-// the data up to `end` would take.
+// Copies up to a 0xFF before `end`, moving both pointers on. Any that it passes are stuffed ones, whose zero
+// it drops. May write to all the room that the data up to `end` would take.
 ALWAYS_INLINE bool copy_to_escape(const uint8_t*& data, const uint8_t* end, uint8_t*& out) {
 #if defined(__SSE2__)
-  // Escapes come every hundred bytes or so, too often for two calls to the library.
+  // Escapes come every few hundred bytes, too often for two calls to the library.
   constexpr int kBytes = 64;
-  for (; end - data >= kBytes; data += kBytes, out += kBytes) {
+  for (; end - data > 2 * kBytes; data += kBytes, out += kBytes) {
     uint64_t escapes = 0;
     for (int i = 0; i < kBytes; i += 16) {
       const __m128i some = _mm_loadu_si128(reinterpret_cast<const __m128i*>(data + i));
       _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), some);
       escapes |= uint64_t(_mm_movemask_epi8(_mm_cmpeq_epi8(some, _mm_set1_epi8(-1)))) << i;
     }
-    if (!escapes) continue;
-    data += __builtin_ctzll(escapes);
-    out += __builtin_ctzll(escapes);
-    return true;
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(out) + 16 * kBytes), 1);
+    for (; escapes; escapes &= escapes - 1, --out) {
+      const int at = __builtin_ctzll(escapes);
+      if (RARELY(data[at + 1] != 0 || at == kBytes - 1)) {
+        data += at;
+        out += at;
+        return true;
+      }
+      std::memcpy(out + at + 1, data + at + 2, kBytes);
+    }
   }
 #endif
   const auto* escape = static_cast<const uint8_t*>(std::memchr(data, 0xFF, end - data));

@@ -7,8 +7,6 @@ namespace {
 
 using namespace gpu_jpeg;
 
-int divided_up(int count, int unit) { return (count + unit - 1) / unit; }
-
 // Cuts the window into the fewest tiles that need at most kThreads blocks each, and returns their number.
 //
 // Where chroma has half the resolution, a pixel also needs the next sample. Tiles then start in the middle of

@@ -19,22 +19,32 @@ constexpr size_t kMostFileBytes = size_t(1) << 27, kMostPixels = size_t(1) << 27
 // another. Past this length it would hold up its batch.
 constexpr size_t kMostSerialBytes = 8 << 10;
 
-size_t rounded_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
+size_t rounded_up(size_t count, size_t unit) { return divided_up(count, unit) * unit; }
 
 void decline_unless(bool holds) {
   if (!holds) throw Declined{};
 }
+
+unsigned code_count(const JHUFF_TBL& source) { return std::accumulate(source.bits + 1, source.bits + 17, 0); }
 
 u16 entry_for(unsigned length, unsigned value, bool is_ac) {
   const Symbol symbol = Symbol::of(length, value, is_ac);
   return u16(symbol.bits() | (symbol.bits() - length) << kMagnitudeShift | symbol.advance() << kAdvanceShift);
 }
 
-// Fills a look-up table and the further ones for its long codes, and returns their number of entries. libjpeg
-// must have accepted `source`: that proves that its codes fit their lengths.
+// libjpeg's own demands: every code fits its length and is not all ones, and DC values have at most 15 bits.
+bool is_sound(const JHUFF_TBL& source, bool is_ac) {
+  unsigned space = 0;
+  for (unsigned length = 1; length <= 16; ++length) space += source.bits[length] << (16 - length);
+  const auto is_short = [](unsigned value) { return value <= 15; };
+  return space < 1 << 16 &&
+         (is_ac || std::all_of(source.huffval, source.huffval + code_count(source), is_short));
+}
+
+// Fills a look-up table and the further ones for its long codes, and returns their number of entries.
 size_t fill_table(const JHUFF_TBL& source, bool is_ac, u16* table, size_t room) {
   constexpr unsigned kFirst = 1 << kLookupBits;
-  decline_unless(room >= kFirst);
+  decline_unless(is_sound(source, is_ac) && room >= kFirst);
   // Codes count up from zero, shortest first, so they fill the table in order.
   unsigned filled = 0, index = 0;
   for (unsigned length = 1; length <= kLookupBits; ++length)
@@ -46,7 +56,7 @@ size_t fill_table(const JHUFF_TBL& source, bool is_ac, u16* table, size_t room) 
   first_codes[kLookupBits + 1] = filled << (16 - kLookupBits);
   for (unsigned length = kLookupBits + 1; length <= 16; ++length)
     first_codes[length + 1] = first_codes[length] + (source.bits[length] << (16 - length));
-  index = std::accumulate(source.bits + 1, source.bits + 17, 0);
+  index = code_count(source);
 
   // Going backwards, the first code with each prefix is its longest, which sets the further table's size.
   size_t count = kFirst;
@@ -72,7 +82,14 @@ size_t fill_table(const JHUFF_TBL& source, bool is_ac, u16* table, size_t room) 
   return padded;
 }
 
-// A file of a kind that the kernels decode, whose tables libjpeg has checked just as it does on the CPU.
+// libjpeg checks the number of a component's table only when it starts to decompress.
+template <typename Table, size_t kCount>
+const Table& table_at(Table* const (&tables)[kCount], int number) {
+  decline_unless(size_t(number) < kCount && tables[number]);
+  return *tables[number];
+}
+
+// A file of a kind that the kernels decode.
 class BaselineFile : public JpegFile {
  public:
   BaselineFile(const uint8_t* data, size_t size, double pixel_limit)
@@ -81,31 +98,36 @@ class BaselineFile : public JpegFile {
     decline_unless(!decoder_.progressive_mode && decoder_.comps_in_scan == decoder_.num_components);
     decline_unless(decoder_.Ss == 0 && decoder_.Ah == 0 && decoder_.Al == 0);
     decline_unless(decoder_.jpeg_color_space == JCS_GRAYSCALE || has_usual_colour());
-    scan = decoder_.src->next_input_byte;
-    decoder_.raw_data_out = TRUE;  // Spares the setting up of all that follows the inverse DCT.
-    errors_.guard([&] { jpeg_start_decompress(&decoder_); });
-    require_all_scans();
+#if JPEG_LIB_VERSION >= 70
+    decline_unless(decoder_.min_DCT_h_scaled_size == DCTSIZE);  // It is 1 in a lossless file.
+#else
+    decline_unless(decoder_.min_DCT_scaled_size == DCTSIZE);
+#endif
   }
+
+  const uint8_t* scan() const { return decoder_.src->next_input_byte; }
 
   gpu_jpeg::Image describe() const {
     gpu_jpeg::Image image{};
+    const bool has_colour = decoder_.num_components > 1;  // A grey file's sampling factors mean nothing.
     image.across.size = width();
     image.down.size = height();
-    image.across.shift = decoder_.comp_info[0].MCU_width - 1;
-    image.down.shift = decoder_.comp_info[0].MCU_height - 1;
-    image.mcu_blocks = decoder_.blocks_in_MCU;
-    image.luma_blocks = decoder_.comp_info[0].MCU_blocks;
-    image.mcus_per_row = decoder_.MCUs_per_row;
-    image.mcu_count = decoder_.MCUs_per_row * decoder_.MCU_rows_in_scan;
+    image.across.shift = has_colour && decoder_.max_h_samp_factor == 2;
+    image.down.shift = has_colour && decoder_.max_v_samp_factor == 2;
+    image.luma_blocks = 1 << (image.across.shift + image.down.shift);
+    image.mcu_blocks = image.luma_blocks + 2 * has_colour;
+    image.mcus_per_row = divided_up(width(), DCTSIZE << image.across.shift);
+    image.mcu_count = image.mcus_per_row * divided_up(height(), DCTSIZE << image.down.shift);
     image.segment_mcus = decoder_.restart_interval ? decoder_.restart_interval : image.mcu_count;
-    image.segment_count = (image.mcu_count + image.segment_mcus - 1) / image.segment_mcus;
+    image.segment_count = divided_up(image.mcu_count, image.segment_mcus);
     return image;
   }
 
   // Returns the number of different Huffman tables.
   size_t fill_tables(Tables& tables, gpu_jpeg::Image& image) const {
     for (int component = 0; component < 3; ++component) {
-      const JQUANT_TBL& steps = *decoder_.comp_info[component % decoder_.num_components].quant_table;
+      const jpeg_component_info& info = decoder_.comp_info[component % decoder_.num_components];
+      const JQUANT_TBL& steps = table_at(decoder_.quant_tbl_ptrs, info.quant_tbl_no);
       for (int i = 0; i < DCTSIZE2; ++i)
         tables.quantisers[component][i] = steps.quantval[kUnzigzag[i]] << 8 | kUnzigzag[i];
     }
@@ -115,29 +137,27 @@ class BaselineFile : public JpegFile {
       u64 start;
     } filled[6];
     size_t table_count = 0, entry_count = 0;
-    const auto start_of = [&](const JHUFF_TBL* source, bool is_ac) {
+    const auto start_of = [&](const JHUFF_TBL& source, bool is_ac) {
       for (size_t i = 0; i < table_count; ++i)
-        if (filled[i].is_ac == is_ac && are_equal(*filled[i].source, *source)) return filled[i].start;
-      filled[table_count] = {source, is_ac, entry_count / kTableUnit};
-      entry_count += fill_table(*source, is_ac, tables.entries + entry_count, kMostEntries - entry_count);
+        if (filled[i].is_ac == is_ac && are_equal(*filled[i].source, source)) return filled[i].start;
+      filled[table_count] = {&source, is_ac, entry_count / kTableUnit};
+      entry_count += fill_table(source, is_ac, tables.entries + entry_count, kMostEntries - entry_count);
       return filled[table_count++].start;
     };
-    for (int block = 0; block < decoder_.blocks_in_MCU; ++block) {
-      const jpeg_component_info& info = decoder_.comp_info[decoder_.MCU_membership[block]];
-      image.dc_tables |= start_of(decoder_.dc_huff_tbl_ptrs[info.dc_tbl_no], false) << 8 * block;
-      image.ac_tables |= start_of(decoder_.ac_huff_tbl_ptrs[info.ac_tbl_no], true) << 8 * block;
+    for (u32 block = 0; block < image.mcu_blocks; ++block) {
+      const jpeg_component_info& info =
+          decoder_.comp_info[std::max(block + 1, image.luma_blocks) - image.luma_blocks];
+      image.dc_tables |= start_of(table_at(decoder_.dc_huff_tbl_ptrs, info.dc_tbl_no), false) << 8 * block;
+      image.ac_tables |= start_of(table_at(decoder_.ac_huff_tbl_ptrs, info.ac_tbl_no), true) << 8 * block;
     }
     image.table_bytes = sizeof tables.quantisers + entry_count * sizeof(u16);
     return table_count;
   }
 
-  const uint8_t* scan;
-
  private:
   static bool are_equal(const JHUFF_TBL& one, const JHUFF_TBL& other) {
     return std::equal(one.bits + 1, one.bits + 17, other.bits + 1) &&
-           std::equal(one.huffval, one.huffval + std::accumulate(one.bits + 1, one.bits + 17, 0),
-                      other.huffval);
+           std::equal(one.huffval, one.huffval + code_count(one), other.huffval);
   }
 
   // YCbCr in that order, sampled 4:4:4, 4:2:2 or 4:2:0.
@@ -188,7 +208,7 @@ GpuJpegs::File GpuJpegs::lay_out(const uint8_t* data, size_t size, uint8_t* memo
   image.tables = used_bytes_;
   image.scan = image.tables + image.table_bytes;
   std::memcpy(memory + image.tables, &tables, image.table_bytes);
-  decline_unless(unstuff(jpeg.scan, data + size, memory + image.scan, edges_));
+  decline_unless(unstuff(jpeg.scan(), data + size, memory + image.scan, edges_));
   decline_unless(edges_.size() == image.segment_count + 1);
   decline_unless(std::adjacent_find(edges_.begin(), edges_.end()) == edges_.end());  // An empty segment.
   image.scan_bytes = edges_.back();
@@ -199,7 +219,7 @@ GpuJpegs::File GpuJpegs::lay_out(const uint8_t* data, size_t size, uint8_t* memo
 
   const size_t first_segment = segments_.size();
   for (size_t i = 0; i < edges_.size(); ++i) {
-    if (i) image.piece_count += (edges_[i] - edges_[i - 1] + kPieceBytes - 1) / kPieceBytes;
+    if (i) image.piece_count += divided_up(edges_[i] - edges_[i - 1], kPieceBytes);
     segments_.push_back({u32(edges_[i]), image.piece_count});
   }
   const size_t end = image.scan + image.scan_bytes;

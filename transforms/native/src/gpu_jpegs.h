@@ -10,6 +10,8 @@
 
 namespace feedline {
 
+inline int divided_up(int count, int unit) { return (count + unit - 1) / unit; }
+
 // The tables and scans of a batch's files, laid one after another into memory that goes to the GPU.
 class GpuJpegs {
  public:
