@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
-from sample_images import crop_each
+from sample_images import crop_each, pillow_pixels
 
 from feedline.transforms.cuda.commands import CommandList
 from feedline.transforms.cuda.jpeg import decode, read_jpegs
-from feedline.transforms.inputs import Inputs
+from feedline.transforms.inputs import Decoder, Inputs
 
+SAMPLINGS = ("grey", "4:4:4", "4:2:2", "4:2:0")
 GAP = 5  # Bytes between two windows, which no kernel may write.
 
 
@@ -20,8 +21,18 @@ class Decoded:
     images: list
 
 
-def allocate(nbytes):
-    return np.full(nbytes, 0xEE, np.uint8)
+def read(inputs):
+    """`read_jpegs`, which must ask for memory once and stay inside it."""
+    given = []
+
+    def allocate(nbytes):
+        given.append(np.full(nbytes + 256, 0xEE, np.uint8))
+        return given[0][:nbytes]
+
+    jpegs = read_jpegs(inputs, allocate)
+    (memory,) = given
+    assert (memory[-256:] == 0xEE).all()
+    return jpegs
 
 
 def whole(sizes):
@@ -36,7 +47,7 @@ def random_windows(sizes, random):
 def decode_files(run_commands, files, windows=whole, *, seed=0, **options):
     """`windows` is an array, or a function of the images' sizes."""
     inputs = Inputs(files, **options)
-    jpegs = read_jpegs(inputs, allocate)
+    jpegs = read(inputs)
     windows = np.array(windows(jpegs.sizes) if callable(windows) else windows) * jpegs.accepted[:, None]
     lengths = windows[:, 2] * windows[:, 3] * inputs.channels
     offsets = np.cumsum(lengths + GAP) - lengths
@@ -52,5 +63,33 @@ def decode_files(run_commands, files, windows=whole, *, seed=0, **options):
     return Decoded(jpegs.accepted, memory[status].view(np.int32), windows, images)
 
 
-def on_cpu(data, window, **options):
-    return np.asarray(crop_each(data, [window], **options)[0])
+def on_cpu(data, window, channels=3):
+    """What the native decoder gives. It is an error if that leaves the file to Pillow."""
+    return np.asarray(crop_each(data, [window], channels=channels, decoder=NativeOnly())[0])
+
+
+class NativeOnly(Decoder):
+    def decode(self, data, damage):
+        raise OSError(f"left to Pillow: {damage}")
+
+
+def assert_exact(run_commands, files, windows=whole, *, seed=0):
+    """Every file must be accepted, stay unflagged, and have the pixels of both the CPU path and Pillow."""
+    decoded = decode_files(run_commands, files, windows, seed=seed)
+    assert decoded.accepted.all(), np.flatnonzero(~decoded.accepted)
+    assert not decoded.status.any(), decoded.status
+    for row, (data, image, window) in enumerate(zip(files, decoded.images, decoded.windows, strict=True)):
+        top, left, height, width = window
+        assert np.array_equal(image, on_cpu(data, window)), (row, window)
+        assert np.array_equal(image, pillow_pixels(data)[top : top + height, left : left + width]), (
+            row,
+            window,
+        )
+
+
+def assert_unflagged_are_exact(files, decoded, channels=3):
+    """The decoder's promise for any input. Returns the number of files that it applies to."""
+    rows = np.flatnonzero(decoded.accepted & (decoded.status == 0))
+    for row in rows:
+        assert np.array_equal(decoded.images[row], on_cpu(files[row], decoded.windows[row], channels)), row
+    return len(rows)

@@ -4,6 +4,7 @@
 // a rewritten file.
 #include <optional>
 
+#include "gpu_jpegs.h"
 #include "jpeg.h"
 #include "restarts.h"
 #include "scaled_jpeg.h"
@@ -100,7 +101,13 @@ bool pads_a_stuffed_byte(const Bytes& file) {
   return std::search(file.begin(), file.end(), std::begin(padded), std::end(padded)) != file.end();
 }
 
+void lay_out_for_gpu(const Bytes& file) {
+  Bytes memory(GpuJpegs::room_for(file.size()));
+  GpuJpegs(3, kMostPixels).add_encoded(file.data(), file.size(), memory.data());
+}
+
 void check(const Bytes& file, const uint8_t* choices) {
+  lay_out_for_gpu(file);
   const int channels = choices[5] % 4 ? 3 : 1, scale = 1 << choices[5] / 4 % 4;
   const Plain header(file);
   if (int64_t(header.height()) * header.width() > kMostPixels) return;

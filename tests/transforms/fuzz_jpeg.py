@@ -19,6 +19,7 @@ PARSERS = [
     "block_finder",
     "coded_scan",
     "entropy_hook",
+    "gpu_jpegs",
     "huffman_table",
     "jpeg",
     "jpeg_file",
