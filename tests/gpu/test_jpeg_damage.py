@@ -24,7 +24,7 @@ DAMAGED = {
     "a bad AC code": grey_row(BLOCK * 150 + block_bits([0]) + "1" * 16 + BLOCK * 50),
     "a block too few": grey_row(BLOCK * 199),
     "a last block that is cut short": write_jpeg(8, 1600, [stuffed(BLOCK * 200)[:-1]]),
-    "a last code that is cut short": write_jpeg(8, 8, [stuffed(block_bits([7, END]))[:-1]]),
+    "a last code that is cut short": write_jpeg(8, 8, [stuffed(block_bits([1, END]))[:-1]]),
     "a short first segment": grey_row(BLOCK * 199, BLOCK * 201),
     "a short last segment": grey_row(BLOCK * 200, BLOCK * 200, BLOCK),
     "a DC value that no image has": grey_row(
@@ -71,6 +71,13 @@ def test_coefficients_too_large_for_exact_arithmetic_are_flagged(run_commands):
     decoded = decode_files(run_commands, files)
     assert decoded.accepted.all()
     assert 100 < assert_unflagged_are_exact(files, decoded) < 1400
+
+
+def test_samples_that_libjpeg_clamps_only_in_its_vector_code_are_flagged(run_commands):
+    files = [row_of_blocks([[sample, END]], step=8) for sample in (-513, -512, 511, 512)]
+    decoded = decode_files(run_commands, files)
+    assert (decoded.status != 0).tolist() == [True, False, False, True]
+    assert assert_unflagged_are_exact(files, decoded) == 2
 
 
 def test_mutated_files_are_flagged_or_exact(run_commands):

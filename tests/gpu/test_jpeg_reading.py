@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -99,6 +100,19 @@ def test_a_file_that_changes_after_it_was_measured_is_declined(tmp_path, new):
         return np.empty(nbytes, np.uint8)
 
     assert not read_jpegs(Inputs(files_at([tmp_path / "a"])), allocate).accepted.any()
+
+
+def test_a_sequence_that_fails_is_asked_no_further_and_its_row_is_named():
+    class Silent(UserList):
+        def __getitem__(self, row):
+            if row:
+                raise TimeoutError(row)
+            return PLAIN
+
+    rows = []
+    with pytest.raises(TimeoutError):
+        read(Inputs(Silent([None] * 3), on_error=lambda error, row: rows.append(row)))
+    assert rows == [1]
 
 
 def test_views_are_accepted_and_arrays_are_not():

@@ -33,7 +33,8 @@ class CodedJpegs:
 def read_jpegs(inputs: Inputs, allocate: Callable[[int], Array]) -> CodedJpegs:
     """Read and parse the files, and lay out what the GPU needs in the bytes that `allocate(nbytes)` gives.
 
-    A row is declined if it cannot be read, or if the kernels might not give the CPU's pixels for it.
+    A row is declined if its file cannot be read, or if the kernels might not give the CPU's pixels for it.
+    An error in taking an item from a sequence is raised, so that silent storage is waited for only once.
     """
     memory: Array = np.empty(0, np.uint8)
 
@@ -58,12 +59,14 @@ def _candidates(inputs: Inputs) -> list[object]:
         return [None] * len(items)
 
     def if_upright(row: int) -> Encoded | Array | None:
-        try:
-            item = items.read(row) if isinstance(items, Files) else items[row]
-        except Exception:  # The CPU meets the same error, and reports it.
-            return None
-        is_turned = isinstance(item, Encoded) and inputs.decoder.orientation(item) != UPRIGHT
-        return None if is_turned else item
+        if isinstance(items, Files):
+            try:
+                item: Encoded | Array = items.read(row)
+            except (OSError, ValueError):  # The CPU meets the same error, and reports it.
+                return None
+        else:
+            item = inputs.read(row)
+        return None if isinstance(item, Encoded) and inputs.decoder.orientation(item) != UPRIGHT else item
 
     if isinstance(items, list | tuple) and not inputs.decoder.exif_rotation:
         return list(items)

@@ -10,7 +10,8 @@
 // 1. `jpeg_synchronise` reads every piece from a guessed state, and then, round after round, from each new
 //    state in which the piece before it has ended. These trials soon lead into each other, and one chain of
 //    them runs through the whole group. Along that chain it counts each piece's blocks and DC differences.
-// 2. `jpeg_join` does the same where two groups meet. It rarely has work, because a group also reads the last
+// 2. `jpeg_join` mends the chain where two groups meet. It rarely has work, because a group also reads the
+// last
 //    few pieces before its own.
 // 3. `jpeg_index` adds up those counts for what is before each piece, and reads the piece once more. It
 //    checks the whole scan, and notes each block's DC value and where its AC codes start.
@@ -23,7 +24,8 @@
 // its own image's window.
 //
 // A stretch of one flat colour repeats the same few bits, and a decoder may stay out of step all through it.
-// At worst such a stretch is read one piece after another, as by a single thread.
+// At worst such a stretch is read one piece after another, as by a single thread. If it goes on for several
+// megabytes, the image's status is set instead.
 //
 // This file has the layout of the memory that the CPU and the kernels share. Both compile it.
 
