@@ -188,6 +188,7 @@ def test_a_result_of_another_shape_is_refused(channels, planar, shape):
     ("name", "parameters", "complaint"),
     [
         ("crop", (0, 0, 0, 4), "a side that is not from 1 to 2"),
+        ("crop", (2**31, 0, 4, 4), "corner is more than"),
         ("crop", (0, 0, 4), r"crop takes \(top left height width\), not 3"),
         ("resize", (np.nan, 4, 1, 0), "a side that is not from 1 to 2"),
         ("erase", (5, 5, 5, 4, 0, 0, 0), "outside the image"),

@@ -72,6 +72,8 @@ def _crop(passes: Passes, stage: Stage) -> None:
     steps = passes.views[2:, within.rows]
     passes.views[1, within.rows] += (integers(within.named, "top", "left") * steps).sum(axis=0)
     if within is not stage:
+        if np.abs(integers(stage.named, "top", "left")).max() > 2**28:
+            raise ValueError("a crop's corner is more than 2**28 pixels from the image's")
         defaults = {} if "border" in (stage.named.dtype.names or ()) else {"border": 0, "fill": 0}
         _one_pass(kinds.CROP_PADDED, passes, stage.only(~inside), **defaults)
 
