@@ -29,6 +29,7 @@ from feedline.transforms.native import _engine
 from feedline.transforms.program import Filter, Op
 from feedline.transforms.reference.adjustment import Adjustment
 from feedline.transforms.reference.gluon_colour import Change
+from feedline.transforms.reference.opencv_resize import Method
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +68,13 @@ def test_a_resize_up_and_down_with_either_axis_first(run_commands, method):
     pictures = [noise(*size, seed=seed) for seed, size in enumerate(sizes)]
     resize = op("resize", *[(33, 47, method, row >= 7) for row in range(14)])
     assert_ops_equal_native(run_commands, [resize], pictures, (33, 47, 3))
+
+
+@pytest.mark.parametrize("method", Method, ids=lambda method: method.name.lower())
+def test_opencvs_resize_on_enough_pixels_to_show_the_order_of_its_sums(run_commands, method):
+    pictures = [noise(*size, seed=seed) for seed, size in enumerate([(431, 517), (97, 130), (600, 640)])]
+    resize = op("opencv_resize", *[(300, 320, method, 0, 0, 300, 320)] * 3)
+    assert_ops_equal_native(run_commands, [resize], pictures, (300, 320, 3))
 
 
 @pytest.mark.parametrize("method", [Filter.BILINEAR, Filter.BICUBIC], ids=["bilinear", "bicubic"])

@@ -54,6 +54,9 @@ class PassKind:
     name: str
     own: str = ""  # The names of its whole-number parameters.
     op: Kernel | None = None  # The kernel whose parameters it is given as well.
+    # Four blocks at a time leave a thread 64 registers. Without that number the compiler aims for fewer,
+    # which lets more threads hide the waits for memory, but makes the longer kernels spill.
+    launch_bounds: str = "kThreads, 4"
 
     @cached_property
     def parameters(self) -> np.dtype[Any]:
@@ -67,7 +70,7 @@ class PassKind:
 CROP_PADDED = PassKind("crop_padded", op=padding.crop_padded)
 ERASE = PassKind("erase", op=erasing.erase)
 FIND_TAPS = PassKind("find_taps", "method old_size new_size taps_at taps_size")
-RESAMPLE = PassKind("resample", "vertical is_uploaded taps_at taps_size")
+RESAMPLE = PassKind("resample", "vertical is_uploaded taps_at taps_size", launch_bounds="kThreads")
 BLUR = PassKind("blur", "vertical weights_at weights_size")
 COUNT_LEVELS = PassKind("count_levels", "of_grey as_torch histogram_at")
 ADJUST = PassKind("adjust", "as_torch histogram_at", colour.adjust)
@@ -77,7 +80,7 @@ WARP_TENSOR = PassKind("warp_tensor", op=warp.warp_tensor)
 OPENCV_RESIZE = PassKind("opencv_resize", "down_at down_size across_at across_size")
 GLUON_ADJUST = PassKind("gluon_adjust", "histogram_at", gluon_colour.gluon_adjust)
 GLUON_ADD = PassKind("gluon_add", op=gluon_colour.gluon_add)
-WRITE_LEVELS = PassKind("write_levels", "item_bytes channel_step table_at")
+WRITE_LEVELS = PassKind("write_levels", "item_bytes channel_step table_at", launch_bounds="kThreads")
 WRITE_FILL = PassKind("write_fill", "item_bytes channel_step values_at")
 WRITE_NOISE = PassKind("write_noise", "item_bytes channel_step table_at seed")
 
@@ -107,7 +110,7 @@ def declarations() -> str:
 def entry_points() -> str:
     """The CUDA text that comes after those files: a kernel for each kind of pass."""
     return '#line 1 "entry_points"\n' + "".join(
-        f'extern "C" __global__ void __launch_bounds__(kThreads) {kind.kernel.name}(\n'
+        f'extern "C" __global__ void __launch_bounds__({kind.launch_bounds}) {kind.kernel.name}(\n'
         "    u8* tables, u8* sources, u8* scratch, u8* output, i64 owners_at, i64 passes_at, i64 first) {\n"
         "  const i64 block = first + blockIdx.x;\n"
         "  const int owner = ((const int*)(tables + owners_at))[block];\n"

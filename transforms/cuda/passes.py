@@ -90,6 +90,7 @@ class Passes:
         self.views[:, rows] = outputs
 
     def launch(self, commands: CommandList, sources: Buffer, offsets: Array) -> None:
+        """Add the passes to `commands`, once. `offsets` are those of the source images in `sources`."""
         if not self._kinds:
             return
         sizes = _aligned(self._scratch_bytes)
@@ -130,4 +131,5 @@ def _packed_views(regions: Array | int, windows: Array, pixel_bytes: Array) -> A
 
 
 def _aligned(nbytes: _Count) -> _Count:
-    return nbytes + -nbytes % _ALIGNMENT
+    aligned: _Count = nbytes + -nbytes % _ALIGNMENT
+    return aligned
