@@ -99,7 +99,7 @@ AVX2 void resample_rgb(const uint8_t* in, uint8_t* out, const Taps& taps, const 
 void resample_row(const uint8_t* in, uint8_t* out, int channels, const Taps& taps, const Buffer& packed) {
   if (!can_read_padding(taps, channels)) return kPortable.resample_row(in, out, channels, taps, packed);
   const uint8_t* groups = aligned(packed.data());
-  with_constant<2, 4, 6, 8>(taps.count, [&](auto count) { resample_rgb<count()>(in, out, taps, groups); });
+  with_constant<2, 4, 6, 8, 10>(taps.count, [&](auto count) { resample_rgb<count()>(in, out, taps, groups); });
 }
 
 // `kUsed` is the number of rows to blend, or 0 for any number.
@@ -127,7 +127,7 @@ AVX2 void blend(const Image& in, uint8_t* __restrict out, const Taps& taps, int 
 }
 
 void blend_rows(const Image& in, uint8_t* out, const Taps& taps, int y) {
-  with_constant<2, 3, 4>(taps.used[y], [&](auto used) { blend<used()>(in, out, taps, y); });
+  with_constant<2, 3, 4, 5, 6, 7, 8>(taps.used[y], [&](auto used) { blend<used()>(in, out, taps, y); });
 }
 
 // Streams values from `first` on, while reading 32 bytes stays inside the image. Returns where it stopped.
