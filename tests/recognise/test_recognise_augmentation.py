@@ -31,7 +31,7 @@ FIXED = {
     "RandomRotation": lambda T: T.RandomRotation((17, 17), BILINEAR, True, (4, 9), (1, 100, 200)),
     "RandomAffine": lambda T: T.RandomAffine((5, 5), None, (0.8, 0.8), (3, 3, 9, 9), BILINEAR, 50, (2, 7)),
     # Many of its points lie exactly between two levels, where v1 and v2 round differently.
-    "RandomAffine, with ties": lambda T: T.RandomAffine(0, None, (1.2, 1.2), (45, 45), BILINEAR),
+    "RandomAffine, with ties": lambda T: T.RandomAffine((0, 0), None, (1, 1), (45, 45), BILINEAR),
 }
 
 

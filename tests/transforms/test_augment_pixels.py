@@ -162,7 +162,7 @@ def test_rotation(back_end, interpolation, options):
         {"degrees": 0},
         {"degrees": 0, "scale": (1.2, 1.2)},
         {"degrees": 0, "scale": (0.4, 0.4), "fill": 77},
-        {"degrees": 0, "scale": (1.2, 1.2), "shear": (45, 45)},
+        {"degrees": 0, "shear": (45, 45)},  # v1 and v2 round its many ties differently.
         {"degrees": (21, 21), "scale": (0.83, 0.83), "shear": (11, 11), "fill": None},
         {"degrees": (-50, -50), "shear": (-7, -7, 25, 25), "center": (5, 2.25), "fill": [255]},
     ],
