@@ -20,8 +20,8 @@ _LIBRARIES = re.compile(r"numpy|pillow|torch|torchvision|mxnet.*|cupy.*")
 def doctor() -> None:
     """Show the decoder, the vector level and the GPUs, and check each GPU against the CPU."""
     from ..job.devices import driver
+    from ..job.devices.errors import DeviceError
     from ..job.devices.probe import probe
-    from ..transforms.cuda.device import DeviceError
 
     limit, healthy = memory_limit(), True
     for topic, finding in _about_the_host():

@@ -30,7 +30,7 @@ from .terminal import plain
 log = logging.getLogger("feedline")
 
 _WORKERS_HELP = (
-    "How many batches this machine makes at once; on a GPU, each job's reader threads. Default: one a core."
+    "How many batches this machine's CPU works on at once, with or without a GPU. Default: one a core."
 )
 _DRAIN_TIMEOUT_S = 25.0  # Kubernetes and Slurm kill after 30.
 
@@ -180,8 +180,8 @@ def _checked_gpu(device: str, memory: str | None) -> GpuShare | None:
         if memory is not None:
             raise ValueError("--gpu-memory is for a GPU pool: add --device cuda:0")
         return None
+    from ..job.devices.errors import DeviceError
     from ..job.devices.probe import probe
-    from ..transforms.cuda.device import DeviceError
 
     share = GpuShare(index or 0, memory_limit(memory))
     try:

@@ -173,8 +173,16 @@ class BaseLoader(Resumable):
 
     def _iterate_on_workers(self, epoch: Epoch, pacing: Pacing, finish: Finish | None) -> ServiceIterator:
         address = service_address(self.address)
-        job, finish, send = self._delivered(self._job_to_run(), finish)
+        job = self._job_to_run()
+        delivery = self._open_devices.delivery(self._delivery_device)
         backend = self._worker_backend(job, on_service=address is not None)
+        send: Send | None
+        if backend.stage is None:
+            job, finish, send = self._delivered(job, finish)
+        else:
+            from .gpu_stage import through_gpu
+
+            (job, send), finish = through_gpu(job, backend.stage, delivery, finish), None
         iterator = self._engine.start(
             job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
         )
@@ -191,11 +199,9 @@ class BaseLoader(Resumable):
         delivery = self._open_devices.delivery(self._delivery_device)
         if delivery is None:
             return job, finish, None
-        return (
-            (replace(job, defers=True), None, delivery.send)
-            if delivery.finishes
-            else (job, finish, delivery.send)
-        )
+        if delivery.stage is None:
+            return job, finish, delivery.send
+        return replace(job, defers=True), None, delivery.send
 
 
 @functools.cache

@@ -8,11 +8,15 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..job.devices.containers import map_leaves
+from ..job.devices.errors import DeviceError
 from ..job.devices.names import CPU, CUDA, parse_device
-from .run import Send
+from .run import Send, Transfer
+
+if TYPE_CHECKING:
+    from ..job.devices.stage import Stage
 
 log = logging.getLogger("feedline")
 
@@ -21,7 +25,21 @@ log = logging.getLogger("feedline")
 class Delivery:
     note: str  # For `explain()`.
     send: Send
-    finishes: bool = False  # Whether it takes a fused batch as uint8, and has pinned memory of its own.
+    stage: Stage | None = None  # With one, it takes a fused batch as uint8, and needs no pinned copy.
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A transfer, if there is one, and a step that is taken when its batch is asked for."""
+
+    first: Transfer | None
+    step: Callable[[Any], Any]
+
+    def is_declined(self) -> bool:
+        return self.first is not None and self.first.is_declined()
+
+    def take(self) -> Any:
+        return self.step(self.first and self.first.take())
 
 
 def kind_of(framework: str, device: Any) -> tuple[str, int | None]:
@@ -51,8 +69,7 @@ def current_gpu() -> int:
 
 def open_delivery(framework: str, kind: str, index: int | None) -> Delivery:
     from ..job.devices import bridges, driver
-    from ..transforms.cuda.device import DeviceError
-    from .courier import Courier
+    from ..job.devices.check import checked_stage
 
     if kind != CUDA:
         device = sys.modules["torch"].device(kind, index)
@@ -61,19 +78,19 @@ def open_delivery(framework: str, kind: str, index: int | None) -> Delivery:
     driver.find_gpu(index)
     bridge = bridges.BRIDGES[framework](index)
     try:
-        courier = Courier(bridge)
+        stage = checked_stage(index, framework)
     except DeviceError as error:
         if framework == "numpy":
             raise
         note = f"Batches are finished on the CPU and copied to cuda:{index} without overlap, because {error}"
         log.warning("%s", note)
-        return Delivery(note, _on_arrival(bridge.rebuild))
+        return Delivery(note, _on_arrival(bridge.move_all))
     note = f"Batches go to cuda:{index} on a side stream; fused images go as uint8 and are finished there."
-    return Delivery(note, courier.send, finishes=True)
+    return Delivery(note, lambda batch, order, report: stage.start(batch), stage)
 
 
 def _on_arrival(move: Callable[[Any], Any]) -> Send:
-    return lambda batch: functools.partial(move, batch)
+    return lambda batch, order, report: Followed(None, lambda _: move(batch))
 
 
 def _moved(device: Any, batch: Any) -> Any:

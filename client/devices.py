@@ -58,14 +58,19 @@ class Devices:
         elif backend.kind == CUDA:
             from ..job.recognise.device_notes import device_notes
 
-            where = "on each CUDA pool"
-            if share := backend.share:
-                where = f"on cuda:{share.index}, within {describe_size(share.memory_bytes)}"
-            lines.append(f"The workers are reader threads of one process {where}.")
-            lines += device_notes(job.dataset)
+            where = "in one process on each CUDA pool"
+            if (stage := backend.stage) and stage.memory_limit:
+                limit = describe_size(stage.memory_limit)
+                where = f"in the trainer's process on cuda:{stage.device.index}, within {limit}"
+            lines.append(f"CPU workers feed a GPU stage, which runs {where}.")
+            lines += device_notes(job)
         if delivery := self.delivery(device):
             lines.append(delivery.note)
         return lines
 
     def close(self) -> None:
+        users: list[Delivery | Backend] = [*self._deliveries.values(), *self._backends.values()]
+        for user in users:
+            if user.stage is not None:
+                user.stage.close()
         self._deliveries.clear()

@@ -118,11 +118,7 @@ class Engine:
             if self._session is None or not self._session.usable or self._place != place:
                 if self._session is not None and self._session.owned_here and not self._session.usable:
                     self._end_session()
-                target = (
-                    private_service(tcp=tcp, gpu=backend.share)
-                    if address is None
-                    else SharedService(address, key_file)
-                )
+                target = private_service(tcp=tcp) if address is None else SharedService(address, key_file)
                 self._session, self._place = Session(target, tcp=tcp, backend=backend), place
                 self._end_session = weakref.finalize(self, self._session.close)
             return self._session

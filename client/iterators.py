@@ -118,7 +118,7 @@ class InProcessIterator(EpochIterator):
         if report.cache:
             self._keeper.keep(report.cache)
         batch = self._finish(batch) if self._finish else batch
-        return self._send(batch)() if self._send else batch, report, None
+        return self._send(batch, order, report).take() if self._send else batch, report, None
 
     def _fetch(self, order: Order) -> tuple[str, Any]:
         epoch, fetch = self.epoch, self._fetcher.fetch

@@ -6,10 +6,11 @@ import contextlib
 import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..job.fetch import adopt_arrays
 from ..job.shipping.pack import Shipment
+from ..job.spec import Order
 from ..protocol import messages as m
 from .links import Link, Payload
 from .loans import Loan
@@ -19,7 +20,18 @@ if TYPE_CHECKING:
     from .shortcut import Shortcut
 
 Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as pinning.
-Send = Callable[[Any], Callable[[], Any]]  # Starts a batch towards a device. Its result gives it there.
+
+
+class Transfer(Protocol):
+    """A batch on its way through a GPU, or to a device."""
+
+    def is_declined(self) -> bool:
+        """Wait for the GPU's work on it. True if the CPU must make this batch instead."""
+
+    def take(self) -> Any: ...
+
+
+Send = Callable[[Any, Order, m.Report], Transfer]  # Starts a batch on its way.
 
 _NO_REPORT = m.Report()
 
@@ -50,12 +62,14 @@ class Arrival:
         self.remote = False
         self.transfer_s = 0.0  # From being ready at the pool to being here, less the link's least latency.
         self.finish_s = 0.0  # Spent unpacking it in this process, so far.
+        self.gpu_s = 0.0  # Spent waiting for this process's GPU to finish it.
         self.retried = 0  # How many times its task was lost, or sent on from a pool that lacked something.
         self.hedged = False  # Whether it came from a second worker, which overtook the first.
         self._unpack: Callable[[], Any] | None = unpack
         self._value: Any = None
         self._error: Exception | None = None
         self._sent = False
+        self._transfer: Transfer | None = None
 
     def prepare(self) -> None:
         unpack, self._unpack = self._unpack, None
@@ -67,20 +81,34 @@ class Arrival:
                 self._error = error
             self.finish_s += time.perf_counter() - began
 
-    def send(self, send: Send) -> None:
+    def send(self, send: Send, order: Order) -> None:
         """Start a batch on its way, once. An error waits for `take`, so that it keeps its place."""
         if not self._sent and self.kind in (m.ARRAYS, m.VALUE):
-            self._sent = True
             try:
-                self._unpack, self._value = send(self.take()), None
+                self._transfer = send(self.take(), order, self.report)
             except Exception as error:
                 self._error = error
+            self._sent, self._value = True, None
+
+    def is_declined(self) -> bool:
+        """Whether a GPU has left this batch to the CPU. It waits for one that was sent to this process's."""
+        if self._transfer is None or self._error is not None:
+            return self.kind == m.DECLINED
+        began = time.perf_counter()
+        try:
+            return self._transfer.is_declined()
+        except Exception as error:
+            self._error = error
+            return False
+        finally:
+            self.gpu_s += time.perf_counter() - began
 
     def take(self) -> Any:
         self.prepare()
         if self._error is not None:
             raise self._error
-        return self._value
+        transfer, self._transfer = self._transfer, None
+        return self._value if transfer is None else transfer.take()
 
 
 ABANDONED = "abandoned"  # An arrival's kind when its value is the reason why no batch will come.

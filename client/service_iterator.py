@@ -55,7 +55,7 @@ class ServiceIterator(EpochIterator):
         self._owner = owner  # Collecting it would close the session.
         self._numbers = itertools.count()
         self._outstanding: dict[int, tuple[Order, int | None]] = {}
-        self._stale: set[int] = set()  # Tasks of an epoch that was cut short.
+        self._stale: set[int] = set()  # Tasks of an epoch that was cut short, and those ordered again.
         self._batch_bytes = 1
         self._poll_s = min(_POLL_S, pacing.timeout_s / 10 or _POLL_S)
         self._losses = Losses()
@@ -96,6 +96,8 @@ class ServiceIterator(EpochIterator):
         lanes = self.epoch.lanes
         while self._outstanding or self._failure or self._fill():
             number = self._await_arrival()
+            if self._is_declined(number):
+                continue
             order, lane = self._outstanding.pop(number)
             arrival = self._run.arrived.pop(number)
             self._batch_bytes = max(self._batch_bytes, arrival.size)
@@ -104,21 +106,38 @@ class ServiceIterator(EpochIterator):
                 mark = Mark(*json.loads(arrival.report.mark)) if arrival.report.mark else None
                 lanes.take(lane, order, mark, is_end=arrival.kind == m.END)
             self._fill()
-            if self._run.send is not None:
-                self._send_ahead(arrival, self._run.send)
             if arrival.kind != m.END:
                 return self._open(arrival, order), arrival.report, arrival
         if not self._pacing.persistent:
             self.close()
         raise StopIteration
 
-    def _send_ahead(self, arrival: Arrival, send: Send) -> None:
-        arrival.send(send)
+    def _is_declined(self, number: int) -> bool:
+        """Wait for any GPU's work on the batch. One that a GPU declines is ordered again, from the CPU."""
+        arrived = self._run.arrived
+        if self._run.send is not None:
+            self._send_ahead(number, self._run.send)
+        if number in arrived and not arrived[number].is_declined():
+            return False
+        outstanding = {}
+        for old, (order, lane) in self._outstanding.items():
+            if old in arrived and arrived[old].is_declined():  # Those ahead too, so that they overlap.
+                new, order = next(self._numbers), order._replace(on_cpu=True)
+                self._post(new, order, lane)
+                self._stale.add(old)
+                outstanding[new] = order, lane
+            else:
+                outstanding[old] = order, lane
+        self._outstanding = outstanding
+        return True
+
+    def _send_ahead(self, first: int, send: Send) -> None:
         arrived = self._run.arrived
         upcoming = self._outstanding if self._pacing.in_order else list(arrived)
-        for number in itertools.islice(filter(self._outstanding.__contains__, upcoming), _SENT_AHEAD):
-            if following := arrived.get(number):
-                following.send(send)
+        later = (number for number in upcoming if number != first and number in self._outstanding)
+        for number in (first, *itertools.islice(later, _SENT_AHEAD)):
+            if arrival := arrived.get(number):
+                arrival.send(send, self._outstanding[number][0])
 
     def _open(self, arrival: Arrival, order: Order) -> Any:
         if arrival.kind == ABANDONED:

@@ -16,7 +16,7 @@ _NAMED_ERRORS = 10_000
 _LOGGED_ERRORS = 10
 _NEGLIGIBLE_WAIT = 0.05
 
-_STAGES = ("storage", "load", "collate", "batch_transform", "encode", "network", "finish")
+_STAGES = ("storage", "load", "collate", "batch_transform", "encode", "network", "gpu", "finish")
 _WORKER_ADVICE = {
     "load": "Most of their time goes on decoding and transforms: loader.explain() says what is not fused.",
     "collate": "Most of their time goes on the collate function.",
@@ -31,6 +31,7 @@ class Trip(Protocol):
     pool: str
     transfer_s: float
     finish_s: float
+    gpu_s: float
     retried: int
     hedged: bool
 
@@ -49,6 +50,10 @@ class Stats(dict[str, Any]):
             f"Seconds in each stage, over all workers: {stages}.",
             f"The limit: {self['verdict']}. {self['advice']}",
         ]
+        if self["gpu_decoded"] or self["cpu_decoded"]:
+            lines.append(
+                f"Images decoded on the GPU: {self['gpu_decoded']:,}; on the CPU: {self['cpu_decoded']:,}."
+            )
         if failed := self["skipped"] + self["replaced"]:
             lines.append(f"Bad samples {'skipped' if self['skipped'] else 'replaced'}: {failed:,}.")
             lines += [f"  {bad['sample']}: {bad['error']}" for bad in self["bad_samples"][:_LOGGED_ERRORS]]
@@ -71,6 +76,7 @@ class Meter:
         self._tolerated = min(TOLERATED_ERRORS, max_error_share * max(dataset_length or 0, _LEAST_LENGTH))
         self._began_at = self._yielded_at = time.perf_counter()
         self._batches = self._samples = self._failed = self._retried = self._hedged = self._cache_hits = 0
+        self._gpu_decoded = self._cpu_decoded = 0
         self._first_batch_s = self._later_waits_s = self._trainer_s = 0.0
         self._stage_s = dict.fromkeys(_STAGES, 0.0)
         self._bad_samples: list[BadSample] = []
@@ -88,6 +94,8 @@ class Meter:
         self._batches += 1
         self._samples += report.samples
         self._cache_hits += report.cache_hits
+        self._gpu_decoded += report.gpu_decoded
+        self._cpu_decoded += report.cpu_decoded
         stage_s["storage"] += report.storage_s
         stage_s["load"] += report.load_s
         stage_s["collate"] += report.collate_s
@@ -95,6 +103,7 @@ class Meter:
         if trip is not None:
             stage_s["encode"] += report.encode_s
             stage_s["network"] += trip.transfer_s
+            stage_s["gpu"] += trip.gpu_s
             stage_s["finish"] += trip.finish_s
             self._retried += trip.retried
             self._hedged += trip.hedged
@@ -136,6 +145,8 @@ class Meter:
             retried=self._retried,
             hedged=self._hedged,
             cache_hits=self._cache_hits,
+            gpu_decoded=self._gpu_decoded,
+            cpu_decoded=self._cpu_decoded,
             pools=dict(self._pools),
         )
 
@@ -152,6 +163,11 @@ class Meter:
             "storage": stage_s["storage"],
             "network": stage_s["network"],
         }
+        if stage_s["gpu"] > waited_s / 2:
+            return (
+                "gpu",
+                "Batches wait for the GPU's own work on them, so more workers would not help.",
+            )
         if stage_s["finish"] > max(*shares.values(), waited_s / 2):
             return "trainer", "Its own process is busy unpacking batches: return arrays, not many objects."
         verdict = max(shares, key=shares.__getitem__)

@@ -14,7 +14,6 @@ from ..protocol.connection import DISPATCHER_SILENCE_S, Connection, Context
 from ..protocol.errors import ServiceError
 from ..protocol.keys import Key, KeyFile, find_key_to_dial
 from ..protocol.launch import is_stopped, module_command, start_method
-from ..protocol.messages import GpuShare
 from ..protocol.socket_folder import SocketFolder
 
 _START_TIMEOUT_S = 60.0
@@ -53,11 +52,10 @@ class PrivateService:
 
     host = "127.0.0.1"
 
-    def __init__(self, *, tcp: bool, method: str, gpu: GpuShare | None) -> None:
+    def __init__(self, *, tcp: bool, method: str) -> None:
         self.key = Key.generate("the trainer")
         self._tcp = tcp
         self._method = method
-        self._gpu = gpu
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._folder: SocketFolder | None = None
@@ -87,8 +85,6 @@ class PrivateService:
         self._folder = SocketFolder()
         self._endpoint = f"ipc://{self._folder.path}/dispatcher"
         arguments = [self._folder.path, str(os.getpid()), "tcp" if self._tcp else "local"]
-        if self._gpu is not None:
-            arguments += [str(self._gpu.index), str(self._gpu.memory_bytes)]
         self._process = subprocess.Popen(
             [*module_command("feedline.server.private"), *arguments],
             stdin=subprocess.PIPE,
@@ -123,15 +119,15 @@ class PrivateService:
             self._folder.close()
 
 
-_private: dict[tuple[bool, str, GpuShare | None], PrivateService] = {}
+_private: dict[tuple[bool, str], PrivateService] = {}
 _inherited: list[PrivateService] = []  # Kept, or their collection would warn of a running process.
 
 
-def private_service(*, tcp: bool, gpu: GpuShare | None = None) -> PrivateService:
+def private_service(*, tcp: bool) -> PrivateService:
     if os.name != "posix":
         raise ServiceError("Feedline's workers need Linux or macOS: use num_workers=0, or WSL")
     method = start_method()
-    return _private.setdefault((tcp, method, gpu), PrivateService(tcp=tcp, method=method, gpu=gpu))
+    return _private.setdefault((tcp, method), PrivateService(tcp=tcp, method=method))
 
 
 @atexit.register

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import logging
-import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from ..job.devices.errors import DeviceError
 from ..job.devices.names import AUTO, CPU, CUDA, memory_limit
 from ..job.spec import Job
 from ..protocol import messages as m
+
+if TYPE_CHECKING:
+    from ..job.devices.stage import Stage
 
 log = logging.getLogger("feedline")
 
@@ -17,12 +20,14 @@ log = logging.getLogger("feedline")
 @dataclass(eq=False)
 class Backend:
     kind: str  # AUTO only until a service has said which pools it has.
-    share: m.GpuShare | None = None  # For a private pool.
+    stage: Stage | None = None  # For a private pool, whose GPU stage is in this process.
     why_not_cuda: str = ""
     _confirmed: bool = False
 
     def matching(self, pools: tuple[m.PoolInfo, ...]) -> tuple[m.PoolInfo, ...]:
         """The pools that may serve the job. The first call raises if it needs a GPU and none has one."""
+        if self.stage is not None:
+            return pools
         on_gpus = tuple(pool for pool in pools if pool.device != CPU)
         if not self._confirmed and self.kind != CPU:
             if on_gpus:
@@ -36,8 +41,6 @@ class Backend:
 
     def do_without_cuda(self, reason: str) -> None:
         if self.kind == CUDA:
-            from ..transforms.cuda.device import DeviceError
-
             raise DeviceError(f"worker_device asks for CUDA, but {reason}") from None
         self.kind, self.why_not_cuda = CPU, reason
         log.warning("worker_device='auto' runs on the CPU and not on CUDA, because %s", reason)
@@ -51,36 +54,26 @@ def choose_backend(kind: str, job: Job, *, workers: int, private_gpu: int | None
     if reason := _why_unsuited(kind, job, workers, private=private_gpu is not None):
         backend.do_without_cuda(reason)
     elif private_gpu is not None:
-        from ..transforms.cuda.device import DeviceError
+        from ..job.devices.check import checked_stage
 
-        share = m.GpuShare(private_gpu, memory_limit())
         try:
-            _probe_once(share, os.environ.get("CUDA_VISIBLE_DEVICES"))
+            backend.stage = checked_stage(private_gpu, job.framework, memory_limit())
         except DeviceError as error:
             backend.do_without_cuda(str(error))
         else:
-            backend.kind, backend.share = CUDA, share
+            backend.kind = CUDA
     return backend
 
 
 def _why_unsuited(kind: str, job: Job, workers: int, *, private: bool) -> str | None:
     if job.scaled_decode:
         return "scaled_decode=True decodes on the CPU"
-    if job.has_lanes and workers > 1:
-        return "a stream or match_torch needs a process for each worker, and a job has one on a GPU"
     if kind != AUTO:
         return None
     from ..job.recognise.device_notes import runs_on_device
 
     if private and workers <= 0:
         return "the loader has no worker processes"
-    if not runs_on_device(job.compiled()[0].dataset):
+    if not runs_on_device(job.compiled()[0]):
         return "a GPU gains only where image files are read and every step has a kernel"
     return None
-
-
-@functools.cache
-def _probe_once(share: m.GpuShare, visible_devices: str | None) -> None:
-    from ..job.devices.probe import probe
-
-    probe(share)

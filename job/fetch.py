@@ -15,7 +15,8 @@ from ..protocol.memory import Allocate, aligned_empty
 from ..protocol.messages import ARRAYS, END, VALUE, Report
 from ..transforms import scaling
 from ..transforms.deferred import Deferred
-from . import frameworks
+from ..transforms.randomness import Draws
+from . import frameworks, gpu_batches
 from .blame import blame, blame_on, culprit_of
 from .cache import cache_of
 from .failures import one_line
@@ -24,12 +25,11 @@ from .recognise.nested.hooks import Nesting
 from .salvage import Attempt, Salvage
 from .scopes import draws_of, scope_of
 from .seeding import derive
-from .spec import Job, Order
+from .spec import GpuStage, Job, Order
 from .stopwatch import Stopwatch
 from .streams import StreamReader
 
 if TYPE_CHECKING:
-    from .devices.station import Station
     from .read_ahead import ReadAhead
 
 _PLAIN_ATTEMPT = Attempt()
@@ -38,11 +38,11 @@ _PLAIN_ATTEMPT = Attempt()
 def adopt_arrays(
     framework: str, arrays: Sequence[Any], *, for_device: bool = False, allocate: Allocate = aligned_empty
 ) -> list[Any]:
-    """A fused batch in the loader's own array type. `for_device` leaves what a GPU has, or is to finish."""
+    """A fused batch in the loader's own array type, but for what a GPU is to make, or `for_device` finish."""
     adopt = frameworks.get(framework).adopt
-    if for_device:
-        return [adopt(part) if isinstance(part, np.ndarray) else part for part in arrays]
-    return [adopt(part.finish(allocate) if isinstance(part, Deferred) else part) for part in arrays]
+    if not for_device:
+        arrays = [part.finish(allocate) if isinstance(part, Deferred) else part for part in arrays]
+    return [adopt(part) if isinstance(part, np.ndarray) else part for part in arrays]
 
 
 def describe_indices(job: Job, indices: Any) -> str:
@@ -67,18 +67,14 @@ def _reads_in_bulk(dataset: Any) -> bool:
 
 
 class Fetcher:
-    def __init__(self, job: Job, lane: int = 0, station: Station | None = None) -> None:
+    def __init__(self, job: Job, lane: int = 0) -> None:
         self.report = Report()  # On the latest batch.
         self.stream = StreamReader(job, lane)
         self.ahead: ReadAhead | None = None
         self._job = job
-        self._station = station
-        self._renderer = station.renderer if station else None
         self._stacks_natively = job.stacks_natively
         self._stopwatch = Stopwatch()
         self._cache = cache_of(job.dataset)
-        if self._cache is not None and station is not None:
-            self._cache.may_decode = False  # The GPU's decoder gives slightly different pixels.
         self._is_plain = job.is_plain_data and job.batched
         runs_no_compose = self._is_plain and job.collate_fn is None and job.batch_transform is None
         self._nesting = (
@@ -103,8 +99,6 @@ class Fetcher:
             with self._nesting():
                 return self._fetch(order, allocate, defer or self._job.defers, attempt)
         except Exception as error:
-            if self._station is not None:
-                self._station.raise_if_out_of_memory(error)
             blame_on(error, describe_indices(self._job, order.indices))
             if isinstance(error, StopIteration):  # It would end the trainer's loop without a word.
                 raise RuntimeError(f"StopIteration was raised while loading {culprit_of(error)}") from error
@@ -121,8 +115,6 @@ class Fetcher:
         stopwatch.start()
         loaded = self.stream.read(order) if job.stream else self._read(order, salvage, allocate, defer)
         storage_s, load_s = stopwatch.loading_lap()
-        if self._station is not None:  # There the thread sleeps while the GPU works.
-            storage_s, load_s = 0.0, storage_s + load_s
         if job.stream and not loaded:
             self.report = Report()
             return END, None
@@ -130,7 +122,8 @@ class Fetcher:
         kind, batch = self._assemble(loaded, order, allocate)
         collate_s = stopwatch.lap()
         if job.batch_transform is not None:
-            batch = self._transform(job.batch_transform, batch, order)
+            with scope_of(job, derive(order.key, "batch"), order.position):
+                batch = job.batch_transform(batch)
         self.report = Report(
             samples,
             storage_s,
@@ -142,6 +135,8 @@ class Fetcher:
             cache=self._cache.name if self._cache else "",
             cache_hits=min(self._cache.take_hits(), samples) if self._cache else 0,
         )
+        if job.gpu is not None:
+            self.report = gpu_batches.reported(job, self.report, loaded if self._stacks_natively else None)
         return kind, batch
 
     def _read(self, order: Order, salvage: Salvage, allocate: Allocate | None, defer: bool) -> Any:
@@ -155,7 +150,8 @@ class Fetcher:
         if self._stacks_natively:
             stack = functools.partial(self._stack, order.key, defer)
             return salvage.read(
-                functools.partial(stack, allocate or aligned_empty), functools.partial(stack, aligned_empty)
+                functools.partial(stack, allocate or aligned_empty, None if order.on_cpu else job.gpu),
+                functools.partial(stack, aligned_empty, None),
             )
         if isinstance(job.dataset, FusedDataset):
             read = functools.partial(self._read_fused, order.key)
@@ -166,22 +162,24 @@ class Fetcher:
         return salvage.read(read, read)
 
     def _stack(
-        self, key: int, defer: bool, allocate: Allocate, indices: Any, positions: Sequence[int]
+        self,
+        key: int,
+        defer: bool,
+        allocate: Allocate,
+        gpu: GpuStage | None,
+        indices: Any,
+        positions: Sequence[int],
     ) -> Any:
-        return self._job.dataset.batch(
-            indices,
-            key,
-            positions,
-            allocate=allocate,
-            defer=defer,
-            renderer=self._renderer,
-            keep_on_device=self._station is not None and self._job.batch_transform is not None,
-            shares=self.ahead and self.ahead.take(key, indices, positions),
-        )
+        dataset, shares = self._job.dataset, self.ahead and self.ahead.take(key, indices, positions)
+        if gpu is not None and gpu_batches.holds_files(dataset):
+            shares = shares or dataset.share_out(indices, key, positions)
+            if planned := gpu_batches.plan_batch(gpu, shares, Draws(key, positions), allocate):
+                return planned
+        return dataset.batch(indices, key, positions, allocate=allocate, defer=defer, shares=shares)
 
     def _read_fused(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
         shares = self.ahead and self.ahead.take(key, indices, positions)
-        return self._job.dataset.samples(indices, key, positions, self._renderer, shares)
+        return self._job.dataset.samples(indices, key, positions, shares)
 
     def _read_in_bulk(self, key: int, indices: Any, positions: Sequence[int]) -> Any:
         with scope_of(self._job, key, positions[0] if positions else 0):
@@ -205,17 +203,10 @@ class Fetcher:
         if self._stacks_natively:
             if job.batch_transform is None:
                 return ARRAYS, loaded
-            return VALUE, adopt_arrays(job.framework, loaded, for_device=self._station is not None)
+            return VALUE, adopt_arrays(job.framework, loaded)
         samples = loaded if job.batched else loaded[0]
         if job.collate_fn is not None:
             with scope_of(job, derive(order.key, "collate"), order.position):
                 return VALUE, job.collate_fn(samples)
         framework = frameworks.get(job.framework)
         return VALUE, framework.collate(samples, allocate) if job.batched else framework.convert(samples)
-
-    def _transform(self, transform: Any, batch: Any, order: Order) -> Any:
-        with scope_of(self._job, derive(order.key, "batch"), order.position):
-            if self._station is None:
-                return transform(batch)
-            seed = derive(order.key, "device", order.position)
-            return self._station.transform(transform, batch, self._job.framework, seed)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,7 @@ from ..transforms.plan import Allocate
 from ..transforms.program import Array
 from ..transforms.randomness import Draws
 from .members import ImageFiles, ImageMember, Member, Picks, TableMember, WrittenMember
-from .on_device import rendered_batch, rendered_by
 from .routes import Route, sampled_rows
-
-if TYPE_CHECKING:
-    from ..transforms.cuda.renderer import Renderer
 
 Shares = list[tuple[Member, Picks]]
 
@@ -51,14 +47,9 @@ class FusedDataset:
         *,
         allocate: Allocate,
         defer: bool,
-        renderer: Renderer | None = None,
-        keep_on_device: bool = False,
         shares: Shares | None = None,
     ) -> list[Any]:
-        """An array for each field, large ones in `allocate`'s memory. With `defer`, maybe a Deferred.
-
-        With a `renderer` its device works on the images, and `keep_on_device` leaves them there.
-        """
+        """An array for each field, large ones in `allocate`'s memory. With `defer`, maybe a Deferred."""
         if not self.stacks:
             raise ValueError("this dataset's samples do not stack: collate the result of samples()")
         first = self.members[0]
@@ -67,28 +58,21 @@ class FusedDataset:
 
         shares = shares or self.share_out(indices, key, positions)
         if len(shares) == 1:
-            return _batch_of(*shares[0], allocate, defer, renderer, keep_on_device)
-        pieces = [_batch_of(member, picks, aligned_empty, defer, renderer) for member, picks in shares]
+            return _batch_of(*shares[0], allocate, defer)
+        pieces = [_batch_of(member, picks, aligned_empty, defer) for member, picks in shares]
         slots = [picks.slots for _, picks in shares]
-        fields: list[Any] = [_merge(field, slots, positions, allocate) for field in zip(*pieces, strict=True)]
-        if renderer and keep_on_device and isinstance(first, ImageMember):
-            images = fields[0]
-            fields[0] = renderer.finish(images) if isinstance(images, Deferred) else renderer.upload(images)
-        return fields
+        return [merge(field, slots, positions, allocate) for field in zip(*pieces, strict=True)]
 
     def samples(
         self,
         indices: Sequence[Any],
         key: int,
         positions: Sequence[int],
-        renderer: Renderer | None = None,
         shares: Shares | None = None,
     ) -> list[Any]:
         """The samples, in the types that the original dataset gives."""
         samples: list[Any] = [None] * len(indices)
         for member, picks in shares or self.share_out(indices, key, positions):
-            if renderer and isinstance(member, ImageMember):
-                member = rendered_by(renderer, member)
             for slot, sample in zip(picks.slots, member.samples(picks), strict=True):
                 samples[slot] = sample
         return samples
@@ -122,17 +106,8 @@ def _are_blocks(indices: Sequence[Any]) -> bool:
     )
 
 
-def _batch_of(
-    member: Member,
-    picks: Picks,
-    allocate: Allocate,
-    defer: bool,
-    renderer: Renderer | None = None,
-    keep_on_device: bool = False,
-) -> list[Any]:
+def _batch_of(member: Member, picks: Picks, allocate: Allocate, defer: bool) -> list[Any]:
     assert not isinstance(member, WrittenMember)
-    if renderer and isinstance(member, ImageMember):
-        return rendered_batch(renderer, member, picks, allocate, defer, keep_on_device)
     return member.batch(picks, allocate, defer)
 
 
@@ -143,7 +118,7 @@ def _form_of(member: Member) -> tuple[Any, ...]:
     return tuple((field.shape, field.dtype) for field in fields)
 
 
-def _merge(
+def merge(
     pieces: Sequence[Any], slots: Sequence[Sequence[int]], positions: Sequence[int], allocate: Allocate
 ) -> Array | Deferred:
     """One field of a batch, from each member's share of it."""

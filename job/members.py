@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -16,7 +16,7 @@ from ..sources.encoded import EncodedImages, Read, Rows, WholeFiles
 from ..sources.storage import LocalStorage
 from ..transforms.compose import Transform
 from ..transforms.deferred import stack_deferred
-from ..transforms.inputs import Decoder, Encoded, Files, Gathered, Inputs, TorchvisionDecoder
+from ..transforms.inputs import Arriving, Decoder, Files, Gathered, Inputs, TorchvisionDecoder
 from ..transforms.pillow_decode import open_as_torchvision
 from ..transforms.plan import Allocate
 from ..transforms.program import Size
@@ -62,23 +62,6 @@ class SampleMap:
 
     def __call__(self, sample: Any) -> Any:
         return map_sample(self.function, sample, first_only=self.first_only)
-
-
-@dataclass(frozen=True, eq=False)
-class Arriving(Sequence[Encoded]):
-    """Encoded images that are waited for one at a time, so the first are decoded while the rest travel."""
-
-    reads: Sequence[Read]
-
-    def __len__(self) -> int:
-        return len(self.reads)
-
-    @overload
-    def __getitem__(self, part: int) -> Encoded: ...
-    @overload
-    def __getitem__(self, part: slice) -> Arriving: ...
-    def __getitem__(self, part: int | slice) -> Encoded | Arriving:
-        return Arriving(self.reads[part]) if isinstance(part, slice) else self.reads[part]()
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from ..protocol import messages as m
 from ..protocol.codec import Codec, Reducer
@@ -28,25 +28,21 @@ from .spec import Job, Order
 from .threads import limit_loaded_libraries
 from .worker_info import WorkerInfo, set_worker_info
 
-if TYPE_CHECKING:
-    from .devices.station import Station
-
 
 class Runner:
-    _job: Job
+    _job: Job  # This process's share of the job in `_cargo`.
     _cargo: unpack.Cargo
     _place: m.Begin
     _hints: socket.socket | None
 
     def __init__(self) -> None:
-        self._codec = Codec()
+        self.codec = Codec()
         self._broken: Exception | None = None  # Why every task fails.
         self._fetcher: Fetcher | None = None
         self._lane: Lane | None = None
-        self._station: Station | None = None
         self._base_seed = 0
         self._as_seeded: States = {}
-        self._slots: dict[int, Mapping] = {}
+        self.slots: dict[int, Mapping] = {}
 
     def preload(self, descriptor: int) -> None:
         frameworks.get("numpy")  # Once, and not in each forked worker.
@@ -55,7 +51,7 @@ class Runner:
     def load(self, descriptor: int) -> bool:
         try:
             self._cargo = unpack.load(descriptor)
-            self._job, self._codec = self._cargo.job, Codec(self._cargo.shared_code)
+            self._job, self.codec = self._cargo.job, Codec(self._cargo.shared_code)
         except Exception as error:
             blame_on(error, "the dataset itself")
             self._broken = error
@@ -70,16 +66,16 @@ class Runner:
     def begin(self, place: m.Begin, hints: socket.socket | None = None) -> None:
         self._place, self._hints = place, hints
         if place.gpu is not None and self._broken is None:
-            from .devices.station import Station
+            travels_as_pixels = self._job.defers or not place.local
+            self._job = self._job.for_gpu_stage(place.gpu.memory_bytes, stops_at_pixels=travels_as_pixels)
 
-            self._place = replace(place, workers=1)
-            try:
-                self._station = Station(place.gpu, readers=place.workers)
-            except Exception as error:
-                self._broken = error
+    def initialised_job(self) -> Job:
+        """The whole job, once this process has started as a worker does. For a GPU stage."""
+        self._ready_fetcher()
+        return self._cargo.job
 
     def forget(self, slot: int) -> None:
-        self._slots.pop(slot, None)
+        self.slots.pop(slot, None)
 
     def work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], object]) -> m.Result:
         result = self._work(work, slot_descriptor, tell)
@@ -88,33 +84,36 @@ class Runner:
         return replace(result, report=replace(result.report, mark=json.dumps(self._lane.mark()).encode()))
 
     def _work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], object]) -> m.Result:
-        arena = Arena(slot_descriptor, self._slots.get(work.slot))
+        arena = Arena(slot_descriptor, self.slots.get(work.slot))
         try:
-            fetcher = self._ready_fetcher()
-            if fetcher is None:
-                assert self._broken is not None
-                return self._report(self._broken)
-            shared_values, *order, index_classes = self._codec.decode(m.Encoded(work.order, (), ()))
-            if index_classes:
-                self._codec = Codec([*self._cargo.shared_code, *index_classes])
-            self._cargo.mirror.update(shared_values)
-            return self._run(fetcher, Order(*order), arena, work, tell)
+            return self._run(self._ready_fetcher(), self.read_order(work.order), arena, work, tell)
         except Exception as error:
-            return self._report(error)
+            return self.failure(error)
         finally:
             if arena.mapping is not None:
-                self._slots[work.slot] = arena.mapping
+                self.slots[work.slot] = arena.mapping
 
-    def _report(self, error: Exception) -> m.Result:
-        failure = Failure.of(error, self._place.worker, self._codec)
+    def read_order(self, pickled: bytes) -> Order:
+        """It also takes in the trainer's shared values and classes, which come with an order."""
+        shared_values, *order, index_classes = self.codec.decode(m.Encoded(pickled, (), ()))
+        if index_classes:
+            self.codec = Codec([*self._cargo.shared_code, *index_classes])
+        self._cargo.mirror.update(shared_values)
+        return Order(*order)
+
+    def failure(self, error: Exception) -> m.Result:
+        failure = Failure.of(error, self._place.worker, self.codec)
         return m.Result(m.ERROR, Codec().encode(failure), m.Report(missing=one_line(missing_thing(error))))
 
-    def _ready_fetcher(self) -> Fetcher | None:
+    def _ready_fetcher(self) -> Fetcher:
         if self._fetcher is None and self._broken is None:
             try:
                 self._fetcher = self._initialise()
             except Exception as error:
                 self._broken = error
+        if self._fetcher is None:
+            assert self._broken is not None
+            raise self._broken
         return self._fetcher
 
     def _initialise(self) -> Fetcher:
@@ -127,7 +126,7 @@ class Runner:
             self._cargo.mirror.refuse_writes()
         # Left until now only where worker_init_fn might change the dataset.
         job = self._job.compiled()[0]
-        fetcher = Fetcher(job, self._place.worker, self._station)
+        fetcher = Fetcher(job, self._place.worker)
         if self._hints is not None:
             if job.batched and reads_remotely(job.dataset):
                 fetcher.ahead = ReadAhead(job.dataset, self._hints, self._order_in)
@@ -138,7 +137,7 @@ class Runner:
         return fetcher
 
     def _order_in(self, pickled: bytes) -> Order:
-        return Order(*self._codec.decode(m.Encoded(pickled, (), ()))[1:-1])
+        return Order(*self.codec.decode(m.Encoded(pickled, (), ()))[1:-1])
 
     def _run(
         self, fetcher: Fetcher, order: Order, arena: Arena, work: m.Work, tell: Callable[[m.Loading], object]
@@ -167,12 +166,18 @@ class Runner:
             attempt=attempt,
         )
         kind, value = load(order) if self._lane is None else self._lane.fetch(order, load, fetcher.fetch)
+        result = self.result_of(kind, value, fetcher.report, order, arena)
+        if self._place.gpu is None or self._job.gpu is None or kind == m.END:
+            return result
+        return replace(result, needs_gpu=self._job.gpu.transforms or result.report.gpu_decoded > 0)
+
+    def result_of(self, kind: str, value: Any, report: m.Report, order: Order, arena: Arena) -> m.Result:
         self._cargo.mirror.refuse_writes()
         reducers: list[Reducer] = [framework.reduce_in_batch for framework in frameworks.loaded()]
         try:
             began = time.perf_counter()
-            encoded = self._codec.encode(value, reducers, arena)
-            return m.Result(kind, encoded, replace(fetcher.report, encode_s=time.perf_counter() - began))
+            encoded = self.codec.encode(value, reducers, arena)
+            return m.Result(kind, encoded, replace(report, encode_s=time.perf_counter() - began))
         except Exception as error:
             blame_on(error, f"{describe_indices(self._job, order.indices)}, whose batch could not be sent")
             raise

@@ -16,6 +16,15 @@ _TENSOR_DATASET = "torch.utils.data.dataset", "TensorDataset"
 
 
 @dataclass(frozen=True)
+class GpuStage:
+    """What a worker needs to know of the GPU stage that finishes its batches."""
+
+    memory_bytes: int
+    stops_at_pixels: bool  # Whether batches go on from there as uint8, to be finished on arrival.
+    transforms: bool  # Whether the stage runs a batch_transform, which the worker then does not have.
+
+
+@dataclass(frozen=True)
 class Job:
     framework: str  # Whose arrays the loader yields.
     dataset: Any
@@ -34,6 +43,13 @@ class Job:
     py_modules: tuple[Any, ...] = ()
     nests: bool = False  # Whether a Compose is compiled where code that runs as written calls it.
     defers: bool = False  # Whether the trainer runs a fused batch's last step itself, on its GPU.
+    gpu: GpuStage | None = None
+
+    def for_gpu_stage(self, memory_bytes: int, *, stops_at_pixels: bool = False) -> Job:
+        """The CPU workers' share of this job."""
+        transforms = self.batch_transform is not None
+        stage = GpuStage(memory_bytes, stops_at_pixels and not transforms, transforms)
+        return replace(self, batch_transform=None, defers=self.defers or transforms, gpu=stage)
 
     @property
     def has_lanes(self) -> bool:
@@ -89,3 +105,4 @@ class Order(NamedTuple):
     indices: Any  # One index if the job is not batched. For a stream, only their number matters.
     spares: Any = None  # Indices that may stand in for bad samples. None: any row of the dataset.
     resume: Any = None  # A `lanes.Resume`, if this is the first order for a process that takes over a lane.
+    on_cpu: bool = False  # Whether a GPU has declined this batch.

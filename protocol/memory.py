@@ -67,6 +67,14 @@ def _mmap(address: int | None, size: int, protection: int, flags: int, descripto
     return mapped
 
 
+class Region:
+    """A range of addresses. Whatever is mapped there is unmapped when this is collected."""
+
+    def __init__(self, size: int) -> None:
+        self.address = _mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        weakref.finalize(self, libc().munmap, self.address, size).atexit = False
+
+
 class Mapping:
     """A whole segment, mapped until the last array over it is gone: `np.asarray(mapping)`.
 
@@ -75,14 +83,14 @@ class Mapping:
 
     def __init__(self, descriptor: int, *, copy_on_write: bool = False, lazily: bool = False) -> None:
         self.size = segments.size_of(descriptor)
+        self.is_shared = not copy_on_write
         flags = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED
         if not copy_on_write and not lazily:  # One call for every page is far cheaper than a fault for each.
             flags |= getattr(mmap, "MAP_POPULATE", 0)
         # Huge pages are mapped whole only at an address that is a multiple of their size.
         margin = huge_page_bytes() if self.size >= huge_page_bytes() else 0
-        room = _mmap(None, self.size + margin, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        weakref.finalize(self, libc().munmap, room, self.size + margin).atexit = False
-        self.address = room + -room % (margin or 1)
+        self.region = Region(self.size + margin)
+        self.address = self.region.address + -self.region.address % (margin or 1)
         _mmap(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, descriptor)
         self.__array_interface__ = {
             "version": 3,
@@ -90,6 +98,14 @@ class Mapping:
             "shape": (self.size,),
             "data": (self.address, False),
         }
+
+
+def mapping_of(array: npt.NDArray[Any]) -> Mapping | None:
+    """The shared segment that `array` is a view of, if any."""
+    owner: object = array
+    while owner is not None and not isinstance(owner, Mapping):
+        owner = getattr(owner, "base", None)
+    return owner if owner is not None and owner.is_shared else None
 
 
 def _grow(descriptor: int, held: int, size: int) -> None:

@@ -259,18 +259,23 @@ class Report(Message):
     cache: str = ""  # The name of the machine's cache that it used.
     cache_hits: int = 0
     mark: bytes = b""  # Where its lane now stands, as JSON.
+    gpu_decoded: int = 0  # For a job on a GPU: the images that the GPU decodes,
+    cpu_decoded: int = 0  # and the other samples, which the CPU loaded.
+    generators: bytes = b""  # The states that a batch_transform in another process goes on from, as JSON.
 
 
 class Result(Message):
-    kind: str  # One of the four below.
+    kind: str  # One of the five below.
     value: Encoded
     report: Report = Report()
+    needs_gpu: bool = False  # Whether the pool's GPU stage has yet to work on it.
 
 
 VALUE = "value"  # A batch, as it is to be yielded.
 ARRAYS = "arrays"  # A fused batch: NumPy arrays that the trainer turns into its framework's type.
 ERROR = "error"
 END = "end"  # The lane's stream is exhausted.
+DECLINED = "declined"  # A GPU found damage in a file, so the trainer must order the batch from the CPU.
 
 
 class Batch(Message):
@@ -340,7 +345,8 @@ class Begin(Message):
     workers: int
     base_seed: int
     local: bool  # Whether batches reach the trainer by shared memory.
-    gpu: GpuShare | None  # With one, this process does the whole run, and `workers` counts its threads.
+    gpu: GpuShare | None  # With one, batches are planned for the run's GPU stage, which finishes them.
+    is_stage: bool = False  # Whether this process is that stage.
 
 
 class Begun(Message):
@@ -352,6 +358,24 @@ class Work(Message):
     slot: int
     watched: bool = False
     crashes: tuple[Crash, ...] = ()
+
+
+class Source(Message):
+    """To a GPU stage: map the slot whose descriptor comes with this, for the `Finish` that follows."""
+
+    slot: int
+
+
+class Finish(Message):
+    """To a GPU stage: finish what a worker made, into the slot whose descriptor comes with this.
+
+    The stage answers each with a `Result`, in the same order.
+    """
+
+    order: bytes
+    slot: int
+    made: Result
+    source: int  # The slot that it was made in.
 
 
 class Loading(Message):

@@ -13,7 +13,7 @@ from .hints import Hints
 from .outlets import Outlet
 from .processes import Process
 from .shares import Shares
-from .slots import Slot
+from .stage_process import Holding, StageProcess
 from .templates import Template
 
 # A worker that was overtaken may hold a lock of the user's, so it gets a fair chance to finish.
@@ -21,18 +21,10 @@ _OVERTAKEN_GRACE_S = 10.0
 
 
 @dataclass
-class _Holding:
-    lease: m.Lease
-    slot: Slot
-    since: float
-    suspect: int | None = None
-
-
-@dataclass
 class _Worker:
     process: Process
     hints: Hints
-    holding: _Holding | None = None
+    holding: Holding | None = None
 
 
 class Crew:
@@ -46,7 +38,9 @@ class Crew:
         gpu: m.GpuShare | None,
         shares: Shares,
         report: Callable[[m.Done | m.Lost], None],
+        on_idle: Callable[[], None],
     ) -> None:
+        """`on_idle` is called when a worker is free although its lease is not yet answered."""
         self.spec = spec
         self.tenant = spec.tenant or spec.session
         self.template = template
@@ -54,28 +48,35 @@ class Crew:
         self.queue: list[m.Lease] = []  # By task number, which is the order that the trainer needs them in.
         self.running = 0
         self._size = size
-        self._processes = 1 if gpu else size  # Each would have a CUDA context of its own.
         self._gpu = gpu
         self._shares = shares
         self._report = report
+        self._on_idle = on_idle
         self._workers: dict[int, _Worker] = {}
+        self._stage: StageProcess | None = None
         self._dead_lanes: dict[int, str] = {}
         self._cancelled: dict[int, float] = {}  # When each such lease was.
 
     @property
     def owed(self) -> int:
         """How many batches are still to come from it."""
-        return len(self.queue) + self.running - len(self._cancelled)
+        return len(self.queue) + self.running + len(self.staged) - len(self._cancelled)
+
+    @property
+    def staged(self) -> list[m.Lease]:
+        """The leases that have gone on from their workers to the GPU stage."""
+        return self._stage.leases if self._stage else []
 
     def processes(self) -> list[Process]:
-        return [worker.process for worker in self._workers.values()]
+        stage = [self._stage.process] if self._stage else []
+        return [*(worker.process for worker in self._workers.values()), *stage]
 
     def accept(self, lease: m.Lease) -> None:
         bisect.insort(self.queue, lease, key=lambda queued: queued.task.number)
 
     def cancel(self, lease_id: int) -> None:
         held = (worker.holding.lease for worker in self._workers.values() if worker.holding)
-        if any(lease.id == lease_id for lease in itertools.chain(self.queue, held)):
+        if any(lease.id == lease_id for lease in itertools.chain(self.queue, held, self.staged)):
             self._cancelled[lease_id] = time.monotonic()
 
     def fail_queue(self, cause: str) -> None:
@@ -128,7 +129,7 @@ class Crew:
     def _worker_for(self, lane: int | None) -> int | None:
         if lane is not None:
             return None if lane in self._workers and self._workers[lane].holding else lane
-        if len(self._workers) < self._processes and self.running == len(self._workers):
+        if len(self._workers) < self._size and self.running == len(self._workers):
             return next(free for free in itertools.count() if free not in self._workers)
         return next((key for key, worker in self._workers.items() if not worker.holding), None)
 
@@ -140,12 +141,14 @@ class Crew:
             self._answer(m.Lost(lease.id, self._dead_lanes[worker_id]))
             return
         try:
+            if self._gpu is not None:
+                self._live_stage()  # Now, so that it starts while the workers do.
             worker = self._workers.get(worker_id) or self._hire(worker_id, lease.task.lane)
             slot = self.outlet.slots.take()
         except OSError as error:
             self._answer(m.Lost(lease.id, f"DataLoader worker could not be started: {error}"))
             return
-        worker.holding = _Holding(lease, slot, time.monotonic())
+        worker.holding = Holding(lease, slot, time.monotonic())
         self.running += 1
         self._shares.start(self.tenant, worker.holding.since)
         worker.process.send(m.Work(lease.task.order, slot.id, lease.watched, lease.crashes), slot.descriptor)
@@ -164,11 +167,24 @@ class Crew:
             worker.process.send(begin, hints.workers_end.fileno())
         return worker
 
+    def _live_stage(self) -> StageProcess:
+        if self._stage is None or self._stage.is_dead:
+            self._stage = StageProcess(
+                self.template.start_afresh(),
+                self.outlet.slots,
+                on_begun=lambda: self.outlet.send(m.Working(self.spec.run)),
+                on_result=self._deliver,
+                on_loss=lambda held, cause: self._answer(m.Lost(held.lease.id, cause)),
+            )
+            begin = m.Begin(0, self._size, self.spec.base_seed, self.outlet.local, self._gpu, is_stage=True)
+            self._stage.process.send(begin)
+        return self._stage
+
     def _answer(self, outcome: m.Done | m.Lost) -> None:
         self._cancelled.pop(outcome.lease, None)
         self._report(outcome)
 
-    def _take_back(self, worker: _Worker) -> _Holding | None:
+    def _take_back(self, worker: _Worker) -> Holding | None:
         held, worker.holding = worker.holding, None
         if held is not None:
             self.running -= 1
@@ -177,13 +193,21 @@ class Crew:
 
     def _on_message(self, worker: _Worker, message: m.Message) -> None:
         if isinstance(message, m.Result) and (held := self._take_back(worker)):
-            self._deliver(held, message)
+            (self._pass_to_stage if message.needs_gpu else self._deliver)(held, message)
         elif isinstance(message, m.Loading) and worker.holding:
             worker.holding.suspect = message.suspect
-        elif isinstance(message, m.Begun):
+        elif isinstance(message, m.Begun) and self._gpu is None:
             self.outlet.send(m.Working(self.spec.run))
 
-    def _deliver(self, held: _Holding, result: m.Result) -> None:
+    def _pass_to_stage(self, held: Holding, made: m.Result) -> None:
+        try:
+            self._live_stage().finish(held, made)
+        except OSError as error:
+            self.outlet.slots.drop(held.slot)
+            self._answer(m.Lost(held.lease.id, f"the GPU stage could not be given the batch: {error}"))
+        self._on_idle()
+
+    def _deliver(self, held: Holding, result: m.Result) -> None:
         lease, task, now = held.lease, held.lease.task, time.monotonic()
         if lease.id in self._cancelled:
             self.outlet.slots.put_back(held.slot)
@@ -204,12 +228,14 @@ class Crew:
             self._answer(m.Lost(held.lease.id, cause, held.suspect))
 
     def forget_slot(self, slot_id: int) -> None:
-        for worker in self._workers.values():
-            worker.process.send(m.Forget(slot_id))
+        for process in self.processes():
+            process.send(m.Forget(slot_id))
 
     def close(self) -> None:
         workers, self._workers = self._workers, {}
         self.queue.clear()
+        if self._stage is not None:
+            self._stage.close()
         for worker in workers.values():
             worker.process.stop()
             worker.hints.close()

@@ -118,7 +118,7 @@ class Run:
     def seat(self, pool: Pool, *, local: bool, shunned: bool) -> None:
         seat = self.seats.get(pool.info.id)
         if seat is None:
-            workers = pool.info.workers if pool.info.device == "cpu" else 1  # A GPU job is one process.
+            workers = pool.info.workers
             seat = self.seats[pool.info.id] = Seat(self, pool, min(workers, self.spec.max_workers or workers))
         self._unlist(seat)
         seat.local, seat.shunned = local, shunned

@@ -55,8 +55,7 @@ class Pool:
         self._last_used: dict[Outlet, Template] = {}  # Kept for the trainer's next epoch.
         self._pump_due = False
         self._gpu = gpu
-        # A mere import may initialise CUDA, and no fork of that process could use it.
-        fork = start_method() == "fork" and gpu is None
+        fork = start_method() == "fork"
         self._templates = Templates(
             fork=fork, importer_linger_s=importer_linger_s, on_change=self._pump_soon, spare=spare
         )
@@ -92,7 +91,7 @@ class Pool:
             name=self.info.name,
             device=self.info.device,
             workers=self.info.workers,
-            leased=sum(len(crew.queue) + crew.running for crew in self._crews.values()),
+            leased=sum(len(crew.queue) + crew.running + len(crew.staged) for crew in self._crews.values()),
             batches=self._batches,
             id=self.info.id,
             busy=self._shares.busy,
@@ -188,7 +187,7 @@ class Pool:
         self._templates.expire()
         crews = self._crews.values()
         self._shares.keep_only({crew.tenant for crew in crews})
-        if any(crew.queue or crew.running for crew in crews):
+        if any(crew.owed or crew.running for crew in crews):
             workers = (process for crew in crews for process in crew.processes())
             for process in {*self._templates.processes(), *workers}:
                 process.kill_if_frozen()
@@ -210,6 +209,7 @@ class Pool:
                 gpu=self._gpu,
                 shares=self._shares,
                 report=self._report,
+                on_idle=self._pump_soon,
             )
         crew.accept(lease)
         self._pump_soon()

@@ -1,7 +1,7 @@
 """The process behind `num_workers=N`: a dispatcher and a pool that live as long as one trainer.
 
-Its arguments are a folder for its sockets, the trainer's pid, "tcp" or "local", and for a GPU pool its
-index and memory limit. The key comes on standard input, which the trainer then holds open.
+Its arguments are a folder for its sockets, the trainer's pid, and "tcp" or "local". The key comes on
+standard input, which the trainer then holds open.
 """
 
 from __future__ import annotations
@@ -20,22 +20,21 @@ _PARENT_POLL_S = 0.5
 
 
 def main() -> None:
-    folder, trainer, transport, *gpu = sys.argv[1:]
+    folder, trainer, transport = sys.argv[1:]
     allow_many_descriptors()
     spare = None
-    if start_method() == "fork" and not gpu:
+    if start_method() == "fork":
         with suppress(OSError):  # The pool tries again, and tells the trainer why it cannot.
             spare = spawn()
-    _serve(folder, int(trainer), transport, gpu, spare)
+    _serve(folder, int(trainer), transport, spare)
 
 
-def _serve(folder: str, trainer: int, transport: str, gpu: list[str], spare: Spawned | None) -> None:
+def _serve(folder: str, trainer: int, transport: str, spare: Spawned | None) -> None:
     # Not before now, so that these imports overlap with the first importer's.
     import asyncio
     import shutil
 
     from ..protocol.keys import Key
-    from ..protocol.messages import GpuShare
     from .dispatcher import Dispatcher
     from .loop import Ticker
     from .pool import Pool
@@ -51,7 +50,6 @@ def _serve(folder: str, trainer: int, transport: str, gpu: list[str], spare: Spa
             folder=folder,
             endpoint="tcp://127.0.0.1:0" if transport == "tcp" else None,
             advertise="127.0.0.1",
-            gpu=GpuShare(*map(int, gpu)) if gpu else None,
             importer_linger_s=math.inf,
             spare=spare,
         )

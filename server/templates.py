@@ -46,6 +46,12 @@ class Template:
             worker.send(m.Load(), self.job)
         return worker
 
+    def start_afresh(self) -> Process:
+        """A process that is no fork. A mere import may initialise CUDA, which a fork then cannot use."""
+        process = Process(None)
+        process.send(m.Load(), self.job)
+        return process
+
     def forks_from(self, process: Process) -> bool:
         return self._source is process
 

@@ -1,5 +1,5 @@
 """The program of every process that a pool starts. The pool's commands make it an importer, a
-template or a worker. Its one argument is the descriptor of the socket that they come from.
+template, a worker or a GPU stage. Its one argument is the descriptor of the socket that they come from.
 """
 
 from __future__ import annotations
@@ -9,18 +9,22 @@ import ctypes
 import gc
 import io
 import os
+import select
 import signal
 import socket
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ..job.threads import ONE_THREAD
 from ..protocol import messages as m
 from ..protocol.channel import Channel
 from .side_effects import ReadWatch, unforkable_things
+
+if TYPE_CHECKING:
+    from ..job.devices.pool_stage import PoolStage
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -43,6 +47,7 @@ class _Host:
 
         self._channel = Channel(socket.socket(fileno=descriptor))
         self._runner = Runner()
+        self._stage: PoolStage | None = None
         # The pool learns of this process's death from the socket, so no child may keep it open.
         os.register_at_fork(after_in_child=lambda: self._channel.socket.close())
 
@@ -50,6 +55,9 @@ class _Host:
         code = 1
         try:
             while True:
+                # A GPU stage takes all the work that is waiting, so that the GPU always has some queued.
+                while self._stage and self._stage.is_busy and not _is_readable(self._channel):
+                    self._stage.answer_oldest()
                 for message, descriptor in self._channel.receive() or ():
                     self._obey(message, descriptor)
         except ConnectionError:
@@ -73,6 +81,16 @@ class _Host:
             case m.Begin(), int(hints):
                 self._runner.begin(message, socket.socket(fileno=os.dup(hints)))
                 self._channel.send(m.Begun())
+            case m.Begin(is_stage=True, gpu=m.GpuShare() as share), None:
+                from ..job.devices.pool_stage import PoolStage
+
+                self._runner.begin(message)
+                self._stage = PoolStage(self._runner, share, self._channel.send)
+                self._channel.send(m.Begun())
+            case m.Source(), int(slot) if self._stage:
+                self._stage.map_source(message.slot, slot)
+            case m.Finish(), int(slot) if self._stage:
+                self._stage.start(message, slot)
             case m.Preload(), int(job):
                 with _importing():
                     self._runner.preload(job)
@@ -106,6 +124,12 @@ class _Host:
             with contextlib.suppress(ConnectionError):
                 self._channel.send(m.Started(os.getpid()))
             self.serve()
+
+
+def _is_readable(channel: Channel) -> bool:
+    poller = select.poll()
+    poller.register(channel, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 @contextlib.contextmanager

@@ -1,9 +1,12 @@
-"""Chooses the back end. FEEDLINE_BACKEND and FEEDLINE_VECTOR_LEVEL override the choice."""
+"""The back ends' interface, and the choice between those that run on the CPU.
+
+FEEDLINE_BACKEND and FEEDLINE_VECTOR_LEVEL override the choice. `cuda/images.py` is the third back end.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -33,9 +36,12 @@ class Images(Protocol):
         `outs` may be one array that holds the whole batch.
         """
 
+    def erase(self, op: Op, outs: Sequence[Array], planar: bool, finish: Callable[[Array], Array]) -> None:
+        """Overwrite patches of what was rendered. `finish` makes of a patch what later steps would have."""
+
 
 def open_images(inputs: Inputs) -> Images:
-    level = _vector_level()
+    level = vector_level()
     if level is None or inputs.channels not in (1, 3):
         return ReferenceImages(inputs)
     return native.NativeImages(inputs, level)
@@ -43,12 +49,12 @@ def open_images(inputs: Inputs) -> Images:
 
 def float_kernel(reference: Kernel) -> Kernel:
     """The chosen back end's form of a kernel that comes after the value steps."""
-    return reference if _vector_level() is None else floats.KERNELS[reference.__name__]
+    return reference if vector_level() is None else floats.KERNELS[reference.__name__]
 
 
 def with_restarts(jpeg: bytes, spacing: int) -> bytes | None:
     """The same JPEG with a restart marker about every `spacing` bytes, or None if it cannot be made."""
-    return None if _vector_level() is None else _engine.with_restarts(jpeg, spacing)
+    return None if vector_level() is None else _engine.with_restarts(jpeg, spacing)
 
 
 def missing_native_reason() -> str | None:
@@ -65,7 +71,7 @@ def missing_native_reason() -> str | None:
 
 
 def describe_backend() -> str:
-    level = _vector_level()
+    level = vector_level()
     if level is None:
         return "reference back end (NumPy and Pillow)"
     return f"native back end ({level}, libjpeg-turbo {native.JPEG_VERSION})"
@@ -76,7 +82,7 @@ def vector_levels() -> tuple[str, ...]:
     return () if _import_failure else native.VECTOR_LEVELS
 
 
-def _vector_level() -> str | None:
+def vector_level() -> str | None:
     """None stands for the reference back end."""
     backend = os.environ.get("FEEDLINE_BACKEND")
     if backend not in (None, "", "native", "reference"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,24 +26,30 @@ class Deferred:
         return self.tail.stack(inputs, self.draws.fork(), allocate, (height, width))
 
 
+def split_at_pixels(plan: Plan) -> tuple[Plan, Plan]:
+    """The steps that leave uint8 pixels, with their channels last in memory, and the steps after those."""
+    head = Plan(plan.pixel_steps)
+    rest = plan.value_steps + plan.later_steps + (ChannelsLast(),) * plan.interleaves
+    if head.output_layout() is Layout.HWC:
+        return head, Plan(rest)
+    return Plan((*head.steps, ChannelsLast())), Plan((PILToTensor(), *rest))
+
+
+def stack_pixels(head: Plan, inputs: Inputs, draws: Draws, allocate: Allocate, size: Size | None) -> Array:
+    """The results of the first plan of `split_at_pixels`, as (images, height, width, channels)."""
+    pixels = head.stack(inputs, draws, allocate, size)
+    return np.moveaxis(pixels, 1, 3) if head.interleaves else pixels
+
+
 def stack_deferred(
-    plan: Plan,
-    inputs: Inputs,
-    draws: Draws,
-    allocate: Allocate,
-    size: Size | None = None,
-    stack: Callable[[Plan, Inputs, Draws, Allocate, Size | None], Array] = Plan.stack,
+    plan: Plan, inputs: Inputs, draws: Draws, allocate: Allocate, size: Size | None = None
 ) -> Deferred | Array:
     """Like `plan.stack`, but stopping at uint8 pixels if the plan goes further and they share a size."""
-    head = Plan(plan.pixel_steps)
+    head, tail = split_at_pixels(plan)
     if (
         not plan.value_steps
         or head.output_size(size) is None
         or head.output_channels(inputs.channels) is None
     ):
-        return stack(plan, inputs, draws, allocate, size)
-    rest = plan.value_steps + plan.later_steps + (ChannelsLast(),) * plan.interleaves
-    if head.output_layout() is Layout.HWC:
-        return Deferred(stack(head, inputs, draws, allocate, size), Plan(rest), draws)
-    pixels = stack(Plan((*head.steps, ChannelsLast())), inputs, draws, allocate, size)
-    return Deferred(np.moveaxis(pixels, 1, 3), Plan((PILToTensor(), *rest)), draws)
+        return plan.stack(inputs, draws, allocate, size)
+    return Deferred(stack_pixels(head, inputs, draws, allocate, size), tail, draws)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,6 +61,23 @@ class Gathered:
         return np.array(self.images[self.rows[row]], order="C")
 
 
+@dataclass(frozen=True, eq=False)
+class Arriving(Sequence[Encoded | Array]):
+    """Images that are waited for one at a time, so the first are decoded while the rest travel."""
+
+    reads: Sequence[Callable[[], Encoded | Array]]
+
+    def __len__(self) -> int:
+        return len(self.reads)
+
+    @overload
+    def __getitem__(self, part: int) -> Encoded | Array: ...
+    @overload
+    def __getitem__(self, part: slice) -> Arriving: ...
+    def __getitem__(self, part: int | slice) -> Encoded | Array | Arriving:
+        return Arriving(self.reads[part]) if isinstance(part, slice) else self.reads[part]()
+
+
 @dataclass(frozen=True)
 class Decoder:
     """Decodes what native code does not. A subclass follows another library on odd and damaged files."""
@@ -102,11 +120,21 @@ class Inputs:
     def part(self, rows: slice) -> Inputs:
         return replace(self, items=self.items[rows], first_row=self.first_row + rows.start)
 
+    def take(self, rows: NDArray[np.int64]) -> Inputs:
+        """Any of the rows. An error is still reported with the row that it has here."""
+        items, chosen = self.items, rows.tolist()
+        taken: Files | Arriving
+        if isinstance(items, Files):
+            taken = Files(items.blob, items.starts[rows], items.ends[rows])
+        else:
+            taken = Arriving([partial(self.read, row) for row in chosen])
+        return Inputs(taken, self.channels, self.decoder, lambda error, at: self.report(error, chosen[at]))
+
     def read(self, row: int) -> Encoded | Array:
         try:
             return self.items.read(row) if isinstance(self.items, Files | Gathered) else self.items[row]
         except Exception as error:
-            self._report(error, row)
+            self.report(error, row)
             raise
 
     def pixels(self, row: int, damage: str = "") -> Array:
@@ -118,9 +146,9 @@ class Inputs:
             data = bytes(item)
             return upright(self.decoder.decode(data, damage), self.decoder.orientation(data))
         except Exception as error:
-            self._report(error, row)
+            self.report(error, row)
             raise
 
-    def _report(self, error: Exception, row: int) -> None:
+    def report(self, error: Exception, row: int) -> None:
         if self.on_error:
             self.on_error(error, self.first_row + row)

@@ -12,6 +12,7 @@ from .backend import open_images
 from .inputs import Inputs
 from .program import Array, Layout, Op, Program
 from .reference import geometry
+from .reference.erasing import erase_in_place
 from .undecoded import jpeg_of
 
 CHANNELS = {"L": 1, "RGB": 3}
@@ -32,6 +33,8 @@ def emit_in_pillow(program: Program, function: Callable[[Image.Image], Image.Ima
 
 class OneImage:
     """What `open_images` gives, for a Pillow image or an HWC uint8 array with any strides."""
+
+    erase = staticmethod(erase_in_place)
 
     def __init__(self, image: Image.Image | Array) -> None:
         self._image = image

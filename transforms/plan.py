@@ -9,6 +9,7 @@ comes after value steps joins the first part, where that changes no bit.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -24,7 +25,6 @@ from .pillow_source import OneImage, pillow_image_of
 from .program import Array, Layout, Program, Size
 from .randomness import Draws, current_draws
 from .reference import apply_ops
-from .reference.erasing import erase_in_place
 from .step import Step, ValueStep, check_order, lower_steps
 from .targets import BoundingBoxes, Mask
 from .undecoded import jpeg_of
@@ -46,7 +46,8 @@ class Plan:
         self.interleaves = len(work) < len(self.steps)
         self.pixel_steps, self.value_steps, self.later_steps = _in_three_parts(work)
         rest = self.value_steps + self.later_steps
-        self._in_place = all(isinstance(part, ValueStep) or part.overwrites for part in _parts(rest))
+        # Whether all that follows the pixel steps can be done as the result is written, or over it.
+        self.works_in_place = all(isinstance(part, ValueStep) or part.overwrites for part in _parts(rest))
         self._needy = next((part for part in _parts(self.steps) if part.needs), None)
         self._tables: dict[tuple[int, bool], Array | None] = {}
         self._files_at_once = 1  # It follows the size of the latest images, and changes no result.
@@ -123,17 +124,21 @@ class Plan:
 
     def stack(self, inputs: Inputs, draws: Draws, allocate: Allocate, size: Size | None = None) -> Array:
         """All the results as one array in `allocate`'s memory. `size` is the inputs', if they share one."""
-        size, channels = self.output_size(size), self.output_channels(inputs.channels)
-        if size is None or channels is None:
-            varies = "size" if size is None else "their number of channels"
-            raise ValueError(f"the results of {self!r} differ in {varies}, so they cannot be stacked")
-        self._require(Layout.HWC)
-        dtype = self.output_dtype(inputs.channels)
-        shape = (len(inputs), *_shape(size, channels, self._is_planar(self.output_layout())))
-        nbytes = len(inputs) * size[0] * size[1] * channels * dtype.itemsize
-        batch = allocate(nbytes)[:nbytes].view(dtype).reshape(shape)
+        shape, dtype = self.stored_form(size, inputs.channels)
+        nbytes = len(inputs) * math.prod(shape) * dtype.itemsize
+        batch = allocate(nbytes)[:nbytes].view(dtype).reshape(len(inputs), *shape)
         self._run_in_parts(inputs, draws, cast("Outs", batch))
         return self._shown(batch)
+
+    def stored_form(self, size: Size | None, channels: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        """The shape in memory, and the type, that all results have."""
+        final_size, final_channels = self.output_size(size), self.output_channels(channels)
+        if final_size is None or final_channels is None:
+            varies = "size" if final_size is None else "their number of channels"
+            raise ValueError(f"the results of {self!r} differ in {varies}, so they cannot be stacked")
+        self._require(Layout.HWC)
+        planar = self._is_planar(self.output_layout())
+        return _shape(final_size, final_channels, planar), self.output_dtype(channels)
 
     def _run_in_parts(self, inputs: Inputs, draws: Draws, outs: Outs | None) -> list[Array]:
         """Returns the results if there are no `outs` to fill."""
@@ -160,6 +165,12 @@ class Plan:
         images = open_images(inputs)
         pixels = int(images.sizes[:, 0] @ images.sizes[:, 1])
         self._files_at_once = min(_PIXELS_AT_ONCE * len(inputs) // (pixels + 1) + 1, _FILES_AT_ONCE)
+        return self.render(images, inputs, draws, outs, layout)
+
+    def render(
+        self, images: Images, inputs: Inputs, draws: Draws, outs: Any, layout: Layout = Layout.HWC
+    ) -> list[Array]:
+        """Run the steps on `inputs`, which a back end has opened as `images`."""
         program = Program(images.sizes[:, 0], images.sizes[:, 1], draws, layout, channels=inputs.channels)
         if report := inputs.on_error:
             program.on_error = lambda error, row: report(error, inputs.first_row + row)
@@ -172,7 +183,7 @@ class Plan:
         table = self._table(program.channels, planar)
 
         made: list[Array] = []
-        if outs is None or not self._in_place:
+        if outs is None or not self.works_in_place:
             sizes = zip(program.heights.tolist(), program.widths.tolist(), strict=True)
             dtype = UINT8 if table is None else table.dtype
             made = [np.empty(_shape(size, program.channels, planar), dtype) for size in sizes]
@@ -181,8 +192,8 @@ class Plan:
         images.render(program.take_ops(), None if table is None else bits(table), written, rendered)
         if not self.later_steps:
             return made
-        if self._in_place:
-            self._erase(program, rendered, planar)
+        if self.works_in_place:
+            self._erase(images, program, rendered, planar)
             return made
 
         lower_steps(self.value_steps, program)
@@ -196,18 +207,18 @@ class Plan:
                 outs[row][...] = self._stored(image, layout)
         return made if outs is None else []
 
-    def _erase(self, program: Program, images: Outs, planar: bool) -> None:
+    def _erase(self, images: Images, program: Program, outs: Outs, planar: bool) -> None:
         steps = self.value_steps + self.later_steps
         for number, step in enumerate(steps):
             lower_steps([step], program)
             ops = program.take_ops()
             for op in () if isinstance(step, ValueStep) else ops:
-                erase_in_place(op, images, planar, partial(finish_patch, program.dtype, steps[number:]))
+                images.erase(op, outs, planar, partial(_finish_patch, program.dtype, steps[number:]))
 
     def _table(self, channels: int, planar: bool) -> Array | None:
         """What becomes of each uint8 level: shape (channels, 256). Planes are always written through one."""
         if (channels, planar) not in self._tables:
-            steps = self.value_steps + self.later_steps if self._in_place else self.value_steps
+            steps = self.value_steps + self.later_steps if self.works_in_place else self.value_steps
             levels = np.arange(256, dtype=np.uint8).repeat(channels).reshape(1, 256, channels)
             table = np.ascontiguousarray(_map_values(steps, levels)[0].T)
             self._tables[channels, planar] = table if steps or planar else None
@@ -278,7 +289,7 @@ def _map_values(steps: Sequence[Step], values: Array) -> Array:
     return values
 
 
-def finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
+def _finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
     return bits(_map_values(steps, convert(values, dtype)))
 
 

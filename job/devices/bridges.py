@@ -4,72 +4,37 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...transforms.cuda.device import DeviceArray, DeviceError
-from ...transforms.cuda.renderer import Renderer
-from ...transforms.deferred import Deferred
 from ...transforms.dtypes import BFLOAT16
 from ...transforms.pictures import array_of
 from ...transforms.program import Array
 from ..frameworks.mxnet_compat import import_mxnet
+from . import libraries
+from .arrays import DeviceArray
 from .containers import map_leaves
+from .errors import DeviceError
 
-# For each leaf of a batch, what Feedline itself is to put on the device, if anything.
-Cargo = list[Array | Deferred | DeviceArray | None]
+_MXNET_SEEDS = 2**31 - 1
 
 
 class Bridge:
-    """Takes a batch to a GPU in three stages: `cargo` picks its arrays, `carry` sends them, then `rebuild`.
-
-    This class is for the loader that yields NumPy arrays, which become CuPy's.
-    """
+    """What a GPU stage needs to know of an array type. This class is for NumPy's, which become CuPy's."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
-    def cargo(self, batch: Any) -> Cargo:
-        found: Cargo = []
+    def is_leaf(self, value: Any) -> bool:
+        """Whether a value that may look like a container is to be moved whole."""
+        return False
 
-        def note(leaf: Any) -> Any:
-            found.append(leaf if isinstance(leaf, Deferred | DeviceArray) else self._content(leaf))
-            return leaf
-
-        map_leaves(batch, note, self._is_leaf)
-        return found
-
-    def carry(
-        self, cargo: Cargo, renderer: Renderer, lend: Callable[[DeviceArray], DeviceArray]
-    ) -> list[Any]:
-        """On any thread. The arrays that it returns are complete, so any stream may read them."""
-        device = renderer.device
-        arrays = [None if content is None else _on_device(content, renderer) for content in cargo]
-        device.synchronize()
-        with device.current():
-            carried = [one and self._adopt(device.view(lend(one)), one.dtype) for one in arrays]
-        device.synchronize()
-        return carried
-
-    def rebuild(self, batch: Any, carried: Sequence[Any] = ()) -> Any:
-        """On the thread that will use the batch. The framework moves what was not carried."""
-        arrays = iter(carried)
-
-        def replace(leaf: Any) -> Any:
-            array = next(arrays, None)
-            return self._move(leaf) if array is None else array
-
-        return map_leaves(batch, replace, self._is_leaf)
-
-    def seed(self, seed: int) -> None:
-        """For a generator on this device that only the framework knows."""
-
-    def _is_leaf(self, value: Any) -> bool:
-        return isinstance(value, Deferred | DeviceArray)
-
-    def _content(self, leaf: Any) -> Array | None:
+    def content(self, leaf: Any) -> Array | None:
+        """What the stage is to upload for a leaf, if anything."""
         if type(leaf) not in (np.ndarray, np.memmap):
             return None
         if leaf.dtype == BFLOAT16:
@@ -79,36 +44,66 @@ class Bridge:
             return None
         return np.asarray(leaf, leaf.dtype.newbyteorder("="))
 
-    def _adopt(self, view: Any, dtype: np.dtype[Any]) -> Any:
-        return view
+    def resident(self, leaf: Any) -> DeviceArray | None:
+        """A leaf that is a plain array on this GPU already."""
+        cupy = sys.modules.get("cupy")
+        if cupy is None or type(leaf) is not cupy.ndarray or leaf.device.id != self.index:
+            return None
+        return DeviceArray(libraries.Memory(leaf.data.ptr, leaf), leaf.shape, leaf.strides, leaf.dtype)
 
-    def _move(self, leaf: Any) -> Any:
+    def adopt(self, array: DeviceArray) -> Any:
+        return libraries.cupy_array(array)
+
+    def move(self, leaf: Any) -> Any:
+        """Have the framework move a leaf that the stage did not."""
         return leaf
+
+    def move_all(self, batch: Any) -> Any:
+        return map_leaves(batch, self.move, self.is_leaf)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """For a generator on this GPU that only the framework knows."""
+        yield
 
 
 class TorchBridge(Bridge):
     def __init__(self, index: int) -> None:
         super().__init__(index)
         self._torch = importlib.import_module("torch")
-        self._device = torch_gpu(index)
+        self._device = libraries.torch_gpu(index)
 
-    def _is_leaf(self, value: Any) -> bool:
-        return super()._is_leaf(value) or moves_itself(value)
+    def is_leaf(self, value: Any) -> bool:
+        return moves_itself(value)
 
-    def _content(self, leaf: Any) -> Array | None:
-        if type(leaf) is not self._torch.Tensor or vars(leaf) or not leaf.numel():
+    def content(self, leaf: Any) -> Array | None:
+        if not self._is_plain(leaf):
             return None
         try:
             return array_of(leaf)
         except (TypeError, RuntimeError):  # Sparse, quantised, with gradients, or on a device.
             return None
 
-    def _adopt(self, view: Any, dtype: np.dtype[Any]) -> Any:
-        if dtype == BFLOAT16:
-            return self._torch.from_dlpack(view.view(np.int16)).view(self._torch.bfloat16)
-        return self._torch.from_dlpack(view)
+    def resident(self, leaf: Any) -> DeviceArray | None:
+        if not self._is_plain(leaf) or leaf.device != self._device or leaf.layout != self._torch.strided:
+            return None
+        if leaf.requires_grad or leaf.is_quantized or leaf.is_nested or leaf.is_conj() or leaf.is_neg():
+            return None
+        sample = self.content(self._torch.empty(1, dtype=leaf.dtype, device="cpu"))
+        if sample is None:
+            return None
+        strides = tuple(stride * sample.itemsize for stride in leaf.stride())
+        return DeviceArray(libraries.Memory(leaf.data_ptr(), leaf), tuple(leaf.shape), strides, sample.dtype)
 
-    def _move(self, leaf: Any) -> Any:
+    def _is_plain(self, leaf: Any) -> bool:
+        return type(leaf) is self._torch.Tensor and not vars(leaf) and leaf.numel() > 0
+
+    def adopt(self, array: DeviceArray) -> Any:
+        if array.dtype == BFLOAT16:
+            return self.adopt(replace(array, dtype=np.dtype(np.int16))).view(self._torch.bfloat16)
+        return libraries.torch_tensor(array, self._device)
+
+    def move(self, leaf: Any) -> Any:
         return leaf.to(self._device) if moves_itself(leaf) else leaf
 
 
@@ -120,46 +115,44 @@ class MXNetBridge(Bridge):
         self._mx = import_mxnet()
         self._context = mxnet_gpu(index)
 
-    def seed(self, seed: int) -> None:
-        self._mx.random.seed(seed % (2**31 - 1), self._context)
-
-    def _content(self, leaf: Any) -> Array | None:
+    def content(self, leaf: Any) -> Array | None:
         return None
 
-    def _adopt(self, view: Any, dtype: np.dtype[Any]) -> Any:
+    def resident(self, leaf: Any) -> DeviceArray | None:
+        return None
+
+    def adopt(self, array: DeviceArray) -> Any:
         from ..frameworks.mxnet_memory import lend
 
-        if dtype == BFLOAT16:
+        if array.dtype == BFLOAT16:
             raise TypeError("MXNet has no arrays of dtype bfloat16")
-        view = view if view.flags.c_contiguous else view.copy(order="C")
-        address = (getattr(view, "__cuda_array_interface__", None) or view.__array_interface__)["data"][0]
+        # An NDArray has no strides, so MXNet is given the axes in memory's order and transposes them.
+        order = sorted(range(len(array.shape)), key=lambda axis: -array.strides[axis])
+        view = libraries.cupy_array(array).transpose(order)
         kind = self._mx.np.ndarray if self._mx.is_np_array() else self._mx.nd.NDArray
-        return kind(lend(view, address, view.__dlpack_device__()))
+        stored = kind(lend(view, array.memory.address, view.__dlpack_device__()))
+        return stored if order == sorted(order) else stored.transpose(np.argsort(order).tolist())
 
-    def _move(self, leaf: Any) -> Any:
+    def move(self, leaf: Any) -> Any:
         return leaf.as_in_context(self._context) if isinstance(leaf, self._mx.nd.NDArray) else leaf
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """MXNet cannot save a generator. The next best is to go on from a seed that it draws."""
+        later = int(self._mx.nd.random.randint(0, _MXNET_SEEDS, shape=1, ctx=self._context).asnumpy()[0])
+        self._mx.random.seed(seed % _MXNET_SEEDS, self._context)
+        try:
+            yield
+        finally:
+            self._mx.random.seed(later, self._context)
 
 
 BRIDGES: dict[str, type[Bridge]] = {"numpy": Bridge, "torch": TorchBridge, "mxnet": MXNetBridge}
 
 
-def _on_device(content: Array | Deferred | DeviceArray, renderer: Renderer) -> DeviceArray:
-    if isinstance(content, Deferred):
-        return renderer.finish(content)
-    return content if isinstance(content, DeviceArray) else renderer.upload(content)
-
-
 def moves_itself(value: Any) -> bool:
     """Tensors, and what knows best which of its parts belong on a device, such as a PackedSequence."""
     return callable(getattr(type(value), "to", None))
-
-
-def torch_gpu(index: int) -> Any:
-    torch = importlib.import_module("torch")
-    if not torch.cuda.is_available():
-        cause = "does not fit the driver" if torch.version.cuda else "was built without it"
-        raise DeviceError(f"tensors on cuda:{index} need CUDA, but torch {torch.__version__} {cause}")
-    return torch.device("cuda", index)
 
 
 def mxnet_gpu(index: int) -> Any:

@@ -1,21 +1,57 @@
-"""Asks NVIDIA's driver which GPUs there are. nvidia-smi proves nothing: images ship it without a device.
+"""NVIDIA's driver, called directly, and the GPUs that it reports.
 
-Asking initialises CUDA, after which a process's forks cannot use it. `probe` asks from another process.
+nvidia-smi proves nothing, as images ship it without a device. Asking the driver initialises CUDA, after
+which a process's forks cannot use it.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
-from typing import NamedTuple
+from ctypes import c_int, c_size_t, c_ubyte, c_uint, c_ulonglong, c_void_p
+from typing import Any, NamedTuple
 
-from ...transforms.cuda.device import DeviceError
+from .errors import DeviceError
 
 LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
-_NO_DEVICE = 100
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+# The values and the parameters' types are those of cuda.h, with which a test compares them.
+CUDA_ERROR_NO_DEVICE = 100
+CUDA_ERROR_NOT_READY = 600
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+CU_STREAM_NON_BLOCKING = 1
+CU_EVENT_BLOCKING_SYNC = 1
+CU_EVENT_DISABLE_TIMING = 2
+CU_MEMHOSTREGISTER_PORTABLE = 1
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorString": (c_int, c_void_p),
+    "cuDeviceGetCount": (c_void_p,),
+    "cuDeviceGet": (c_void_p, c_int),
+    "cuDeviceGetName": (c_void_p, c_int, c_int),
+    "cuDeviceTotalMem_v2": (c_void_p, c_int),
+    "cuDeviceGetAttribute": (c_void_p, c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (c_void_p, c_int),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (c_void_p,),
+    "cuCtxRecordEvent": (c_void_p, c_void_p),
+    "cuCtxSynchronize": (),
+    "cuStreamCreate": (c_void_p, c_uint),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "cuEventCreate": (c_void_p, c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
+    "cuEventSynchronize": (c_void_p,),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
+    "cuMemcpyHtoDAsync_v2": (c_ulonglong, c_void_p, c_size_t, c_void_p),
+    "cuMemcpyDtoHAsync_v2": (c_void_p, c_ulonglong, c_size_t, c_void_p),
+    "cuMemsetD8Async": (c_ulonglong, c_ubyte, c_size_t, c_void_p),
+    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+}
 
 
 class Gpu(NamedTuple):
@@ -24,15 +60,59 @@ class Gpu(NamedTuple):
     capability: str
 
 
+class Driver:
+    def __init__(self) -> None:
+        """Raises DeviceError if there is no driver, or it finds no device."""
+        library = load_library()
+        self.functions = {name: getattr(library, name) for name in SIGNATURES if hasattr(library, name)}
+        for name, function in self.functions.items():
+            function.argtypes = SIGNATURES[name]
+        self.call("cuInit", 0)
+
+    def call(self, function: str, *arguments: object) -> None:
+        if status := self.functions[function](*arguments):
+            raise self.error(function, status)
+
+    def get(self, kind: Any, function: str, *arguments: object) -> int:
+        """Call a function that writes its result, of the ctypes type `kind`, through its first parameter."""
+        result = kind()
+        self.call(function, ctypes.addressof(result), *arguments)
+        return int(result.value or 0)
+
+    def error(self, function: str, status: int) -> DeviceError:
+        if status == CUDA_ERROR_NO_DEVICE:
+            return _no_device()
+        text = ctypes.c_char_p()
+        self.functions["cuGetErrorString"](status, ctypes.addressof(text))
+        cause = (text.value or b"unknown error").decode(errors="replace")
+        return DeviceError(f"the CUDA driver's {function} failed with status {status}: {cause}")
+
+    def describe(self, index: int) -> Gpu:
+        handle, name = self.get(c_int, "cuDeviceGet", index), ctypes.create_string_buffer(256)
+        self.call("cuDeviceGetName", ctypes.addressof(name), len(name), handle)
+        attribute = functools.partial(self.get, c_int, "cuDeviceGetAttribute")
+        major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
+        minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)
+        memory_bytes = self.get(c_size_t, "cuDeviceTotalMem_v2", handle)
+        return Gpu(name.value.decode(errors="replace"), memory_bytes, f"{major}.{minor}")
+
+
+def load_library() -> Any:
+    try:
+        return ctypes.CDLL(LIBRARY)
+    except OSError as error:
+        raise DeviceError(
+            f"the CUDA driver cannot be loaded ({error}): install NVIDIA's driver, "
+            "or give this container a GPU"
+        ) from None
+
+
 def list_gpus() -> list[Gpu]:
     """Those that this process may use, by index. Raises DeviceError if there is none."""
-    driver = _Driver()
-    driver.call("cuInit", 0)
-    count = ctypes.c_int()
-    driver.call("cuDeviceGetCount", ctypes.byref(count))
-    if not count.value:
+    driver = Driver()
+    if not (count := driver.get(c_int, "cuDeviceGetCount")):
         raise _no_device()
-    return [driver.describe(index) for index in range(count.value)]
+    return [driver.describe(index) for index in range(count)]
 
 
 def find_gpu(index: int) -> Gpu:
@@ -41,37 +121,6 @@ def find_gpu(index: int) -> Gpu:
         found = ", ".join(f"cuda:{number}" for number in range(len(gpus)))
         raise DeviceError(f"there is no cuda:{index}: the CUDA driver shows only {found}{_visibility()}")
     return gpus[index]
-
-
-class _Driver:
-    def __init__(self) -> None:
-        try:
-            self._library = ctypes.CDLL(LIBRARY)
-        except OSError as error:
-            raise DeviceError(
-                f"the CUDA driver cannot be loaded ({error}): install NVIDIA's driver, "
-                "or give this container a GPU"
-            ) from None
-
-    def call(self, function: str, *arguments: object) -> None:
-        status = getattr(self._library, function)(*arguments)
-        if status == _NO_DEVICE:
-            raise _no_device()
-        if status:
-            text = ctypes.c_char_p()
-            self._library.cuGetErrorString(status, ctypes.byref(text))
-            cause = (text.value or b"unknown error").decode(errors="replace")
-            raise DeviceError(f"the CUDA driver's {function} failed with status {status}: {cause}")
-
-    def describe(self, index: int) -> Gpu:
-        handle, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-        name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
-        self.call("cuDeviceGet", ctypes.byref(handle), index)
-        self.call("cuDeviceGetName", name, len(name), handle)
-        self.call("cuDeviceTotalMem_v2", ctypes.byref(memory), handle)
-        self.call("cuDeviceGetAttribute", ctypes.byref(major), _CAPABILITY_MAJOR, handle)
-        self.call("cuDeviceGetAttribute", ctypes.byref(minor), _CAPABILITY_MINOR, handle)
-        return Gpu(name.value.decode(errors="replace"), memory.value, f"{major.value}.{minor.value}")
 
 
 def _no_device() -> DeviceError:

@@ -1,4 +1,4 @@
-"""Tries a GPU in a process of its own, so that neither a trainer nor a pool holds CUDA for having asked."""
+"""Tries a GPU in a process of its own, so that a pool holds no CUDA context for having asked."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ import sys
 
 from ...protocol.launch import module_command
 from ...protocol.messages import GpuShare
-from ...transforms.cuda.device import DeviceError
+from .errors import DeviceError
 
 _TIMEOUT_S = 180.0  # The first use of a GPU compiles the kernels.
 _ANSWER = "feedline-probe:"  # Libraries print to standard output too.
 
 
 def probe(share: GpuShare) -> str:
-    """What the self-check found. Raises DeviceError if a worker could not start on this GPU."""
+    """What the self-check found. Raises DeviceError if a GPU stage could not start on this GPU."""
     command = [*module_command(__name__), str(share.index), str(share.memory_bytes)]
     subject = f"the check of CUDA device {share.index}"
     try:
@@ -35,10 +35,12 @@ def probe(share: GpuShare) -> str:
 
 
 def main() -> None:
-    from .station import Station
+    from .check import self_check
+    from .stage import Stage
 
+    index, memory_bytes = map(int, sys.argv[1:])
     try:
-        passed, text = True, Station(GpuShare(*map(int, sys.argv[1:])), readers=1).verdict
+        passed, text = True, self_check(Stage(index, "numpy", memory_bytes), decodes=True)
     except (DeviceError, MemoryError) as error:
         passed, text = False, str(error)
     print(_ANSWER, json.dumps([passed, " ".join(text.split())]), flush=True)

@@ -1,64 +1,40 @@
-"""Says which of a job's steps a CUDA worker runs on its device, and why the rest run on its CPU."""
+"""Says which of a job's work a GPU stage does, and why the rest is left to CPU workers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from ...transforms.cuda.device_plan import DevicePlan
-from ...transforms.step import Step
+from ...transforms.cuda.planning import why_no_decoder, why_no_kernels
 from ..fused import FusedDataset
+from ..gpu_batches import are_alike
 from ..members import ImageFiles, ImageMember
+from ..spec import Job
 
 
-def device_notes(dataset: object) -> tuple[str, ...]:
-    members = dataset.members if isinstance(dataset, FusedDataset) else ()
-    images = [member for member in members if isinstance(member, ImageMember)]
-    if not images:
-        return ("on the CPU: the whole dataset, because it has no fused images",)
-    # A thousand folders in one ConcatDataset usually share one pipeline.
-    distinct = {(id(member.pipeline), type(member.images)): member for member in images}
-    return tuple(dict.fromkeys(note for member in distinct.values() for note in _notes(member)))
+def device_notes(job: Job) -> Iterator[str]:
+    if reason := _why_on_cpu(job):
+        yield f"on the CPU: decoding and every step, because {reason}"
+    else:
+        steps = job.dataset.members[0].pipeline.plan.steps
+        yield f"on the GPU: {', '.join(['decoding', *(type(step).__name__ for step in steps)])}"
+        yield "on the CPU: any image that is not a baseline JPEG, or that meets a step with no kernel"
+    if job.batch_transform is not None:
+        yield "on the GPU: batch_transform"
 
 
-def runs_on_device(dataset: object) -> bool:
-    """Whether a device would do all the work on files. A GPU job has one process, so little else gains."""
-    return isinstance(dataset, FusedDataset) and all(
-        isinstance(member, ImageMember) and member.stacks and _has_all_kernels(member)
-        for member in dataset.members
-    )
+def runs_on_device(job: Job) -> bool:
+    return _why_on_cpu(job) is None
 
 
-def _has_all_kernels(member: ImageMember) -> bool:
-    plan, images = DevicePlan(member.pipeline.plan.steps), member.images
-    is_decoded_there = isinstance(images, ImageFiles) and images.channels == 3
-    return is_decoded_there and plan.why_not_in_one_launch(images.size, images.channels) is None
-
-
-def _notes(member: ImageMember) -> Iterator[str]:
-    plan, images = DevicePlan(member.pipeline.plan.steps), member.images
-    is_files = isinstance(images, ImageFiles)
-    decoding = ["decoding"] * is_files
-    why = plan.why_not_in_one_launch(images.size, images.channels)
-    if member.hands_on_file_info:
-        yield f"on the CPU: {_names(decoding, plan.steps)}, because the result is a Pillow image"
-        return
-    if why and not (member.has_one_shape and plan.can_launch_head(images.size, images.channels)):
-        yield f"on the CPU: {_names(decoding, plan.steps) or 'gathering'}, because {why}"
-        return
-
-    if is_files and images.channels != 3:
-        yield "on the CPU: decoding, because the images are read as grey"
-        decoding = []
-    steps = plan.pixel_steps if why else plan.steps
-    if on_device := _names(decoding, steps):
-        yield f"on the GPU: {on_device}"
-    if decoding:
-        yield "on the CPU: decoding any file that is not a plain JPEG, or that the GPU refuses"
-    if why:
-        yield f"on the CPU: {_names([], plan.value_steps + plan.later_steps)}, because {why}"
-    if member.pipeline.rest:
-        yield "on the CPU: the first step that runs as written, and all after it"
-
-
-def _names(first: list[str], steps: Iterable[Step]) -> str:
-    return ", ".join([*first, *(type(step).__name__ for step in steps)])
+def _why_on_cpu(job: Job) -> str | None:
+    members = job.dataset.members if isinstance(job.dataset, FusedDataset) else ()
+    first = members[0] if members else None
+    if not isinstance(first, ImageMember) or not isinstance(first.images, ImageFiles):
+        return "the dataset is not recognised as image files"
+    if not are_alike(members):
+        return "the parts of the dataset do not all read image files with the same steps"
+    if reason := why_no_kernels(first.pipeline.plan, None, first.images.channels):
+        return reason
+    if not job.stacks_natively:
+        return "the samples go through code that runs as written before they are a batch"
+    return why_no_decoder()

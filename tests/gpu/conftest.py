@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from device_fixtures import folder, gpu, stand_in  # noqa: F401
 from host_kernels import run_on_host
 
 sys.path.append(str(Path(__file__).parents[1] / "transforms"))  # For `sample_images`.

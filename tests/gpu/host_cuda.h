@@ -169,10 +169,12 @@ static void launch(unsigned blocks, unsigned threads, const uint64_t* words, uns
 
 }  // namespace host
 
-#define EXPORT_KERNEL(name)                                                                               \
-  extern "C" __attribute__((visibility("default"))) void launch_##name(                                   \
-      unsigned blocks, unsigned threads, const uint64_t* words, unsigned count, unsigned seed) {          \
-    host::launch<name>(blocks, threads, words, count, seed);                                              \
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+#define EXPORT_KERNEL(name)                                                                             \
+  EXPORTED const unsigned arity_##name = host::arity(name);                                             \
+  EXPORTED void launch_##name(unsigned blocks, unsigned threads, const uint64_t* words, unsigned count, \
+                              unsigned seed) {                                                          \
+    host::launch<name>(blocks, threads, words, count, seed);                                            \
   }
 
 #define HERE int line = __builtin_LINE()

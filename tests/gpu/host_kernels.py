@@ -48,6 +48,10 @@ def load(module):
     return ctypes.CDLL(str(build(MODULES[module](), "SANITIZED_KERNELS" in os.environ)))
 
 
+def arity(kernel):
+    return ctypes.c_uint.in_dll(load(kernel.module), f"arity_{kernel.name}").value
+
+
 def launch(kernel, blocks, arguments, seed=0):
     """`seed` decides the order in which blocks and threads run."""
     assert 0 < blocks < 2**31 and 0 < kernel.threads <= 1024

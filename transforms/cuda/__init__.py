@@ -1,1 +1,1 @@
-"""The CUDA back end. Only `cupy_device` and `nvimgcodec` load NVIDIA's libraries, and only when opened."""
+"""The CUDA back end. It plans a GPU's work as data, and loads none of NVIDIA's libraries."""

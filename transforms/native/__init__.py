@@ -11,6 +11,7 @@ from ..inputs import Encoded, Files, Gathered, Inputs
 from ..orientation import UPRIGHT, reversed_axes
 from ..pillow_decode import pixel_limit
 from ..program import Array, Layout, Op
+from ..reference.erasing import erase_in_place
 from ._engine import Batch, jpeg_version, vector_levels
 
 JPEG_VERSION = jpeg_version()
@@ -18,6 +19,8 @@ VECTOR_LEVELS = tuple(vector_levels())
 
 
 class NativeImages:
+    erase = staticmethod(erase_in_place)
+
     def __init__(self, inputs: Inputs, level: str) -> None:
         self._inputs = inputs
         self._batch = Batch(len(inputs), level, inputs.channels, inputs.decoder.converts_cmyk_as_pillow)

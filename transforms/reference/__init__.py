@@ -10,6 +10,7 @@ from ..dtypes import BFLOAT16, convert, widen
 from ..inputs import Inputs
 from ..program import Array, Layout, Op
 from ..step import ValueStep
+from .erasing import erase_in_place
 
 
 def apply_ops(ops: Sequence[Op], image: Array, row: int) -> Array:
@@ -25,6 +26,8 @@ def apply_ops(ops: Sequence[Op], image: Array, row: int) -> Array:
 
 
 class ReferenceImages:
+    erase = staticmethod(erase_in_place)
+
     def __init__(self, inputs: Inputs) -> None:
         self._images = [inputs.pixels(row) for row in range(len(inputs))]
         self.sizes = np.array([image.shape[:2] for image in self._images], np.int64)

@@ -20,14 +20,14 @@ def erase_with_noise(
     return _patched(image, top, left, height, width, _noise(height, width, image.shape[-1], seed))
 
 
-def erase_in_place(op: Op, images: Sequence[Array], planar: bool, finish: Callable[[Array], Array]) -> None:
+def erase_in_place(op: Op, outs: Sequence[Array], planar: bool, finish: Callable[[Array], Array]) -> None:
     """Run either kernel on finished images. `finish` makes of a patch what later steps would have."""
     last_fill, values = None, np.empty(0)
     active = np.flatnonzero(op.active)
     for row, parameters in zip(active.tolist(), op.parameters[active].tolist(), strict=True):
         top, left, height, width, *source = parameters
         rows, columns = slice(int(top), int(top + height)), slice(int(left), int(left + width))
-        patch = images[row][:, rows, columns] if planar else images[row][rows, columns]
+        patch = outs[row][:, rows, columns] if planar else outs[row][rows, columns]
         channels = patch.shape[0 if planar else 2]
         if op.kernel is erase_with_noise:
             values = finish(_noise(height, width, channels, *source))

@@ -1,0 +1,141 @@
+"""One GPU, as a process uses it: its context, a side stream, and events.
+
+The context is the primary one, which torch, CuPy and MXNet use too. No finalizer here calls CUDA, because
+the collector may run on any thread, and in the middle of a graph capture.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ...protocol.memory import address_of
+from ...transforms.cuda.commands import DeviceKernel
+from ...transforms.program import Array
+from . import driver, libraries
+from .errors import DeviceError
+
+_MOST_ARGUMENTS = 32
+
+
+class Event:
+    """A point in a stream's work."""
+
+    def __init__(self, cuda: driver.Driver, spares: list[int]) -> None:
+        self._cuda, self._spares = cuda, spares
+        flags = driver.CU_EVENT_BLOCKING_SYNC | driver.CU_EVENT_DISABLE_TIMING  # Waiting frees the core.
+        self.handle = spares.pop() if spares else cuda.get(ctypes.c_void_p, "cuEventCreate", flags)
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            self._spares.append(self.handle)
+
+    def done(self) -> bool:
+        status = self._cuda.functions["cuEventQuery"](self.handle)
+        if status not in (0, driver.CUDA_ERROR_NOT_READY):
+            raise self._cuda.error("cuEventQuery", status)
+        return not status
+
+    def wait(self) -> None:
+        self._cuda.call("cuEventSynchronize", self.handle)
+
+
+class Device:
+    """Call its methods inside `current()`. They queue work on the side stream, unless they say otherwise."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.gpu = driver.find_gpu(index)
+        self.name = f"cuda:{index} ({self.gpu.name})"
+        self.cuda = cuda = driver.Driver()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        handle = cuda.get(ctypes.c_int, "cuDeviceGet", index)
+        self._context = cuda.get(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", handle)
+        with self.current():
+            # Downloads have a stream of their own, so that they do not wait for the batches queued ahead.
+            self.stream, self._download_stream = (
+                cuda.get(ctypes.c_void_p, "cuStreamCreate", driver.CU_STREAM_NON_BLOCKING) for _ in range(2)
+            )
+        self._kernels: dict[DeviceKernel, Any] = {}
+        self._spare_events: list[int] = []
+        self._being_read: deque[tuple[Event, list[Array]]] = deque()
+        self._uploads: list[Array] = []  # Since the last event.
+        self._words = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * _MOST_ARGUMENTS)(*range(first, first + 8 * _MOST_ARGUMENTS, 8))
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._pid != os.getpid()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Inside, every library works on this GPU.
+
+        Setting the current device and setting it back would instead make a context on the first GPU.
+        """
+        if self.is_inherited:
+            raise DeviceError("CUDA was opened before this process forked, and a fork cannot use it")
+        with self._lock:
+            self.cuda.call("cuCtxPushCurrent_v2", self._context)
+            try:
+                yield
+            finally:
+                self.cuda.get(ctypes.c_void_p, "cuCtxPopCurrent_v2")
+
+    def upload(self, address: int, source: Array) -> None:
+        """`source` has no gaps, and must not change. It is kept alive until it has been read."""
+        self._uploads.append(source)
+        self.cuda.call("cuMemcpyHtoDAsync_v2", address, address_of(source), source.nbytes, self.stream)
+
+    def download(self, out: Array, address: int) -> None:
+        """Fill `out` from memory that is complete, and wait for that."""
+        self.cuda.call("cuMemcpyDtoHAsync_v2", address_of(out), address, out.nbytes, self._download_stream)
+        self.record_on(self._download_stream).wait()
+
+    def clear(self, address: int, nbytes: int) -> None:
+        self.cuda.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
+
+    def launch(self, kernel: DeviceKernel, blocks: int, arguments: Sequence[int]) -> None:
+        if kernel not in self._kernels:
+            self._kernels[kernel] = libraries.load_kernel(kernel)
+        self._words[: len(arguments)] = [*arguments]
+        shape = (blocks, 1, 1, kernel.threads, 1, 1)
+        pointers = ctypes.addressof(self._pointers)
+        self.cuda.call("cuLaunchKernel", self._kernels[kernel].ptr, *shape, 0, self.stream, pointers, None)
+
+    def record(self) -> Event:
+        """An event that is done when all that is on the side stream is."""
+        event = self.record_on(self.stream)
+        self._being_read.append((event, self._uploads))
+        self._uploads = []
+        return event
+
+    def release_uploads(self) -> None:
+        """Let go of the host's memory that the device has finished reading."""
+        while self._being_read and self._being_read[0][0].done():
+            self._being_read.popleft()
+
+    def record_on(self, stream: int) -> Event:
+        event = Event(self.cuda, self._spare_events)
+        self.cuda.call("cuEventRecord", event.handle, stream)
+        return event
+
+    def record_on_all_streams(self) -> Event:
+        """An event that is done when all the work that any library has queued so far is."""
+        if "cuCtxRecordEvent" not in self.cuda.functions:  # A driver older than CUDA 12.5 can only wait.
+            self.cuda.call("cuCtxSynchronize")
+            return self.record_on(self._download_stream)
+        event = Event(self.cuda, self._spare_events)
+        self.cuda.call("cuCtxRecordEvent", self._context, event.handle)
+        return event
+
+    def queue_wait(self, event: Event) -> None:
+        """Have the side stream, but not the host, wait for `event`."""
+        self.cuda.call("cuStreamWaitEvent", self.stream, event.handle, 0)

@@ -1,0 +1,129 @@
+"""All that Feedline asks of CuPy and torch on a GPU: compiled kernels, memory, and arrays over that memory.
+
+The tests replace these functions where there is no GPU, so they are kept few and short. Each expects its
+GPU's context to be current.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ...transforms.cuda.commands import DeviceKernel
+from ...transforms.cuda.source import MODULES, OPTIONS
+from .errors import DeviceError, one_line
+
+
+class Memory:
+    """Bytes on a device, which go back to their allocator when this is collected."""
+
+    def __init__(self, address: int, owner: object = None) -> None:
+        self.address = address
+        self._owner = owner
+
+
+Allocator = Callable[[int], Memory]
+
+
+def import_cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        raise DeviceError(
+            f"CUDA needs CuPy, which cannot be imported ({one_line(error)}): "
+            "install feedline[cuda12] or feedline[cuda13]"
+        ) from error
+
+
+def load_kernel(kernel: DeviceKernel) -> Any:
+    """An object whose `ptr` is the driver's handle. CuPy keeps the compiled code on disk."""
+    cupy = import_cupy()
+    try:
+        return cupy.RawKernel(MODULES[kernel.module](), kernel.name, options=OPTIONS).kernel
+    except Exception as error:  # The runtime, the driver and the compiler each have their own.
+        raise DeviceError(f"CUDA cannot compile or load Feedline's kernels: {one_line(error)}") from error
+
+
+def allocator(framework: str, index: int, stream: int) -> Allocator:
+    """Takes memory from the trainer's own pool, which gives what is freed only to later work on `stream`."""
+    if framework == "torch" and (torch := torch_with_cuda()):
+        torch.cuda.init()
+
+        def from_torch(nbytes: int) -> Memory:
+            memory = Memory(torch.cuda.caching_allocator_alloc(nbytes, index, stream))
+            weakref.finalize(memory, torch.cuda.caching_allocator_delete, memory.address).atexit = False
+            return memory
+
+        return from_torch
+
+    cuda = import_cupy().cuda
+    side_stream = cuda.Stream.from_external(_Stream(stream))
+
+    def from_cupy(nbytes: int) -> Memory:
+        with side_stream:
+            pointer = cuda.alloc(nbytes)
+        return Memory(pointer.ptr, pointer)
+
+    return from_cupy
+
+
+class _Stream:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+def limit_memory(index: int, nbytes: int, total_bytes: int) -> None:
+    """For a process that serves one job: hold CuPy's pool and torch's to `nbytes` each."""
+    import_cupy().get_default_memory_pool().set_limit(size=nbytes)
+    if torch := torch_with_cuda():
+        torch.cuda.set_per_process_memory_fraction(min(nbytes / total_bytes, 1.0), index)
+
+
+def cupy_array(array: object) -> Any:
+    """A CuPy array that shares the memory of `array`, a `DeviceArray`, and keeps it alive."""
+    return import_cupy().asarray(array)
+
+
+def torch_tensor(array: object, device: Any) -> Any:
+    """The same, as a tensor."""
+    return sys.modules["torch"].as_tensor(array, device=device)
+
+
+def current_streams(index: int) -> set[int]:
+    """Those on which users' code is queueing its work."""
+    streams = {import_cupy().cuda.get_current_stream().ptr}
+    if torch := torch_with_cuda():
+        streams.add(torch.cuda.current_stream(index).cuda_stream)
+    return streams
+
+
+def seed_generators(index: int, seed: int, later: ExitStack) -> None:
+    """Seed torch's and CuPy's generators on this GPU, and have `later` put them back as they were."""
+    if torch := torch_with_cuda():
+        later.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)
+        torch.cuda.default_generators[index].manual_seed(seed)
+    random = import_cupy().random
+    with suppress(ImportError, RuntimeError):  # Without cuRAND, which the extras leave out, nothing draws.
+        later.callback(random.set_random_state, random.get_random_state())
+        random.set_random_state(random.RandomState(seed))
+
+
+def torch_with_cuda() -> Any:
+    """torch, if it has been imported and can use a GPU."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_available() else None
+
+
+def torch_gpu(index: int) -> Any:
+    torch = importlib.import_module("torch")
+    if not torch.cuda.is_available():
+        cause = "does not fit the driver" if torch.version.cuda else "was built without it"
+        raise DeviceError(f"tensors on cuda:{index} need CUDA, but torch {torch.__version__} {cause}")
+    return torch.device("cuda", index)

@@ -1,0 +1,263 @@
+"""The GPU stage: it queues a batch's copies and kernels on a side stream, and hands over the result later.
+
+It runs in the trainer's process on a private pool, and in a process of its own on a service. Every CUDA
+call is made by the thread that calls it.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...protocol.memory import Allocate, aligned_empty
+from ...transforms.cuda.commands import ALIGNMENT, OUTPUT, Buffer
+from ...transforms.cuda.images import PendingBatch
+from ...transforms.cuda.planning import plan_finishing
+from ...transforms.deferred import Deferred
+from ...transforms.program import Array
+from . import libraries
+from .arrays import DeviceArray
+from .bridges import BRIDGES, Bridge
+from .containers import map_leaves
+from .device import Device, Event
+from .errors import DeviceMemoryError, is_out_of_memory
+from .lending import Lender
+from .libraries import Memory
+from .names import MEMORY_VARIABLE, describe_size
+from .pinning import Pins
+
+
+class Shared:
+    """What all of a process's stages on one GPU share.
+
+    It lasts as long as the process. Allocators keep each stream's free memory apart, so a stream for each
+    loader would strand that memory when the loader goes.
+    """
+
+    def __init__(self, index: int) -> None:
+        self.device = Device(index)
+        self.lender, self.pins = Lender(self.device), Pins(self.device)
+        self.verdicts: dict[bool, str] = {}  # Of the self-check, by whether it decoded.
+        self.users: set[object] = set()
+
+    def leave(self, user: object) -> None:
+        self.users.discard(user)
+        if not self.users:
+            self.lender.free_all()
+
+
+shared_on = functools.cache(Shared)
+
+
+@dataclass(frozen=True)
+class _Queued:
+    array: DeviceArray
+    status_bytes: int = 0  # The decoder's status follows the array in the same memory.
+
+
+class Flight:
+    """A batch whose work is queued."""
+
+    def __init__(
+        self, device: Device, done: Event | None, queued: list[_Queued], build: Callable[[], Any]
+    ) -> None:
+        self._device, self._done, self._queued, self._build = device, done, queued, build
+        self._is_declined = False
+
+    def is_declined(self) -> bool:
+        """Wait for this batch's work. True if the decoder met damage, which is for the CPU to judge."""
+        if self._done is not None:
+            with self._device.current():
+                self._done.wait()
+                self._device.release_uploads()
+                self._is_declined = any(self._has_damage(one) for one in self._queued if one.status_bytes)
+            self._done = None
+        return self._is_declined
+
+    def _has_damage(self, queued: _Queued) -> bool:
+        status = np.empty(queued.status_bytes, np.uint8)
+        self._device.download(status, queued.array.memory.address + _aligned(queued.array.nbytes))
+        return bool(status.any())
+
+    def take(self) -> Any:
+        """The batch, which is complete. Call it once."""
+        if self.is_declined():
+            raise RuntimeError("a batch that the GPU declined cannot be taken")
+        with self._device.current():
+            return self._build()
+
+
+class Stage:
+    def __init__(self, index: int, framework: str, memory_limit: int | None = None) -> None:
+        """Raises DeviceError if the GPU cannot be used. `memory_limit` is for making one batch."""
+        self.shared = shared = shared_on(index)
+        self.device, self.memory_limit, self._framework = shared.device, memory_limit, framework
+        with self.device.current():
+            self._allocator = libraries.allocator(framework, index, self.device.stream)
+        self._workspace, self._workspace_bytes = Memory(0), 0
+        self._token = object()  # Stands for this stage among the users, without keeping it alive.
+        weakref.finalize(self, shared.leave, self._token).atexit = False
+
+    @functools.cached_property
+    def bridge(self) -> Bridge:
+        return BRIDGES[self._framework](self.device.index)
+
+    def start(self, batch: Any) -> Flight:
+        """Begin to put a batch on the GPU, in the loader's array type. It does not wait."""
+        bridge = self.bridge
+        contents: list[PendingBatch | Array | None] = []
+
+        def is_leaf(value: Any) -> bool:
+            return isinstance(value, PendingBatch | Deferred) or bridge.is_leaf(value)
+
+        def note(leaf: Any) -> Any:
+            if isinstance(leaf, Deferred):
+                pending = plan_finishing(leaf)
+                contents.append(leaf.finish(aligned_empty) if pending is None else pending)
+            else:
+                contents.append(leaf if isinstance(leaf, PendingBatch) else bridge.content(leaf))
+            return leaf
+
+        map_leaves(batch, note, is_leaf)
+        done, queued = self._queue([content for content in contents if content is not None])
+
+        def build() -> Any:
+            arrays, is_left = (self.lend(one.array) for one in queued), (one is None for one in contents)
+            return map_leaves(
+                batch, lambda leaf: bridge.move(leaf) if next(is_left) else next(arrays), is_leaf
+            )
+
+        return Flight(self.device, done, queued, build)
+
+    def start_for_host(self, batch: Any, allocate: Allocate) -> Flight:
+        """Begin to make a batch's pending images, which come back in `allocate`'s memory."""
+        pendings: list[PendingBatch | Array] = []
+
+        def note(leaf: Any) -> Any:
+            if isinstance(leaf, PendingBatch):
+                pendings.append(leaf)
+            return leaf
+
+        map_leaves(batch, note, _is_pending)
+        done, queued = self._queue(pendings)
+
+        def build() -> Any:
+            arrays = (self._download(one.array, allocate) for one in queued)
+            return map_leaves(batch, lambda leaf: next(arrays) if _is_pending(leaf) else leaf, _is_pending)
+
+        return Flight(self.device, done, queued, build)
+
+    def lend(self, array: DeviceArray) -> Any:
+        """The loader's own type of array, which may be read on any stream and dropped at any time."""
+        return self.bridge.adopt(replace(array, memory=self.shared.lender.lend(array.memory)))
+
+    def close(self) -> None:
+        """Give back the scratch memory, and unpin the slots that are gone. It can be used again."""
+        self._workspace, self._workspace_bytes = Memory(0), 0
+        self.shared.leave(self._token)
+        if not self.device.is_inherited:
+            with self.device.current():
+                self.device.record().wait()
+                self.device.release_uploads()
+                self.shared.pins.release_unused()
+
+    def out_of_memory(self) -> DeviceMemoryError:
+        """One error that names the way out, whichever library ran short."""
+        fix = "use smaller batches, or free some of the GPU"
+        if self.memory_limit is not None:
+            fix += (
+                f". A job may take {describe_size(self.memory_limit)}, "
+                f"which {MEMORY_VARIABLE} (--gpu-memory on a service) changes"
+            )
+        return DeviceMemoryError(f"CUDA is out of memory on {self.device.name}: {fix}")
+
+    def _queue(self, contents: list[PendingBatch | Array]) -> tuple[Event | None, list[_Queued]]:
+        if not contents:  # There is then no reason to wait for the batches ahead.
+            return None, []
+        with self.device.current():
+            self.shared.users.add(self._token)
+            self.shared.lender.reclaim(len(contents))
+            self.shared.pins.release_unused()
+            try:
+                queued = [self._run(one) if _is_pending(one) else self._upload(one) for one in contents]
+            except DeviceMemoryError:
+                self.device.record().wait()  # The caller will take the host's memory to be free.
+                raise
+            return self.device.record(), queued
+
+    def _upload(self, array: Any) -> _Queued:
+        is_strided = array.ndim >= 3 and not array.flags.c_contiguous
+        channels_last = is_strided and np.moveaxis(array, -3, -1).flags.c_contiguous
+        stored = np.moveaxis(array, -3, -1) if channels_last else np.asarray(array, order="C")
+        memory = self._allocate(stored.nbytes)
+        self._write(memory.address, stored)
+        return _Queued(DeviceArray.dense(memory, stored.shape, stored.dtype, channels_last))
+
+    def _run(self, pending: Any) -> _Queued:
+        commands, status = pending.commands, pending.status
+        output_bytes = _aligned(math.prod(pending.stored_shape) * pending.dtype.itemsize)
+        if status is not None and self.memory_limit is not None and output_bytes > self.memory_limit:
+            raise self.out_of_memory()
+        *offsets, scratch_bytes = itertools.accumulate(map(_aligned, commands.sizes), initial=0)
+        status_bytes = 0 if status is None else commands.sizes[status.number]
+        output = self._allocate(output_bytes + status_bytes)
+        workspace = self._workspace_of(scratch_bytes)
+        addresses = {Buffer(number): workspace + offset for number, offset in enumerate(offsets)}
+        addresses[OUTPUT] = output.address
+        if status is not None:  # The next batch overwrites the workspace before this one's status is read.
+            addresses[status] = output.address + output_bytes
+        for buffer in commands.cleared:
+            self.device.clear(addresses[buffer], commands.sizes[buffer.number])
+        for write in commands.writes:
+            self._write(addresses[write.buffer], write.data)
+        for launch in commands.launches:
+            arguments = [addresses[one] if type(one) is Buffer else int(one) for one in launch.arguments]
+            self.device.launch(launch.kernel, launch.blocks, arguments)
+        array = DeviceArray.dense(output, pending.stored_shape, pending.dtype, pending.channels_last)
+        return _Queued(array, status_bytes)
+
+    def _workspace_of(self, nbytes: int) -> int:
+        """Scratch memory. One stream runs the batches in turn, so they can all use the same."""
+        if nbytes > self._workspace_bytes:
+            self._workspace, self._workspace_bytes = Memory(0), 0  # First, as both may not fit.
+            roomy = nbytes + nbytes // 8  # Batches differ a little in what they need.
+            self._workspace, self._workspace_bytes = self._allocate(roomy), roomy
+        return self._workspace.address
+
+    def _allocate(self, nbytes: int) -> Memory:
+        try:
+            memory = self._allocator(max(nbytes, 1))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if not self.shared.lender.free_all():
+                raise self.out_of_memory() from error
+            return self._allocate(nbytes)
+        self.shared.lender.guard_writes()
+        return memory
+
+    def _write(self, address: int, data: Array) -> None:
+        if data.nbytes:
+            self.shared.pins.cover(data)
+            self.device.upload(address, data)
+
+    def _download(self, array: DeviceArray, allocate: Allocate) -> Array:
+        memory = allocate(array.nbytes)[: array.nbytes]
+        self.shared.pins.cover(memory)
+        self.device.download(memory, array.memory.address)
+        return np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
+
+
+def _is_pending(value: object) -> bool:
+    return isinstance(value, PendingBatch)
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ALIGNMENT
