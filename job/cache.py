@@ -34,6 +34,7 @@ class Cache:
 
     def __init__(self, name: str, rows: int, size: int | None) -> None:
         self.name = name
+        self.may_decode = True
         self._hits = _Hits()
         self._rows = rows
         self._size = size
@@ -79,7 +80,7 @@ class CachedImages(EncodedImages):
         return self.source.stamps(rows)
 
     def read(self, rows: Rows) -> Sequence[Read]:
-        store, decodes = self.cache.store, self.decoder is not None
+        store, decodes = self.cache.store, self.decoder is not None and self.cache.may_decode
         # All that decides the pixels. A key is taken before its read, so a change in between is harmless.
         form = (
             digest(self.decoder, self.channels, damage_is_allowed(), describe_backend()) if decodes else b""

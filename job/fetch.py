@@ -75,6 +75,8 @@ class Fetcher:
         self._stacks_natively = job.stacks_natively
         self._stopwatch = Stopwatch()
         self._cache = cache_of(job.dataset)
+        if self._cache is not None and job.gpu is not None and self._stacks_natively:
+            self._cache.may_decode = False  # The GPU decodes faster than the CPU crops and resizes pixels.
         self._is_plain = job.is_plain_data and job.batched
         runs_no_compose = self._is_plain and job.collate_fn is None and job.batch_transform is None
         self._nesting = (

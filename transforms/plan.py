@@ -213,7 +213,7 @@ class Plan:
             lower_steps([step], program)
             ops = program.take_ops()
             for op in () if isinstance(step, ValueStep) else ops:
-                images.erase(op, outs, planar, partial(_finish_patch, program.dtype, steps[number:]))
+                images.erase(op, outs, planar, partial(finish_patch, program.dtype, steps[number:]))
 
     def _table(self, channels: int, planar: bool) -> Array | None:
         """What becomes of each uint8 level: shape (channels, 256). Planes are always written through one."""
@@ -289,7 +289,7 @@ def _map_values(steps: Sequence[Step], values: Array) -> Array:
     return values
 
 
-def _finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
+def finish_patch(dtype: np.dtype[Any], steps: Sequence[Step], values: Array) -> Array:
     return bits(_map_values(steps, convert(values, dtype)))
 
 
