@@ -35,6 +35,10 @@ HOMES = {
 }
 SOURCE = "\n".join(file.read_text() for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*.py"))
 ALL_FLAGS = [flag for command in COMMANDS for flag in flags_of(command)]
+# The scripts whose flags a page describes, beside those of the `feedline` command.
+SCRIPTS = {
+    "docs/gpu-node.md": ["scripts/build_gpu_bundle.py", "scripts/run_gpu_bundle.py", "benchmarks/gpu.py"],
+}
 
 
 def public(module):
@@ -58,6 +62,10 @@ def first_cells(section):
 
 def spellings(flag):
     return {*flag.opts, *flag.secondary_opts}
+
+
+def flags_of_script(path):
+    return set(re.findall(r'add_argument\(\s*"(--[\w-]+)"', (ROOT / path).read_text()))
 
 
 @pytest.mark.parametrize(("module", "topic"), HOMES.items())
@@ -137,14 +145,16 @@ def test_the_commands_and_flags_that_the_prose_names_exist():
                 flags = set().union(*map(spellings, flags_of(found[1])))
                 assert set(re.findall(r"--[\w-]+", span)) <= flags, (each.name, span)
         if each.name not in ("docs/cluster.md", "docs/benchmarks.md"):  # They name other programs' flags.
-            assert {span.split()[0] for span in each.spans if span.startswith("--")} <= known, each.name
+            named = {span.split()[0] for span in each.spans if span.startswith("--")}
+            assert named <= known.union(*map(flags_of_script, SCRIPTS.get(each.name, ()))), each.name
 
 
 def test_every_variable_is_listed_and_every_one_that_is_named_is_read():
     read = set(re.findall(r'"(FEEDLINE_\w+)"', SOURCE))
     assert read == first_cells(page("commands").sections["Variables"])
     named = {name for each in PAGES for name in re.findall(r"(?<![\w.])FEEDLINE_\w+", each.text)}
-    assert not named - read - {flag.envvar for flag in ALL_FLAGS}
+    build_options = set(re.findall(r"(?m)^option\((\w+)", (ROOT / "CMakeLists.txt").read_text()))
+    assert not named - read - build_options - {flag.envvar for flag in ALL_FLAGS}
 
 
 def written_type(kind):
