@@ -1,4 +1,4 @@
-"""The value of `state_dict()`. docs/formats.md describes it, and every release must open version 1."""
+"""The value of `state_dict()`. docs/formats.md describes it, and every release must open every version."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .order_state import OrderState
 from .sampling import STREAM
 
 FORMAT = "feedline-checkpoint"
-VERSION = 1
+VERSION = 2
 
 
 class SamplerMark(NamedTuple):
@@ -75,12 +75,13 @@ class Checkpoint:
         """Keys that it does not know are left alone: Accelerate adds one."""
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise ValueError(f"this {type(state).__name__} is not from a Feedline loader's state_dict()")
-        if state.get("version") != VERSION:
+        version = state.get("version")
+        if version not in (1, VERSION):
             raise ValueError(
-                f"the checkpoint has version {state.get('version')!r}, and this release of Feedline opens "
-                f"only version {VERSION}: upgrade it"
+                f"the checkpoint has version {version!r}, and this release of Feedline opens "
+                f"only versions up to {VERSION}: upgrade it"
             )
-        read = _read(state, _LAYOUT, "state")
+        read = _read(_from_version_1(state) if version == 1 else state, _LAYOUT, "state")
         if progress := read["progress"]:
             mark = progress["sampler"]
             progress = Progress(**progress | {"sampler": mark and SamplerMark(*mark)})
@@ -169,7 +170,19 @@ class Checkpoint:
 
 
 def _place_of(fields: tuple[Any, ...]) -> Place:
-    return Place(*fields)._replace(earlier=tuple(map(_place_of, fields[-1])))
+    place = Place(*fields)
+    return place._replace(earlier=tuple(map(_place_of, place.earlier)))
+
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 2 adds `old_pixels` to each place. Only a stream's are checked against a replay."""
+    read: dict[str, Any] = _read(state, _LAYOUT_1, "state")
+    lanes = []
+    for place in (Place(*fields) for fields in read["lanes"]):
+        is_checked = read["order"] == STREAM and bool(place.tasks_since or place.earlier)
+        earlier = tuple(Place(*fields) for fields in place.earlier)
+        lanes.append(place._replace(earlier=earlier, old_pixels=is_checked))
+    return read | {"lanes": lanes}
 
 
 def _describe(workers: int | None) -> str:
@@ -203,8 +216,9 @@ _LAYOUT = {
             "batch_sizes": [(int, int)],
         }
     ),
-    "lanes": [(*_PLACE, [(*_PLACE, ())])],
+    "lanes": [(*_PLACE, [(*_PLACE, (), bool)], bool)],
 }
+_LAYOUT_1 = _LAYOUT | {"lanes": [(*_PLACE, [(*_PLACE, ())])]}
 
 
 def _read(value: Any, layout: Any, path: str) -> Any:

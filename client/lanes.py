@@ -8,6 +8,7 @@ from typing import Any
 
 from ..job.lanes import Mark, Place, Resume
 from ..job.spec import Order
+from ..transforms import resampling_count
 from .run import LanesLostError
 
 MAX_CRASHES = 3
@@ -70,7 +71,8 @@ class Lanes:
             self.unplaced.remove(lane)
         self.replaying[lane] = place.longest_replay if self._stream else len(history)
         start = place if self._stream else self._anchors[lane]
-        return order._replace(resume=Resume(start, place.checksum, tuple(history), self._lenient))
+        resume = Resume(start, place.checksum, tuple(history), self._lenient, resampling_count.so_far() > 0)
+        return order._replace(resume=resume)
 
     def take(self, lane: int, order: Order, mark: Mark | None, *, is_end: bool) -> None:
         """An answer has no mark if the worker could not start."""

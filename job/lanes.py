@@ -17,6 +17,7 @@ from .blame import blame_on
 from .checksums import checksum
 from .datapipes import PipeRequest
 from .generators import States, global_generators, set_states, states_of
+from .old_pixels import EXCUSED, OldPixels
 from .own_state import OwnStates, Undo
 from .seeding import GeneratorStates, seed_like_torch
 from .spec import Job, Order
@@ -31,6 +32,10 @@ _UNCHECKED = (
     "the stream goes on from its own state unchecked, as it gave other items when it was read again. Its "
     "batches will differ from an undisturbed run's unless they follow from that state and from seed="
 )
+_STATE_IS_PARTIAL = (
+    "the stream's state_dict() leaves out something that decides its items, such as a shuffle buffer"
+)
+_STATE_IS_UNPROVEN = "a checkpoint of version 1 cannot show that the stream's state_dict() is complete"
 
 
 class ReplayError(RuntimeError):
@@ -44,6 +49,7 @@ class Mark(NamedTuple):
     ended: bool
     opening: States | None  # The generators as the pass began. Only its first answer has them.
     snapshot: tuple[int, dict[str, Any] | None, States] | None  # Items read, own states, generators.
+    checksum_before: int | None = None  # Replaces the place's own, which was of old pixels.
 
 
 class Place(NamedTuple):
@@ -57,11 +63,15 @@ class Place(NamedTuple):
     ended: bool = False
     checksum_before: int = 0  # At the snapshot.
     earlier: tuple[Place, ...] = ()  # The same place, from the snapshot before and from the pass's start.
+    old_pixels: bool = False  # Whether its checksums come from a checkpoint of version 1.
 
     def after(self, mark: Mark) -> Place:
         """The place after one more task, whose answer came with `mark`."""
         if self.ended:
             return self
+        if self.old_pixels:  # The stream has been read again, so the mark's checksums are of today's pixels.
+            before = self.checksum_before if mark.checksum_before is None else mark.checksum_before
+            return self._replace(checksum_before=before, old_pixels=False).after(mark)
         if mark.snapshot is None:
             return self._advanced(mark, self.earlier and tuple(each._advanced(mark) for each in self.earlier))
         # The stream's own state is not trusted until it is checked, so the older ways here are kept too.
@@ -93,6 +103,7 @@ class Resume(NamedTuple):
     expected: int  # The checksum once it has caught up.
     history: Sequence[tuple[int, Any]] = ()  # With `match_torch`: the positions and indices since `place`.
     lenient: bool = False  # Whether to warn of a mismatch, and go on.
+    trainer_has_resampled: bool = False  # Then the dataset may have come with resized images in it.
 
 
 class Lane:
@@ -121,6 +132,8 @@ class Lane:
         self._is_reseeded = False  # Whether the next pass seeds the generators afresh.
         self._failed = False
         self._lost: ReplayError | None = None
+        self._old_pixels: OldPixels | None = None  # While it resumes from a place that has them.
+        self._checksum_before: int | None = None  # For the next mark.
 
     def open(self, shared_seed: int | None) -> None:
         """Begin the first pass now, and not at the first order."""
@@ -148,7 +161,8 @@ class Lane:
             snapshot = reader.items, states, {} if self._is_reseeded else self._moved_generators()
         elif not self._failed and (states := self._own_states.take_if_due(reader.state_owners)):
             snapshot = reader.items, states, self._moved_generators()
-        return Mark(reader.checksum, reader.ended, opening, snapshot)
+        before, self._checksum_before = self._checksum_before, None
+        return Mark(reader.checksum, reader.ended, opening, snapshot, before)
 
     def _prepare(self, order: Order, reload: Load) -> None:
         # Positions rise through a pass, and begin again in the next. Epochs' numbers may repeat.
@@ -161,7 +175,10 @@ class Lane:
             seed_like_torch(order.base_seed, self._number)
         shared_seed = order.indices.shared_seed if isinstance(order.indices, PipeRequest) else None
         if order.resume is not None:
-            self._resume(order, order.resume, shared_seed, reload)
+            try:
+                self._resume(order, order.resume, shared_seed, reload)
+            finally:
+                self._old_pixels = None
             return
         try:
             self._begin(shared_seed, Place())
@@ -193,6 +210,10 @@ class Lane:
             return self._redo(order, resume.history, place, reload)
 
         place = resume.place
+        if place.old_pixels:
+            self._old_pixels = OldPixels(
+                place.items, batched=self._job.batched, trainer_has_resampled=resume.trainer_has_resampled
+            )
         if place.earlier and self._reach_checked(place, reach):
             return
         try:
@@ -204,11 +225,27 @@ class Lane:
         if place.earlier:
             warnings.warn(_UNCHECKED, RuntimeWarning, stacklevel=1)
         elif tasks and reached != resume.expected:
+            if self._is_excused and not self._reader.ended:
+                warnings.warn(EXCUSED, RuntimeWarning, stacklevel=1)
+                return
             problem = _describe_mismatch(self._job.stream, tasks)
             if not resume.lenient:
                 self._lost = ReplayError(problem)
                 raise self._lost
             warnings.warn(f"going on, although {problem}", RuntimeWarning, stacklevel=1)
+
+    @property
+    def _is_excused(self) -> bool:
+        return self._old_pixels is not None and self._old_pixels.explains_mismatch
+
+    def _passed_states_of(self, place: Place) -> bool:
+        """Whether a replay with an excused checksum came by the place's own states, which must do instead."""
+        snapshot = self._old_pixels and self._old_pixels.snapshot
+        if not (self._is_excused and snapshot and snapshot[0] == place.states) or self._reader.ended:
+            return False
+        self._checksum_before = snapshot[1]
+        warnings.warn(EXCUSED, RuntimeWarning, stacklevel=1)
+        return True
 
     def _reach_checked(self, place: Place, reach: Callable[[Place], int]) -> bool:
         """By the shortest way that has a batch to check, or else from the start. Failing leaves no trace."""
@@ -217,8 +254,13 @@ class Lane:
 
         def attempt(way: Place) -> int | None:
             reached = None
+            if self._old_pixels is not None:
+                self._old_pixels.snapshot = None
             with suppress(Exception):
                 reached = reach(way)
+            # Only the whole way is known to bring back what the states leave out.
+            if way is whole and reached not in (None, place.checksum) and self._passed_states_of(place):
+                return place.checksum
             if reached != place.checksum:
                 self._reader.close()  # First, as a generator may have a `finally`.
                 undo()
@@ -230,8 +272,8 @@ class Lane:
             reached, first = attempt(short), reached
             if reached == first:
                 log.warning(
-                    "the stream's state_dict() leaves out something that decides its items, such as a "
-                    "shuffle buffer, so %d of its batches are read again",
+                    "%s, so %d of its batches are read again",
+                    _STATE_IS_UNPROVEN if self._is_excused else _STATE_IS_PARTIAL,
                     whole.tasks_since,
                 )
                 reached = attempt(whole)
@@ -245,8 +287,11 @@ class Lane:
             first = order.position - place.tasks_since * size
             tasks = [(position, order.indices) for position in range(first, order.position, size)]
         for position, indices in tasks:
+            batch = None
             with suppress(Exception):  # It was raised in its turn. A new one shows in the checksum.
-                self._load(order._replace(position=position, indices=indices, resume=None), reload)
+                _, batch = self._load(order._replace(position=position, indices=indices, resume=None), reload)
+            if self._old_pixels is not None:
+                self._old_pixels.see(self._reader, batch)
         return self._reader.checksum if self._job.stream else self._checksum
 
     def _moved_generators(self) -> States:

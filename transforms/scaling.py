@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from . import resampling_count
 from .program import Array, Filter, Op
 from .reference import geometry
 from .reference.opencv_resize import Method, opencv_resize
@@ -50,6 +51,7 @@ class Scaling:
         scaled, scales = self.scales > 1, self.scales[:, None]
         if not scaled.any():
             return [op for op, _ in self._ops]
+        resampling_count.add_one()
         start = (self._start + -self._sizes % scales * reversed_axes) / scales
         extent, first = self._extent / scales, np.floor(start)
         nothing = np.empty((len(scaled), 0))

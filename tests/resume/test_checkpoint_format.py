@@ -51,7 +51,7 @@ def test_a_checkpoint_passes_through_torchs_safe_loading(tmp_path):
     [
         (lambda state: [state], "this list is not from a Feedline loader"),
         (lambda state: {"_num_yielded": 3}, "this dict is not from a Feedline loader"),
-        (lambda state: state | {"version": 2}, "has version 2.*upgrade"),
+        (lambda state: state | {"version": 3}, "has version 3.*upgrade"),
         (lambda state: state | {"epoch": "3"}, r"damaged: state\['epoch'\]"),
         (lambda state: state | {"samplers": {}}, r"damaged: state\['samplers'\]\['epochs'\]"),
         (lambda state: state | {"lanes": [[0]]}, r"damaged: state\['lanes'\]"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import resampling_count
 from ..program import Array, Filter, Layout, Program, Size
 from ..reference import geometry
 from ..reference.pass_order import vertical_first
@@ -23,6 +24,8 @@ def emit_crop(program: Program, top: ArrayLike, left: ArrayLike, height: ArrayLi
 
 def emit_resize(program: Program, height: ArrayLike, width: ArrayLike, interpolation: str) -> None:
     size = (height, width)
+    if not interpolation.startswith("nearest"):
+        resampling_count.add_one()
     if program.layout is Layout.CHW and interpolation == "nearest":
         program.emit(geometry.resize_from_corner, *size, size=size)
     elif interpolation.startswith("nearest") or program.mode in ("1", "P"):  # Indices cannot be blended.

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .. import resampling_count
 from ..dtypes import UINT8
 from ..program import Array, Filter, Layout, Program, Size
 from ..reference import warp
@@ -124,6 +125,7 @@ def emit_rotation(
 def _emit_warp(
     program: Program, matrix: list[Any], size: Pair, sampling: Sequence[float], where: ArrayLike
 ) -> None:
+    resampling_count.add_one()
     kernel = warp.warp_with_alpha if program.mode in ("LA", "RGBA") else warp.warp
     kernel = warp.warp_tensor if program.layout is Layout.CHW else kernel
     program.emit(kernel, *size, *matrix, *sampling, where=where, size=size)

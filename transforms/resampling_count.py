@@ -1,0 +1,16 @@
+"""Counts the resizes and warps that this process has lowered, on any thread.
+
+Their pixels are not those that a checkpoint of version 1 was made with. `job/old_pixels.py` asks for this
+count to learn whether that can have changed a stream's items.
+"""
+
+_count = 0
+
+
+def add_one() -> None:
+    global _count
+    _count += 1
+
+
+def so_far() -> int:
+    return _count
