@@ -122,8 +122,8 @@ class ServiceIterator(EpochIterator):
         outstanding = {}
         for old, (order, lane) in self._outstanding.items():
             if old in arrived and arrived[old].is_declined():  # Those ahead too, so that they overlap.
-                new, order = next(self._numbers), order._replace(on_cpu=True)
-                self._post(new, order, lane)
+                new = next(self._numbers)
+                self._post(new, order._replace(on_cpu=True), lane)
                 self._stale.add(old)
                 outstanding[new] = order, lane
             else:

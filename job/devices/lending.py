@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from dataclasses import replace
 
+from .arrays import DeviceArray
 from .device import Device, Event
 from .libraries import Memory
 
-# How many batches' dropped memory is held. A host that is further ahead of its GPU waits for the oldest.
-_HELD_BATCHES = 8
+# A host that is so far ahead of its GPU that more is held waits for the oldest batch to be read.
+MOST_HELD_BYTES = 1 << 30
 
 
 class Lender:
@@ -21,31 +23,38 @@ class Lender:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._dropped: deque[Memory] = deque()
-        self._waiting: deque[tuple[Event, list[Memory]]] = deque()
-        self._most_dropped = 0  # 0 while no loader is there to poll, so that nothing is held for ever.
+        self._dropped: deque[DeviceArray] = deque()
+        self._dropped_bytes = 0
+        self._waiting: deque[tuple[Event, list[DeviceArray], int]] = deque()  # With their size.
+        self._is_polled = False  # Whether a loader is there to call `reclaim`. If not, nothing is held.
         self._freed_early = False
 
-    def lend(self, memory: Memory) -> Memory:
-        """The same bytes, to be the owner of all the trainer's views of them."""
-        lent = Memory(memory.address)
-        weakref.finalize(lent, self._take_back, memory).atexit = False
-        return lent
+    def lend(self, array: DeviceArray) -> DeviceArray:
+        """The same array, whose memory is to be the owner of all the trainer's views of it."""
+        lent = Memory(array.memory.address)
+        weakref.finalize(lent, self._take_back, array).atexit = False
+        return replace(array, memory=lent)
 
-    def _take_back(self, memory: Memory) -> None:
-        if len(self._dropped) < self._most_dropped:
-            self._dropped.append(memory)
+    def _take_back(self, array: DeviceArray) -> None:
+        if self._is_polled and self._dropped_bytes < MOST_HELD_BYTES:
+            self._dropped.append(array)
+            self._dropped_bytes += array.nbytes
         else:
             self._freed_early = True
 
-    def reclaim(self, arrays_per_batch: int) -> None:
+    def reclaim(self) -> None:
         """Free what no stream can be reading. Call it before allocating for a batch."""
-        self._most_dropped = max(self._most_dropped, _HELD_BATCHES * arrays_per_batch)
-        if dropped := [self._dropped.popleft() for _ in range(len(self._dropped))]:
-            self._waiting.append((self._device.record_on_all_streams(), dropped))
-        while self._waiting and (len(self._waiting) > _HELD_BATCHES or self._waiting[0][0].done()):
-            self._waiting[0][0].wait()
-            self._waiting.popleft()
+        self._is_polled = True
+        nbytes, self._dropped_bytes = self._dropped_bytes, 0
+        queue, waiting = self._dropped, self._waiting
+        if dropped := [queue.popleft() for _ in range(len(queue))]:
+            waiting.append((self._device.record_on_all_streams(), dropped, nbytes))
+        while waiting:
+            if len(waiting) > 1 and sum(held for *_, held in waiting) > MOST_HELD_BYTES:
+                waiting[0][0].wait()
+            elif not waiting[0][0].done():
+                break
+            waiting.popleft()
 
     def guard_writes(self) -> None:
         """Call between allocating and writing, as the allocator may have given out what was freed early."""
@@ -58,9 +67,9 @@ class Lender:
 
         Returns whether there was any.
         """
-        self._most_dropped = 0
+        self._is_polled = False
         if not (self._dropped or self._waiting):
             return False
         self._freed_early = True
-        self._dropped, self._waiting = deque(), deque()
+        self._dropped, self._dropped_bytes, self._waiting = deque(), 0, deque()
         return True

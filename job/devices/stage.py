@@ -11,7 +11,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -156,7 +156,7 @@ class Stage:
 
     def lend(self, array: DeviceArray) -> Any:
         """The loader's own type of array, which may be read on any stream and dropped at any time."""
-        return self.bridge.adopt(replace(array, memory=self.shared.lender.lend(array.memory)))
+        return self.bridge.adopt(self.shared.lender.lend(array))
 
     def close(self) -> None:
         """Give back the scratch memory, and unpin the slots that are gone. It can be used again."""
@@ -183,7 +183,7 @@ class Stage:
             return None, []
         with self.device.current():
             self.shared.users.add(self._token)
-            self.shared.lender.reclaim(len(contents))
+            self.shared.lender.reclaim()
             self.shared.pins.release_unused()
             try:
                 queued = [self._run(one) if _is_pending(one) else self._upload(one) for one in contents]

@@ -48,7 +48,7 @@ class HostDriver:
         self.streams, self.pinned = {}, {}
         self.pinned_bytes_in = self.other_bytes_in = self.bytes_out = self.used = 0
         self.limit = None
-        self.runs_kernels = True
+        self.is_idle = False  # If set, it launches and uploads nothing, and so all its events are done.
         self._on_open = on_open
         self._handles, self._contexts = itertools.count(1000), collections.defaultdict(list)
         self._events, self._kernels, self._free = {}, {}, collections.defaultdict(list)
@@ -152,6 +152,8 @@ class HostDriver:
         self._events[event] = [(self.streams[stream], self.streams[stream].end)]
 
     def cuEventQuery(self, event):
+        if self.is_idle:
+            self.cuEventSynchronize(event)
         is_done = all(stream.finished >= place for stream, place in self._events[event])
         return 0 if is_done else driver.CUDA_ERROR_NOT_READY
 
@@ -172,7 +174,8 @@ class HostDriver:
             self.pinned_bytes_in += size
         else:
             self.other_bytes_in += size
-        self.streams[stream].queue.append(lambda: self.copy_in(to, source, size))
+        if not self.is_idle:
+            self.streams[stream].queue.append(lambda: self.copy_in(to, source, size))
 
     def copy_in(self, to, source, size):
         ctypes.memmove(to, source, size)
@@ -188,7 +191,7 @@ class HostDriver:
         *shape, shared_bytes, stream, pointers, extra = others
         kernel = self._kernels[handle]
         assert (shape, shared_bytes, extra) == ([1, 1, kernel.threads, 1, 1], 0, None)
-        if self.runs_kernels:
+        if not self.is_idle:
             places = (ctypes.c_void_p * host_kernels.arity(kernel)).from_address(pointers)
             words, seed = [ctypes.c_uint64.from_address(place).value for place in places], next(self._handles)
             self.streams[stream].queue.append(lambda: host_kernels.launch(kernel, blocks, words, seed))

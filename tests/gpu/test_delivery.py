@@ -4,23 +4,21 @@ import collections
 import copy
 import ctypes
 import dataclasses
-import threading
+import gc
 
 import numpy as np
 import pytest
 import torch
 from cluster import eventually
-from device_fixtures import assert_same_batches, on_host, pictures
+from device_fixtures import OPTIONS, assert_same_batches, on_host, pictures
 
 import feedline
 import feedline.torch
 from feedline import transforms
-from feedline.client.courier import Courier
-from feedline.job.devices import bridges
-from feedline.transforms.cuda import cupy_device
-from feedline.transforms.cuda.device import DeviceError
+from feedline.job.devices import lending, libraries
+from feedline.job.devices.errors import DeviceError
+from feedline.job.devices.stage import Stage
 
-OPTIONS = {"batch_size": 5, "shuffle": True, "seed": 3}
 Pair = collections.namedtuple("Pair", "first second")
 
 
@@ -43,60 +41,101 @@ def test_delivered_batches_have_the_bits_of_the_hosts(service, gpu, anywhere, fo
     assert {int(field.__dlpack_device__()[0]) for batch in batches for field in batch} == {2 if gpu else 1}
 
 
-def test_images_travel_as_uint8_through_the_same_pinned_buffers(stand_in, folder):
+def test_images_travel_as_uint8_from_pinned_memory(stand_in, folder):
     loader = feedline.DataLoader(pictures(folder, size=96), 4, num_workers=1, device="cuda")
     assert "as uint8" in loader.explain()
     collections.deque(loader, 0)
-    [device] = stand_in.opened
-    sent, buffers = device.bytes_in, device.pinned_buffers
-    collections.deque(loader, 0)
-    assert 1 <= (device.bytes_in - sent) / (12 * 3 * 96 * 96) < 1.2
-    assert device.pinned_buffers == buffers
+    assert stand_in.cuda.pinned_bytes_in == 12 * 3 * 96 * 96
 
 
-def test_the_next_two_batches_are_delivered_while_the_trainer_works(stand_in):
+def test_next_queues_the_two_batches_ahead_and_waits_only_for_its_own(stand_in):
     batches = iter(feedline.DataLoader(rows(9), num_workers=2, prefetch_factor=3, device="cuda"))
-    [device] = stand_in.opened
-    before = device.bytes_in
+    before = stand_in.cuda.other_bytes_in
     eventually(lambda: len(batches._run.arrived) == 6)
+    assert stand_in.cuda.other_bytes_in == before
     next(batches)
-    eventually(lambda: device.bytes_in - before >= 3 * 4000)
-    assert sum(arrival._sent for arrival in list(batches._run.arrived.values())) == 2
+    assert stand_in.cuda.other_bytes_in - before == 3 * 4000
+    assert sum(len(stream.queue) for stream in stand_in.cuda.streams.values()) == 2
+
+
+def queue_read(cuda, array):
+    """A read on a stream of the trainer's own, which runs only when something waits for it."""
+    seen, address = np.full_like(array, -1), array.ctypes.data
+    cuda.streams[cuda.new_stream()].queue.append(
+        lambda: ctypes.memmove(seen.ctypes.data, address, seen.nbytes)
+    )
+    return seen
 
 
 @pytest.mark.parametrize("take", [lambda array: array[3:], torch.from_dlpack])
-def test_memory_is_not_reused_while_a_view_or_another_stream_may_read_it(stand_in, take):
-    courier = Courier(bridges.Bridge(0))
-    [device] = stand_in.opened
-    arrays = iter(rows(5))
-    kept = take(courier.send(next(arrays))())
-    dropped = courier.send(next(arrays))()
-
-    # A read that the trainer has queued on a stream of its own, which only a wait for the device runs.
-    seen, address, others = np.empty_like(dropped), dropped.ctypes.data, [None]
-    device.synchronize_all = lambda: (
-        others and [others.pop(), ctypes.memmove(seen.ctypes.data, address, 4000)]
-    )
+@pytest.mark.parametrize("driver_is_old", [False, True])
+def test_memory_is_not_reused_while_a_view_or_another_stream_may_read_it(
+    stand_in, monkeypatch, take, driver_is_old
+):
+    monkeypatch.setattr(lending, "MOST_HELD_BYTES", 3 * 4000)
+    stage, arrays = Stage(0, "numpy"), iter(rows(20))
+    if driver_is_old:
+        monkeypatch.delitem(stage.device.cuda.functions, "cuCtxRecordEvent")
+    kept = take(stage.start(next(arrays)).take())
+    dropped = stage.start(next(arrays)).take()
+    seen, address = queue_read(stand_in.cuda, dropped), dropped.ctypes.data
     del dropped
-    later = [courier.send(array)() for array in arrays]
-    assert address in [array.ctypes.data for array in later], "dropped memory is never used again"
+    stage.start(next(arrays)).take()
+    assert set(seen) == ({1} if driver_is_old else {-1}), "the loader waited for the trainer's stream"
+    for _ in range(8):
+        stage.start(next(arrays)).take()
+    later = [stage.start(array).take() for array in arrays]
+    assert address in [array.ctypes.data for array in later], "it is never used again"
     assert (set(on_host(kept)), set(seen)) == ({0}, {1})
 
 
-@pytest.mark.gpu
-def test_a_busy_stream_still_reads_the_batch_that_it_was_given():
-    sums, stream = [], torch.cuda.Stream()
-    for batch in feedline.torch.DataLoader(rows(40), num_workers=2, device="cuda"):
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(20_000_000)
-            sums.append(batch.sum())
-    torch.cuda.synchronize()
-    assert [int(total) for total in sums] == [1000 * number for number in range(40)]
+def test_kept_batches_outlive_the_loader_and_are_freed_with_no_call_to_cuda(stand_in):
+    kept = list(feedline.DataLoader(rows(3), num_workers=1, device="cuda"))
+    gc.collect()
+    cuda, calls = stand_in.cuda, stand_in.cuda.calls.copy()
+    assert ([set(batch[0]) for batch in kept], cuda.used) == ([{0}, {1}, {2}], 3 * 4000)
+    seen = queue_read(cuda, kept[2])
+    del kept
+    assert (cuda.used, cuda.calls) == (0, calls)
+    assert len(list(feedline.DataLoader([-row for row in rows(4)], device="cuda"))) == 4
+    assert set(seen[0]) == {2}, "the next loader overwrote what a stream was yet to read"
 
 
-def test_a_trainer_that_drops_its_batches_holds_a_few_at_most(stand_in):
-    used = [stand_in.opened[0].used for _ in feedline.DataLoader(rows(40), num_workers=1, device="cuda")]
-    assert max(used) <= 6 * 4000
+def test_a_trainer_that_is_far_ahead_of_its_gpu_holds_a_few_batches_at_most(stand_in, monkeypatch):
+    monkeypatch.setattr(lending, "MOST_HELD_BYTES", 4 * 4000)
+    loader, used = feedline.DataLoader(rows(60), num_workers=1, device="cuda"), []
+    loader.explain()
+    before = stand_in.cuda.used
+    for batch in loader:
+        queue_read(stand_in.cuda, batch)
+        used.append(stand_in.cuda.used - before)
+    assert max(used) <= (4 + 6) * 4000
+
+
+def test_an_abandoned_epochs_slots_are_not_reused_while_the_gpu_reads_them(stand_in):
+    samples = [np.full(1 << 16, number, np.uint8) for number in range(8)]
+    loader = feedline.DataLoader(samples, num_workers=2, persistent_workers=True, device="cuda")
+    batches, copied = iter(loader), []
+    eventually(lambda: len(batches._run.arrived) == 4)
+    next(batches)
+    stand_in.cuda.copy_in = lambda to, source, size: copied.append(ctypes.string_at(source, 1)[0])
+    batches = iter(loader)
+    eventually(lambda: len(batches._run.arrived) >= 7)
+    next(batches)
+    assert copied == [1, 2, 0]
+
+
+def test_a_batch_transforms_own_arrays_are_lent_like_any_other(stand_in):
+    stage, planes = Stage(0, "torch"), torch.rand(2, 3, 4, 5).bfloat16().permute(0, 2, 3, 1)[:, 1:]
+    lent = stage.lend(stage.bridge.resident(planes))
+    assert (lent.data_ptr(), lent.stride(), lent.dtype) == (planes.data_ptr(), planes.stride(), planes.dtype)
+    others = [
+        torch.ones(2, requires_grad=True),
+        torch.ones(2).to_sparse(),
+        torch.ones(2, device="meta"),
+        "text",
+    ]
+    assert [stage.bridge.resident(other) for other in others] == [None] * 4
 
 
 def test_torch_batches_keep_their_containers_types_and_layouts(gpu):
@@ -125,7 +164,7 @@ def test_numpy_batches_leave_behind_only_what_a_gpu_cannot_hold(gpu):
 def test_an_error_in_delivery_keeps_its_place_and_the_epoch_goes_on(stand_in):
     samples = [np.zeros(size, np.uint8) for size in (10, 10, 1 << 20, 10)]
     batches = iter(feedline.DataLoader(samples, num_workers=1, prefetch_factor=4, device="cuda"))
-    stand_in.opened[0]._limit = 1 << 19
+    stand_in.cuda.limit = 1 << 19
     eventually(lambda: len(batches._run.arrived) == 4)
     assert [next(batches).size for _ in range(2)] == [10, 10]
     with pytest.raises(MemoryError, match="CUDA"):
@@ -134,11 +173,11 @@ def test_an_error_in_delivery_keeps_its_place_and_the_epoch_goes_on(stand_in):
 
 
 def test_without_cupy_torch_copies_the_batches_and_says_so(stand_in, folder, monkeypatch, caplog):
-    def missing(index):
+    def missing(*arguments):
         raise DeviceError("CUDA needs CuPy")
 
-    monkeypatch.setattr(cupy_device, "CupyDevice", missing)
-    monkeypatch.setattr(bridges, "torch_gpu", lambda index: torch.device("meta"))
+    monkeypatch.setattr(libraries, "load_kernel", missing)
+    monkeypatch.setattr(libraries, "torch_gpu", lambda index: torch.device("meta"))
     images, labels = next(iter(feedline.torch.DataLoader(pictures(folder), 2, device="cuda")))
     assert (images.is_meta, labels.is_meta, images.dtype) == (True, True, torch.float32)
     assert "without overlap, because CUDA needs CuPy" in caplog.text
@@ -153,13 +192,11 @@ def test_a_gpu_that_finishes_batches_wrongly_is_not_trusted_with_them(stand_in, 
     assert "CUDA gives wrong results" in caplog.text
 
 
-def test_closing_ends_the_thread_and_a_copy_opens_its_own_device(stand_in):
-    before = set(threading.enumerate())
-    with feedline.DataLoader(rows(2), device="cuda") as loader:
-        batches = list(loader)
-        list(copy.deepcopy(loader))
-    eventually(lambda: set(threading.enumerate()) <= before)
-    assert (len(stand_in.opened), [batch[0, 0] for batch in batches]) == (2, [0, 1])
+def test_closing_frees_all_but_the_batches_and_a_copy_works_by_itself(stand_in, folder):
+    with feedline.DataLoader(pictures(folder), **OPTIONS, device="cuda") as loader:
+        copied, batches = copy.deepcopy(loader), list(loader)
+    assert stand_in.cuda.used == sum(field.nbytes for batch in batches for field in batch)
+    assert_same_batches(batches, copied)
 
 
 def test_a_fork_is_told_that_it_cannot_use_the_device(stand_in, monkeypatch):

@@ -1,21 +1,24 @@
 """Asking the driver, and what users are told where there is no GPU."""
 
+import ctypes
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from cluster import run_feedline, run_script
 from device_fixtures import assert_same_batches, pictures
 
 from feedline import DataLoader
-from feedline.job.devices import driver, probe
+from feedline.job.devices import driver, probe, stage
+from feedline.job.devices.errors import DeviceError
 from feedline.job.devices.names import memory_limit
 from feedline.protocol.messages import GpuShare
-from feedline.transforms.cuda.device import DeviceError
 
-# The part of the driver's interface that Feedline calls, with the signatures of cuda.h.
+# The part of the driver's interface that lists GPUs, with the signatures of cuda.h.
 DRIVER = r"""
 #include <cstdio>
 #include <cstdlib>
@@ -31,6 +34,18 @@ int cuDeviceGetAttribute(int* value, int which, int) {
   return 0;
 }
 }
+"""
+
+# A parameter's code is its size, or -1 for a pointer.
+HEADER_CHECKS = """
+#include <cuda.h>
+#include <string_view>
+#include <type_traits>
+#define TEXT(name) #name
+#define EXPANDED(name) TEXT(name)
+template <long... Values> struct Codes {};
+template <typename... Types>
+Codes<(std::is_pointer_v<Types> ? -1 : long(sizeof(Types)))...> codes_of(CUresult (*)(Types...));
 """
 
 
@@ -53,6 +68,9 @@ def no_gpu(monkeypatch, tmp_path):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    # This process may have initialised CUDA already, which then no longer reads that variable.
+    monkeypatch.setattr(driver, "LIBRARY", str(tmp_path / "absent.so"))
+    monkeypatch.setattr(stage, "shared_on", stage.Shared)
 
 
 def test_the_driver_names_the_gpus_or_the_cause(mock_driver, monkeypatch):
@@ -66,6 +84,24 @@ def test_the_driver_names_the_gpus_or_the_cause(mock_driver, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     with pytest.raises(DeviceError, match=r"finds no device \(CUDA_VISIBLE_DEVICES is '7'\)"):
         driver.list_gpus()
+
+
+def test_the_drivers_signatures_and_constants_are_those_of_its_header():
+    package = importlib.util.find_spec("nvidia")
+    places = package.submodule_search_locations if package else ()
+    headers = [header for place in places for header in Path(place).glob("*/include/cuda.h")]
+    if not headers:
+        pytest.skip("CUDA's headers are not installed")
+    lines = [HEADER_CHECKS]
+    for name, kinds in driver.SIGNATURES.items():
+        codes = ", ".join(str(-1 if kind is ctypes.c_void_p else ctypes.sizeof(kind)) for kind in kinds)
+        lines.append(f"static_assert(std::is_same_v<decltype(codes_of({name})), Codes<{codes}>>);")
+        # The header renames some functions by macros, and the library has older ones under the plain names.
+        lines.append(f'static_assert(std::string_view("{name}") == EXPANDED({name}));')
+    constants = {name: value for name, value in vars(driver).items() if name.startswith("CU")}
+    lines += [f"static_assert({name} == {value});" for name, value in constants.items()]
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-I", headers[0].parent, "-xc++", "-"]
+    subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
 
 @pytest.mark.gpu

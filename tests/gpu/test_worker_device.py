@@ -1,30 +1,35 @@
-"""Jobs on GPU pools, private and shared."""
+"""`worker_device="cuda"` on a private pool, whose GPU stage runs in the trainer's process."""
 
-import logging
 import os
+import random
+import re
 import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from cluster import FEEDLINE
-from device_fixtures import assert_same_batches, on_host, pictures
-from stand_in_gpu import HAS_DECODER
+import torch
+from cluster import FEEDLINE, run_feedline
+from device_fixtures import OPTIONS, assert_same_batches, cut_short, on_host, picture, pictures, write_folder
+from torchvision import datasets
+from torchvision import transforms as tv
 
-from feedline import DataLoader, get_worker_info
+import feedline.torch
+from feedline import DataLoader, sources, transforms
 
-pytestmark = pytest.mark.skipif(not HAS_DECODER, reason="nvImageCodec is not installed")
-
-OPTIONS = {"batch_size": 5, "shuffle": True, "seed": 3}
-DECODERS = 6  # Levels of 255 by which two JPEG decoders may differ on these pictures, after a resize.
+ON_GPU = {"num_workers": 2, "worker_device": "cuda"}
 
 
-class Pids:
+class Noise:
+    """It is not recognised, and draws from a global generator."""
+
     def __len__(self):
         return 8
 
     def __getitem__(self, index):
-        return os.getpid(), get_worker_info().num_workers
+        return np.random.rand(3), os.getpid()
 
 
 class Stream:
@@ -32,157 +37,190 @@ class Stream:
         return iter(range(4))
 
 
-@pytest.mark.parametrize("transport", ["", "tcp"])
-def test_a_gpu_job_gives_the_cpus_batches(gpu, folder, monkeypatch, transport):
+@pytest.mark.parametrize(
+    ("loader_class", "device", "transport"),
+    [
+        pytest.param(feedline.torch.DataLoader, "cuda", "", marks=pytest.mark.quick),
+        (feedline.torch.DataLoader, None, ""),
+        (DataLoader, "cuda", "tcp"),
+        (DataLoader, None, "tcp"),
+    ],
+)
+def test_the_batches_are_the_cpus(gpu, folder, monkeypatch, loader_class, device, transport):
     monkeypatch.setenv("FEEDLINE_TRANSPORT", transport)
-    with DataLoader(pictures(folder), **OPTIONS, num_workers=2, worker_device="cuda") as loader:
-        assert "on cuda:0, within 4 GiB" in loader.explain()
-        assert_same_batches(loader, DataLoader(pictures(folder), **OPTIONS), DECODERS)
+    dataset = pictures(folder, transforms.Normalize(0.4, 0.2), transforms.RandomErasing())
+    expected = list(loader_class(dataset, **OPTIONS))
+    with loader_class(dataset, **OPTIONS, **ON_GPU, device=device) as loader:
+        assert "in the trainer's process on cuda:0, within 4 GiB" in loader.explain()
+        batches, stats = list(loader), loader.stats()
+    assert_same_batches(batches, expected)
+    assert (stats["gpu_decoded"], stats["cpu_decoded"]) == (9, 3)
+    assert {int(one.__dlpack_device__()[0]) for batch in batches for one in batch} == {
+        2 if gpu and device else 1
+    }
+    assert device or {type(one) for batch in batches for one in batch} == {type(expected[0][0])}
 
 
-def test_the_kernels_make_the_batches_and_feed_a_collate_function_too(stand_in, folder):
-    def count_launches(samples):
-        import stand_in_gpu
-
-        return stand_in_gpu.opened[0].launches
-
-    launches = list(
-        DataLoader(pictures(folder), 4, collate_fn=count_launches, worker_device="auto", num_workers=1)
-    )
-    assert np.diff(launches).tolist() == [1, 1]
+def test_one_gpu_can_decode_for_another(stand_in, folder):
+    loader = DataLoader(pictures(folder), **OPTIONS, num_workers=1, worker_device="cuda:1", device="cuda:0")
+    assert_same_batches(loader, DataLoader(pictures(folder), **OPTIONS))
+    assert sorted(one["index"] for one in stand_in.openings()) == [0, 1]
 
 
-def test_a_job_has_one_context_in_a_process_that_is_no_fork(stand_in):
-    with DataLoader(Pids(), num_workers=2, worker_device="cuda:1", persistent_workers=True) as loader:
-        seen = {(int(pid[0]), int(count[0])) for _ in range(2) for pid, count in loader}
-        _probe, worker = stand_in.openings()
-        assert (seen, worker["index"]) == ({(worker["pid"], 1)}, 1)
-        assert "feedline.server.private" in " ".join(psutil.Process(worker["parent"]).cmdline())
-    assert not stand_in.opened, "the trainer opened the device"
+def test_joined_folders_and_records_are_decoded_on_the_gpu(gpu, folder, tmp_path):
+    assert run_feedline("pack", folder, tmp_path / "packed.rec").returncode == 0
+    recipe = tv.Compose([tv.Resize(40, tv.InterpolationMode.LANCZOS), tv.CenterCrop(32), tv.ToTensor()])
+    halves = [torch.utils.data.Subset(datasets.ImageFolder(folder, recipe), range(n, 12, 2)) for n in (0, 1)]
+    records = sources.RecordIO(tmp_path / "packed.rec", pictures(folder).image_transform)
+    for dataset, cache in ((torch.utils.data.ConcatDataset(halves), None), (records, "decoded")):
+        with feedline.torch.DataLoader(dataset, **OPTIONS, **ON_GPU, device="cuda", cache=cache) as loader:
+            assert_same_batches(loader, feedline.torch.DataLoader(dataset, **OPTIONS))
+            assert loader.stats()["gpu_decoded"] >= 9
 
 
-def test_batch_transform_gets_arrays_on_the_device_and_returns_them_to_the_host(gpu, folder):
+def test_only_the_trainers_thread_calls_cuda_and_no_pixels_come_back(stand_in, tmp_path):
+    root = write_folder(tmp_path / "large", [picture(0, quality=100)] * 48)
+    options = {"batch_size": 8, "persistent_workers": True, "device": "cuda"}
+    with feedline.torch.DataLoader(pictures(root), **options, **ON_GPU) as loader:
+        loader.explain()
+        cuda, checked = stand_in.cuda, (stand_in.cuda.bytes_out, stand_in.cuda.other_bytes_in)
+        for _ in range(4):
+            assert sum(len(labels) for _, labels in loader) == 48
+        assert cuda.bytes_out - checked[0] == 4 * 48 * 4, "more than each image's status came back"
+        assert cuda.pinned_bytes_in > 5 * (cuda.other_bytes_in - checked[1])
+        assert cuda.calls["cuMemHostRegister_v2"] <= 8, "slots are registered again for each batch"
+    assert (cuda.threads, cuda.calls["cuCtxSynchronize"]) == ({threading.get_ident()}, 0)
+    assert [one["pid"] for one in stand_in.openings()] == [os.getpid()]
+    assert (cuda.pinned, cuda.used) == ({}, 0)
+
+
+@pytest.fixture(scope="module")
+def damaged(tmp_path_factory):
+    """The first batch has damage that only the GPU sees, and after it a file that a worker cannot read."""
+    files = [picture(number) for number in range(16)]
+    files[1], files[3], files[9] = cut_short(files[1]), b"not an image", cut_short(files[9])
+    root = write_folder(tmp_path_factory.mktemp("damaged"), files)
+    return sources.ImageFolder(root, transforms.Compose([transforms.Resize((16, 16)), transforms.ToTensor()]))
+
+
+def plain(message):
+    return re.sub(" at 0x[0-9a-f]+", "", message)
+
+
+def outcomes(loader):
+    """Each batch's bytes, or its error's type, file and message."""
+    found, batches = [], iter(loader)
+    for _ in range(len(loader)):
+        try:
+            found.append([on_host(one).tobytes() for one in next(batches)])
+        except Exception as error:
+            text = plain(str(error).strip())
+            found.append((type(error), re.search(r"\d+\.jpg", text)[0], text.splitlines()[-1]))
+    return found, [(bad["sample"], plain(bad["error"])) for bad in loader.stats()["bad_samples"]]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip", "replace"])
+def test_damage_gives_what_it_gives_on_the_cpu(gpu, damaged, on_error):
+    options = {"batch_size": 4, "seed": 1, "on_error": on_error, "max_error_share": 1, "num_workers": 2}
+    expected = outcomes(DataLoader(damaged, **options))
+    assert outcomes(DataLoader(damaged, **options, worker_device="cuda", device="cuda")) == expected
+    if on_error == "raise":
+        assert [one[1] for one in expected[0] if type(one) is tuple] == ["003.jpg", "009.jpg"]
+
+
+def test_a_declined_batch_comes_once_when_batches_come_in_any_order(stand_in, damaged):
+    options = {"batch_size": 4, "seed": 1, "on_error": "skip", "max_error_share": 1}
+    loader = DataLoader(damaged, **options, **ON_GPU, in_order=False, persistent_workers=True)
+    expected = sorted(outcomes(DataLoader(damaged, **options))[0])
+    assert [sorted(outcomes(loader)[0]) for _ in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    "more", [{"collate_fn": lambda samples: [np.stack(next(zip(*samples, strict=True)))]}, {}]
+)
+def test_work_with_no_kernel_runs_on_cpu_workers(gpu, folder, more):
+    dataset = pictures(folder, *([] if more else [transforms.GaussianBlur(3)]))
+    loader = DataLoader(dataset, **OPTIONS, **ON_GPU, device="cuda", **more)
+    assert "on the CPU: decoding and every step, because" in loader.explain()
+    assert_same_batches(loader, DataLoader(dataset, **OPTIONS, **more))
+    assert (loader.stats()["gpu_decoded"], loader.stats()["cpu_decoded"]) == (0, 12)
+
+
+def test_streams_and_datasets_of_ones_own_have_all_their_workers(stand_in):
+    assert [one.tolist() for one in DataLoader(Stream(), 2, **ON_GPU)] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert os.getpid() not in {int(pid[0]) for _, pid in DataLoader(Noise(), worker_device="cuda")}
+
+
+def test_a_batch_over_the_memory_limit_fails_in_its_place(gpu, folder, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_GPU_MEMORY", "8MiB")
+    # 24 images of 0.6 MB do not fit, and 13 do only without the GPU's scratch memory.
+    options = {"batch_sampler": [[0] * 24, [0] * 13, [0]], "seed": 1}
+    loader = DataLoader(pictures(folder, size=224), **options, **ON_GPU)
+    batches = iter(loader)
+    with pytest.raises(MemoryError, match=r"CUDA is out of memory on cuda:0.* 8 MiB.*FEEDLINE_GPU_MEMORY"):
+        next(batches)
+    assert_same_batches(batches, list(DataLoader(pictures(folder, size=224), **options))[1:])
+    assert (loader.stats()["gpu_decoded"], loader.stats()["cpu_decoded"]) == (1, 13)
+
+
+@pytest.mark.parametrize("device", [None, "cuda"])
+def test_batch_transform_gets_arrays_on_the_device(gpu, folder, device):
     def darken(batch):
         images, labels = batch
-        return {"pair": (images * np.float32(0.5), labels + 1), "library": type(labels).__module__}
+        return {
+            "fields": (images * np.float32(0.5), labels, np.arange(3)),
+            "library": type(labels).__module__,
+        }
 
-    on_gpu = list(DataLoader(pictures(folder), **OPTIONS, batch_transform=darken, worker_device="cuda"))
+    on_gpu = list(DataLoader(pictures(folder), **OPTIONS, **ON_GPU, batch_transform=darken, device=device))
     on_cpu = DataLoader(pictures(folder), **OPTIONS, batch_transform=darken)
     assert {batch["library"] for batch in on_gpu} == {"cupy" if gpu else "numpy"}
-    assert {type(field) for batch in on_gpu for field in batch["pair"]} == {np.ndarray}
-    assert_same_batches((one["pair"] for one in on_gpu), (one["pair"] for one in on_cpu), DECODERS)
+    libraries = {type(field).__module__ for batch in on_gpu for field in batch["fields"]}
+    assert libraries == {"cupy" if gpu and device else "numpy"}
+    assert_same_batches((one["fields"] for one in on_gpu), (one["fields"] for one in on_cpu))
 
 
-def test_a_torch_batch_transform_runs_on_the_device_and_follows_the_seed(gpu, folder):
-    torch = pytest.importorskip("torch")
-    from feedline.torch import DataLoader
+def test_batch_transform_draws_as_on_a_cpu_worker_and_leaves_the_trainers_generators(gpu):
+    def draws(batch):
+        return batch[0], torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
 
-    def noise(batch):
-        return torch.rand_like(batch[0]), batch[0].is_cuda and batch[1].is_cuda
+    def states():
+        on_gpu = torch.cuda.get_rng_state().tolist() if gpu else None
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), on_gpu
 
-    options = {**OPTIONS, "num_workers": 1, "persistent_workers": True, "worker_device": "cuda"}
-    with DataLoader(pictures(folder), **options, batch_transform=noise) as loader:
-        first = list(loader)
-        loader.set_epoch(0)
-        again = list(loader)
-    assert [(values.device.type, was_on_gpu) for values, was_on_gpu in first] == [("cpu", gpu)] * 3
-    assert all(torch.equal(one[0], other[0]) for one, other in zip(first, again, strict=True))
-    assert not torch.equal(first[0][0], first[1][0])
+    options = {"batch_size": 2, "seed": 3, "batch_transform": draws, "num_workers": 2}
+    expected, before = list(feedline.torch.DataLoader(Noise(), **options)), states()
+    loader = feedline.torch.DataLoader(Noise(), **options, worker_device="cuda", device="cuda")
+    assert_same_batches(loader, expected)
+    assert states() == before
 
 
-@pytest.mark.gpu
-def test_cupys_generator_follows_the_seed_in_a_batch_transform(folder):
-    def noise(batch):
-        import cupy
+def test_an_error_in_batch_transform_names_the_samples_and_the_epoch_goes_on(stand_in):
+    def stop_at_two(batch):
+        return next(iter([batch] if batch[0] != 2 else []))
 
-        return cupy.random.rand(4)
-
-    first, again = (
-        np.stack(list(DataLoader(pictures(folder), **OPTIONS, batch_transform=noise, worker_device="cuda")))
-        for _ in range(2)
-    )
-    assert (first == again).all() and len(np.unique(first)) == first.size
+    batches = iter(DataLoader(range(6), 2, batch_transform=stop_at_two, **ON_GPU))
+    assert next(batches).tolist() == [0, 1]
+    with pytest.raises(RuntimeError, match=r"StopIteration was raised while loading samples \[2, 3\]"):
+        next(batches)
+    assert [batch.tolist() for batch in batches] == [[4, 5]]
 
 
-@pytest.mark.gpu
-def test_a_batch_transform_has_cupy_on_the_default_stream_as_torch_is(folder):
-    def stream(batch):
-        import cupy
-
-        return cupy.cuda.get_current_stream().ptr
-
-    assert set(DataLoader(pictures(folder), **OPTIONS, batch_transform=stream, worker_device="cuda")) == {0}
-
-
-def test_running_out_of_memory_fails_that_batch_and_leaves_the_pool_serving(gpu, folder, cluster):
-    cluster.serve("--device", "cuda:0", "--gpu-memory", "8MiB", workers=2)
-    sampler = [list(range(12)) * 2, [0]]  # 24 images of 0.6 MB, and then one.
-    dataset = pictures(folder, size=224)
-    with DataLoader(dataset, batch_sampler=sampler, worker_device="cuda", **cluster.arguments) as loader:
-        batches = iter(loader)
-        with pytest.raises(MemoryError, match=r"CUDA is out of memory on cuda:0.* 8 MiB.*--gpu-memory"):
-            next(batches)
-        assert next(batches)[0].shape == (1, 3, 224, 224)
-
-
-def test_only_matching_pools_serve_a_job(stand_in, folder, cluster, caplog):
-    cluster.serve(workers=1)
-
-    def batches_by_device():
-        return {pool.device: pool.batches for pool in cluster.status().pools}
-
-    def loader(worker_device):
-        return DataLoader(pictures(folder), **OPTIONS, **cluster.arguments, worker_device=worker_device)
-
-    with pytest.raises(RuntimeError, match=r"^[^\n]*the service has no CUDA pool[^\n]*$"):
-        iter(loader("cuda"))
-    early = loader("auto")
-    with caplog.at_level(logging.WARNING, "feedline"):
-        expected = list(early)
-    assert "the service has no CUDA pool" in caplog.text
-
-    cluster.add_pool("--device", "cuda:1")
-    list(early)  # It keeps the back end that it began with.
-    list(loader("cpu"))
-    assert batches_by_device() == {"cpu": 9, "cuda:1": 0}
-    assert_same_batches(loader("auto"), expected, DECODERS)
-    assert batches_by_device() == {"cpu": 9, "cuda:1": 3}
-
-
-def test_a_worker_whose_gpu_has_gone_wrong_serves_nothing(stand_in, folder, cluster):
-    cluster.serve("--device", "cuda", workers=1)
+def test_a_gpu_that_fails_its_check_is_never_chosen(stand_in, folder, caplog):
     stand_in.make_faulty()
-    batches = iter(DataLoader(pictures(folder), 6, worker_device="cuda", **cluster.arguments))
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="CUDA gives wrong results"):
-            next(batches)
-
-
-def test_a_gpu_that_fails_its_check_is_never_chosen(stand_in, folder, tmp_path, caplog):
-    stand_in.make_faulty()
-    command = [*FEEDLINE, "serve", "--bind", "tcp://127.0.0.1:0", "--key-file", tmp_path / "key"]
-    served = subprocess.run([*command, "--device", "cuda:0"], capture_output=True, text=True, timeout=150)
-    assert served.returncode == 1
-    assert "CUDA gives wrong results" in served.stderr and served.stderr.count("\n") == 1
-
+    with pytest.raises(RuntimeError, match=r"^worker_device asks for CUDA, but CUDA gives wrong results"):
+        iter(DataLoader(pictures(folder), **ON_GPU))
     loader = DataLoader(pictures(folder), **OPTIONS, num_workers=1, worker_device="auto")
     assert_same_batches(loader, DataLoader(pictures(folder), **OPTIONS))
     assert "CUDA gives wrong results" in caplog.text
 
 
-def test_a_stream_may_have_one_worker_on_a_gpu_and_no_more(stand_in):
-    assert [on_host(one).tolist() for one in DataLoader(Stream(), 2, worker_device="cuda")] == [
-        [0, 1],
-        [2, 3],
-    ]
-    with pytest.raises(RuntimeError, match="CUDA, but a stream"):
-        iter(DataLoader(Stream(), num_workers=2, worker_device="cuda"))
-
-
-@pytest.mark.parametrize(("workers", "reason"), [(0, "no worker processes"), (1, "a GPU gains only where")])
-def test_auto_leaves_on_the_cpu_what_a_gpu_would_slow_down(stand_in, workers, reason):
-    assert reason in DataLoader(Pids(), num_workers=workers, worker_device="auto").explain()
+def test_auto_takes_the_gpu_only_where_it_would_decode(stand_in, folder):
+    assert "no worker processes" in DataLoader(pictures(folder), worker_device="auto").explain()
+    assert "a GPU gains only where" in DataLoader(Noise(), num_workers=1, worker_device="auto").explain()
     assert not stand_in.openings()
+    explained = DataLoader(pictures(folder), num_workers=1, worker_device="auto").explain()
+    assert "on the GPU: decoding, RandomResizedCrop, RandomHorizontalFlip, ToTensor" in explained
 
 
 def test_doctor_checks_each_gpu_and_fails_if_one_is_wrong(stand_in):
@@ -195,3 +233,24 @@ def test_doctor_checks_each_gpu_and_fails_if_one_is_wrong(stand_in):
     stand_in.make_faulty()
     faulty = doctor()
     assert (faulty.returncode, faulty.stdout.count("FAILED: CUDA gives wrong results")) == (1, 2)
+
+
+def test_check_folder_passes_sound_kernels_and_fails_a_wrong_pixel(folder):
+    def check_folder(change=""):
+        script = f"import check_folder, host_driver, os\n{change}\ncheck_folder.main()"
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        command = [sys.executable, "-c", script, folder, "--batch-size", "6"]
+        return subprocess.run(
+            command, cwd=Path(__file__).parent, env=environment, capture_output=True, text=True
+        )
+
+    sound = check_folder()
+    assert (sound.returncode, "9 images were decoded by the GPU's kernels" in sound.stdout) == (0, True)
+    spoil = """
+from feedline.job.devices.stage import Stage
+def lend(self, array, lend=Stage.lend):
+    tensor = lend(self, array)
+    tensor.view(-1)[-1] += tensor.is_floating_point()
+    return tensor
+Stage.lend = lend"""
+    assert "FAILED: 2 batches differ" in check_folder(spoil).stderr
