@@ -3,6 +3,7 @@
 import os
 import struct
 from collections import UserList
+from functools import partial
 
 import numpy as np
 import pytest
@@ -138,6 +139,14 @@ def test_an_image_past_pillows_limit_is_declined(monkeypatch):
 def test_too_little_memory_is_an_error():
     with pytest.raises(ValueError, match="less memory than was asked for"):
         read_jpegs(Inputs([PLAIN]), lambda nbytes: np.empty(nbytes - 1, np.uint8))
+
+
+def test_a_batch_may_have_more_than_2_gib_of_coded_data():
+    data = write_jpeg(8, 8, [BLOCK + bytes(2**26)])
+    one, many = (read_jpegs(Inputs([data] * count), partial(np.empty, dtype=np.uint8)) for count in (1, 33))
+    assert many.accepted.all()
+    assert len(many.coded) == 33 * len(one.coded) > 2**31
+    assert np.array_equal(many.coded[-len(one.coded) :], one.coded)
 
 
 def commands_for(jpegs, windows, offsets, pixel_bytes):

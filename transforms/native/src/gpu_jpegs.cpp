@@ -19,7 +19,7 @@ constexpr size_t kMostFileBytes = size_t(1) << 27, kMostPixels = size_t(1) << 27
 // another. Past this length it would hold up its batch.
 constexpr size_t kMostSerialBytes = 8 << 10;
 
-size_t rounded_up(size_t count, size_t unit) { return divided_up(count, unit) * unit; }
+size_t rounded_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }
 
 void decline_unless(bool holds) {
   if (!holds) throw Declined{};
