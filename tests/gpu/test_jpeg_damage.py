@@ -1,5 +1,6 @@
 """Damaged and contrived files: the kernels flag them, or give just what the CPU gives."""
 
+from functools import partial
 from pathlib import Path
 
 import fuzz_jpeg_kernels
@@ -9,6 +10,13 @@ from host_kernels import run_sanitized
 from jpeg_cases import SAMPLINGS, assert_exact, assert_unflagged_are_exact, decode_files
 from jpeg_writer import END, SIXTEEN_ZEROS, block_bits, row_of_blocks, stuffed, write_jpeg
 from sample_images import jpeg
+
+from feedline import transforms as t
+from feedline.transforms.cuda.commands import OUTPUT
+from feedline.transforms.cuda.planning import plan_decoding
+from feedline.transforms.inputs import Inputs
+from feedline.transforms.plan import Plan
+from feedline.transforms.randomness import Draws
 
 BLOCK = block_bits([1, (2, 5), END])
 CORNER = [(0, 0, 1, 1)]
@@ -49,6 +57,18 @@ def test_a_scan_that_loses_its_end_is_flagged(run_commands, sampling):
         data[: -2 - lost].rstrip(b"\xff") + b"\xff\xd9" for lost in (1, 2, 115, 116, 117, len(data) // 2)
     ]
     assert decode_files(run_commands, files, CORNER * len(files)).status.all()
+
+
+def test_damage_is_flagged_even_if_none_of_the_image_shows(run_commands):
+    """The crop takes a corner of the padding."""
+    plan = Plan([t.Pad((2000, 2000, 0, 0)), t.CenterCrop(4)])
+    files, allocate = [grey_row(BLOCK * 200), DAMAGED["a bad DC code"]], partial(np.empty, dtype=np.uint8)
+    with pytest.raises(OSError, match="damaged"):
+        plan.stack(Inputs(files), Draws(0, range(2)), allocate)
+    pending = plan_decoding(plan, Inputs(files), Draws(0, range(2)), allocate)
+    memory = run_commands(pending.commands, 2 * 4 * 4 * 3)
+    assert (memory[pending.status].view(np.int32) != 0).tolist() == [False, True]
+    assert not memory[OUTPUT].any()
 
 
 def test_what_the_cpu_lets_pass_gives_its_pixels(run_commands):

@@ -151,7 +151,7 @@ def test_a_finished_grey_image_joins_a_batch_of_colour_ones(run_commands):
 def test_only_the_part_of_a_source_that_shows_is_asked_for():
     ops = [op("mirror", (), None, None), op("crop", (10, 20, 30, 40), (-5, 190, 30, 40), (100, 0, 30, 40))]
     windows = Rendering(ops, np.array([[100, 200]] * 3), 3).windows
-    assert windows.tolist() == [[10, 140, 30, 40], [0, 190, 25, 10], [0, 0, 0, 0]]
+    assert windows.tolist() == [[10, 140, 30, 40], [0, 190, 25, 10], [0, 0, 1, 1]]
 
 
 def test_a_crop_a_resize_and_a_flip_take_one_upload_and_four_launches():

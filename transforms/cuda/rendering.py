@@ -54,6 +54,8 @@ class Rendering:
             wanted = windows.take(rows, axis=1)
             windows[:, rows] = needed = entry.needed_windows(named, shapes, wanted)
             stages.append((entry, Stage(rows, named, shapes, needed, results, wanted).only(wanted[2] > 0)))
+        # A damaged file is an error even if none of it shows, so one pixel of it is still decoded.
+        windows[2:] = np.maximum(windows[2:], 1)
         self.windows: Array = np.ascontiguousarray(windows.T)
 
         self._passes = Passes(sources, windows)
