@@ -57,6 +57,7 @@ def test_windows_that_start_and_stop_everywhere(run_commands, sampling, size):
     assert_exact(run_commands, [encoded(noise(*size), sampling, quality=90)] * len(windows), windows)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(3))
 def test_a_mixed_batch_in_any_order_of_threads(run_commands, seed):
     random = np.random.default_rng(seed)
@@ -137,8 +138,11 @@ def test_a_pattern_in_which_no_group_falls_into_step(run_commands):
     assert_exact(run_commands, [never_in_step(15), never_in_step(1)], [(100, 7900, 20, 100), (0, 0, 8, 8000)])
 
 
-def test_megabytes_of_such_a_pattern_are_left_to_the_cpu(run_commands):
-    assert decode_files(run_commands, [never_in_step(400)], [(0, 0, 1, 1)]).status[0] & OUT_OF_STEP
+def test_a_long_stretch_of_such_a_pattern_is_left_to_the_cpu(run_commands):
+    """One thread would have to read it all, which for megabytes takes a GPU seconds."""
+    data = never_in_step(60)
+    assert len(data) < 1_000_000
+    assert decode_files(run_commands, [data], [(0, 0, 1, 1)]).status[0] & OUT_OF_STEP
 
 
 def test_long_codes_and_a_table_for_each_component(run_commands):

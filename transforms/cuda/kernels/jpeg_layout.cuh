@@ -24,8 +24,8 @@
 // its own image's window.
 //
 // A stretch of one flat colour repeats the same few bits, and a decoder may stay out of step all through it.
-// At worst such a stretch is read one piece after another, as by a single thread. If it goes on for several
-// megabytes, the image's status is set instead.
+// At worst such a stretch is read one piece after another, as by a single thread. If it goes on for about
+// half a megabyte, the image's status is set instead.
 //
 // This file has the layout of the memory that the CPU and the kernels share. Both compile it.
 

@@ -1,6 +1,9 @@
 // The kernels that find where a scan's blocks start.
 
 constexpr u32 kJoinThreads = 128;
+// `jpeg_join` follows a stretch that is out of step through about this many groups, or 450 kB. One thread
+// reads all of it, so a longer one would hold up the GPU for longer than the CPU takes to make the batch.
+constexpr u32 kMostSerialGroups = 16;
 
 // Where a piece lies in its image's scan.
 struct Span {
@@ -222,9 +225,8 @@ extern "C" __global__ void __launch_bounds__(kJoinThreads, 1)
   const u32 first = 1 + threadIdx.x * run, end = min(first + run, groups);
   const auto exit_before = [&](u32 group) { return pieces[group * kGroupPieces - 1].exit; };
 
-  // This many rounds carry the true state through 3.5 MB. Beyond that, `jpeg_index` leaves the file to the
-  // CPU.
-  for (u32 round = 0; round < kJoinThreads / run + 2; ++round) {
+  // Each round carries the true state through one more run. `jpeg_index` flags what still disagrees.
+  for (u32 round = 0; round < kMostSerialGroups / run + 2; ++round) {
     // The thread before may change this state during the round, so it is read before the barrier.
     const u32 first_state = first < end ? exit_before(first) : 0;
     bool has_work = false;
