@@ -18,6 +18,10 @@
 #include <utility>
 #include <vector>
 
+#ifdef __SSE__
+#include <xmmintrin.h>
+#endif
+
 #define __device__
 #define __global__
 #define __constant__
@@ -154,6 +158,17 @@ static constexpr size_t arity(void (*)(Parameters...)) {
   return sizeof...(Parameters);
 }
 
+// CuPy compiles with -ftz=true, so a GPU takes denormal floats as zero. So does an x86 host while this lasts.
+struct FlushingDenormals {
+#ifdef __SSE__
+  static constexpr unsigned kInResults = 0x8000, kInOperands = 0x40;
+  const unsigned before = _mm_getcsr();
+
+  FlushingDenormals() { _mm_setcsr(before | kInResults | kInOperands); }
+  ~FlushingDenormals() { _mm_setcsr(before); }
+#endif
+};
+
 template <auto Kernel>
 static void launch(unsigned blocks, unsigned threads, const uint64_t* words, unsigned count, unsigned seed) {
   if (count != arity(Kernel)) fail("A kernel was given the wrong number of arguments", 0);
@@ -164,6 +179,7 @@ static void launch(unsigned blocks, unsigned threads, const uint64_t* words, uns
   std::vector<unsigned> order(blocks);
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), random);
+  const FlushingDenormals flushing;
   for (unsigned index : order) blockIdx.x = index, run_block(random);
 }
 

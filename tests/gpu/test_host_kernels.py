@@ -1,6 +1,7 @@
 """The emulator must itself catch the faults that the kernels' tests rely on it to catch."""
 
 import ctypes
+import platform
 import subprocess
 import sys
 
@@ -25,6 +26,9 @@ extern "C" __global__ void sum_warps(int* values, long long) {
   }
   values[threadIdx.x] = sum + 1000 * __syncthreads_count(threadIdx.x < 5);
 }
+extern "C" __global__ void add_as_floats(float* values, long long) {
+  values[threadIdx.x] += values[threadIdx.x];
+}
 extern "C" __global__ void diverge(int*, long long) {
   if (threadIdx.x % 2) __syncthreads();
   else __syncwarp();
@@ -42,6 +46,13 @@ def run(name, argument=0, seed=0, sanitized=False, count=64):
 def test_barriers_and_shuffles_work():
     assert run("reverse", 1) == list(range(63, -1, -1))
     assert run("sum_warps") == (np.arange(64).reshape(2, 32).cumsum(axis=1).ravel() + 5000).tolist()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is set to flush denormals")
+def test_denormals_are_flushed_in_a_kernel_and_not_after_it():
+    assert not any(run("add_as_floats"))  # As floats, small integers' bits are denormal.
+    denormal = np.array([3], np.int32).view(np.float32)
+    assert (denormal + denormal).view(np.int32) == 6
 
 
 def test_a_missing_barrier_gives_results_that_depend_on_the_seed():

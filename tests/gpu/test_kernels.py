@@ -118,6 +118,14 @@ def test_hue_on_a_quarter_of_a_million_colours(run_commands, name, hue):
     assert_ops_equal_native(run_commands, [turns], pictures, (256, 256, 3))
 
 
+def test_a_blur_so_narrow_that_its_outer_weights_are_denormal(run_commands):
+    """A GPU takes those as zero, and the CPU does not."""
+    sigmas = np.linspace(0.1, 0.3, 41)
+    pictures = [noise(30, 30, seed=seed) * (noise(30, 30, seed=99) > 128) for seed in range(len(sigmas))]
+    blur = op("gaussian_blur", *[(9, 9, sigma) for sigma in sigmas])
+    assert_ops_equal_native(run_commands, [blur], pictures, (30, 30, 3))
+
+
 @pytest.mark.parametrize("name", ["adjust", "adjust_tensor"])
 def test_histograms_take_in_every_tile_of_an_image(run_commands, name):
     flat = np.full((90, 110, 3), 77, np.uint8)
