@@ -20,6 +20,8 @@ _Count = TypeVar("_Count", int, Array)
 
 
 class Passes:
+    """Collects a batch's passes. `views` says where each image lies after those that have been added."""
+
     def __init__(self, shapes: Array, windows: Array) -> None:
         """Only `windows` of the source images exist."""
         self.views = _packed_views(SOURCE, windows, shapes[2])

@@ -12,7 +12,7 @@ from ..program import Array, Op
 from ..randomness import normal_quantiles
 from . import pass_kinds as kinds
 from .commands import Buffer, CommandList
-from .ops import CUDA_FORMS, Stage, patches_in
+from .ops import CUDA_FORMS, Call, patches_in
 from .passes import Passes
 
 
@@ -49,19 +49,19 @@ class Rendering:
                 steps.append((entry, rows, named, shapes, results))
 
         # Working back from the results finds how little of each image before them has to exist.
-        windows, stages = whole(self._shapes), []
+        windows, calls = whole(self._shapes), []
         for entry, rows, named, shapes, results in reversed(steps):
             wanted = windows.take(rows, axis=1)
             windows[:, rows] = needed = entry.needed_windows(named, shapes, wanted)
-            stages.append((entry, Stage(rows, named, shapes, needed, results, wanted).only(wanted[2] > 0)))
+            calls.append((entry, Call(rows, named, shapes, needed, results, wanted).only(wanted[2] > 0)))
         # A damaged file is an error even if none of it shows, so one pixel of it is still decoded.
         windows[2:] = np.maximum(windows[2:], 1)
         self.windows: Array = np.ascontiguousarray(windows.T)
 
         self._passes = Passes(sources, windows)
-        for entry, stage in reversed(stages):
-            if len(stage.rows):
-                CUDA_FORMS[entry.reference](self._passes, stage)
+        for entry, call in reversed(calls):
+            if len(call.rows):
+                CUDA_FORMS[entry.reference](self._passes, call)
 
     def write(self, table: Array, planar: bool, shape: Sequence[int]) -> None:
         """Look each level up in `table` (channels, 256), and write the images one after another to `OUTPUT`.

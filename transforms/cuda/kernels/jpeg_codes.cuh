@@ -2,8 +2,7 @@
 
 using namespace gpu_jpeg;
 
-// The plan starts with the images. At `owners` it has the number of the image that each thread block works
-// on.
+// The plan starts with the images. At byte `owners` it lists the number of each thread block's image.
 __device__ inline const Image& image_of_block(const char* plan, u64 owners) {
   return reinterpret_cast<const Image*>(plan)[reinterpret_cast<const u32*>(plan + owners)[blockIdx.x]];
 }
@@ -78,7 +77,7 @@ struct Coding {
         mcu_blocks(image.mcu_blocks),
         luma_blocks(image.luma_blocks) {}
 
-  // `block` is of an MCU.
+  // `block` is a block's place in its MCU.
   __device__ const u16* table(u32 block, bool is_ac) const {
     const u64 starts = is_ac ? ac_tables : dc_tables;
     return entries + (__byte_perm(u32(starts), u32(starts >> 32), block) & 255) * kTableUnit;
@@ -98,7 +97,7 @@ template <typename Words>
 struct PieceReader {
   const Coding coding;
   Bits<Words> bits;
-  u32 place, block;
+  u32 place, block;  // The next coefficient's place in its block, and that block's place in its MCU.
   Sums sums;
 
   __device__ PieceReader(const Coding& how, Words words, u32 first_byte, u32 state, Sums before)

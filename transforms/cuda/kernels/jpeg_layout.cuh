@@ -1,7 +1,9 @@
 // A JPEG decoder for a batch of baseline files, with libjpeg-turbo's pixels.
 //
-// An MCU is the format's unit: the 8x8 blocks of one patch of pixels. Segments lie between restart markers.
-// A CPU has removed the markers and the stuffing and has built the Huffman tables (`gpu_jpegs.h`).
+// An MCU is the format's unit: the 8x8 blocks of one patch of pixels. A scan is a file's coded data, and its
+// segments lie between restart markers. A window is the rectangle of an image that is wanted. The CPU has
+// removed the markers and the stuffing, has built the Huffman tables, and has written the plan, which says
+// what each thread block is to do (`gpu_jpegs.h`).
 //
 // Where a Huffman code starts is known only from the code before it. But a decoder that starts at any bit
 // soon falls into step with the true codes. So each segment is cut into pieces, one for each thread, and the
@@ -10,9 +12,8 @@
 // 1. `jpeg_synchronise` reads every piece from a guessed state, and then, round after round, from each new
 //    state in which the piece before it has ended. These trials soon lead into each other, and one chain of
 //    them runs through the whole group. Along that chain it counts each piece's blocks and DC differences.
-// 2. `jpeg_join` mends the chain where two groups meet. It rarely has work, because a group also reads the
-// last
-//    few pieces before its own.
+// 2. `jpeg_join` mends the chain where two groups meet. It rarely has work, because a group also reads
+//    the last few pieces before its own.
 // 3. `jpeg_index` adds up those counts for what is before each piece, and reads the piece once more. It
 //    checks the whole scan, and notes each block's DC value and where its AC codes start.
 // 4. `jpeg_pixels` makes one tile of a window. Each thread decodes and transforms one block in shared memory,
@@ -51,13 +52,13 @@ constexpr u32 kBadCode = 1 | 127 << kAdvanceShift;  // It takes one bit and ends
 constexpr u32 kLookupBits = 9, kLinkBitsShift = 5, kLinkShift = 8;
 constexpr u32 kMostEntries = 4096, kTableUnit = 16;  // A table starts at a multiple of kTableUnit entries.
 
-// Only the first `Image::table_bytes` of it are stored.
+// An image's quantisers and Huffman tables. Only the first `Image::table_bytes` of them are stored.
 struct alignas(16) Tables {
   u32 quantisers[3][64];  // In zigzag order: the step times 256, plus the coefficient's place in the block.
   u16 entries[kMostEntries];
 };
 
-// An image has one more of these than it has segments, to show where the last ends.
+// Where a segment starts. An image has one more of these than it has segments, to show where the last ends.
 struct Segment {
   u32 first_byte, first_piece;
 };
@@ -91,21 +92,24 @@ struct Image {
 // What some codes add up to.
 struct Sums {
   u64 dc;      // The three components' DC differences, in fields of 21 bits that borrow from each other.
-  u32 blocks;  // That start there.
+  u32 blocks;  // How many blocks start among the codes.
 };
 
+// What reading a piece gave: its sums, and the decoder's states before and after it.
 struct alignas(16) Piece {
   u64 dc;
   u32 blocks;
-  u16 entry, exit;  // The decoder's states.
+  u16 entry, exit;
 };
 
+// All that a thread needs to decode one block by itself.
 struct alignas(8) BlockStart {
   u32 position;  // Of its first AC code, in bits.
   int dc;
 };
 
-// The bits of an image's status.
+// The bits of an image's status: it has a bad code or too few blocks; the chain of its pieces is broken; or
+// it has values so large that libjpeg-turbo's versions differ on them.
 constexpr int kDamaged = 1, kOutOfStep = 2, kOutOfRange = 4;
 
 }  // namespace gpu_jpeg

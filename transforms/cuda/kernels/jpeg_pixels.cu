@@ -48,7 +48,7 @@ __device__ inline void inverse_dct(const short* terms, int (&out)[8]) {
 
 __device__ inline int clamp_to_byte(int value) { return min(max(value, 0), 255); }
 
-// Leaves a block's samples in `block`. False: the CPU's might differ.
+// Decodes a block and leaves its samples in `block`. Returns false if the CPU's samples might differ.
 __device__ inline bool decode_block(Bits<const u32*> bits, int dc, const u16* table, const u32* quantisers,
                                     Block& block) {
   RangeCheck<kTermLimit> term;

@@ -72,7 +72,7 @@ struct StagedScan {
   }
 };
 
-// Sums for each slot, in shared memory, and then their prefix sums.
+// Sums for each slot, in shared memory. `accumulate` makes prefix sums of them, within rows of kRow slots.
 struct SlotSums {
   static constexpr u32 kRow = 16;
 
@@ -90,6 +90,7 @@ struct SlotSums {
     __syncthreads();
   }
 
+  // After `accumulate`: the total of the slots from `first` up to `end`.
   __device__ Sums between(u32 first, u32 end) const {
     Sums sums{};
     for (u32 slot = end; slot > first; slot = (slot - 1) / kRow * kRow)
@@ -147,17 +148,19 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
   const bool is_certain = piece == span.first_piece;
   const bool follows = slot > group.first_slot && slot < group.end_slot && !is_certain;
+  // In a round, the queued trials are read. Then each slot takes the next exit of the slot before it, and
+  // queues a trial from that state unless it has one already.
   trials.clear(slot);
   trials.entries[slot * Trials::kMost] = is_certain ? kCertain : 0;
   queue[slot] = slot * Trials::kMost;
   if (slot == 0) queued = kThreads;
-  // Each new state moves on by one slot in a round, so there are at most kThreads rounds.
+  // A new state moves on by one slot in each round, so there are at most kThreads rounds.
   for (u32 round = 0, done = 0, own_trials = 1, exits_seen = 0;; ++round) {
     __syncthreads();
     const u32 count = queued - done;
     if (count == 0) break;
     done += count;
-    // The warps take turns at the queue's head, because each is tied to one of the processor's schedulers.
+    // A short queue goes to another warp in each round, which spreads the work over the GPU's schedulers.
     if (const u32 turn = (slot + 32 * round) % kThreads; turn < count) {
       const u32 trial = queue[turn];
       trials.exits[trial] = read(trial / Trials::kMost, trials.entries[trial]).exit;
@@ -289,6 +292,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   before.dc += (1 | 1 << kDcFieldBits | 1ull << 2 * kDcFieldBits) * kDcLimit;
 
   BlockStart* starts = all_starts + image.first_start;
+  // Adding `to_noted` to a block's number in its segment gives its index in `starts`. It may wrap.
   const u32 to_noted = first_mcu * image.mcu_blocks - image.first_noted, noted_count = image.noted_count;
   PieceReader<StagedScan::Words> reader(Coding(tables, image), words, span.first_byte, own.entry, before);
   const auto is_finished = [&] { return reader.place == 0 && reader.sums.blocks == expected; };

@@ -20,6 +20,7 @@ __device__ Pixel each_channel(Function level) {
   return {{level(0), level(1), level(2)}};
 }
 
+// Where an image's pixels lie. `VIEW` in `pass_kinds.py` describes the fields.
 struct View {
   u8* buffer;
   i64 origin, down;

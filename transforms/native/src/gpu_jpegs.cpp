@@ -15,8 +15,8 @@ using namespace gpu_jpeg;
 
 // The kernels count a scan's bits, and a window's bytes, in 32 bits.
 constexpr size_t kMostFileBytes = size_t(1) << 27, kMostPixels = size_t(1) << 27;
-// Pieces cannot tell components apart that have the same tables, so such a segment is read one piece after
-// another. Past this length it would hold up its batch.
+// If all components have the same tables, a decoder that starts in the wrong one never falls into step. Such
+// a segment is read one piece after another, and past this length it would hold up its batch.
 constexpr size_t kMostSerialBytes = 8 << 10;
 
 size_t rounded_up(size_t count, size_t unit) { return (count + unit - 1) / unit * unit; }

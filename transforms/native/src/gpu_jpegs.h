@@ -23,7 +23,7 @@ class GpuJpegs {
 
   GpuJpegs(int channels, double pixel_limit) : channels_(channels), pixel_limit_(pixel_limit) {}
 
-  // 0 unless it is a regular file, of a size that may be accepted.
+  // The file's size, or 0 if it is not a regular file or is too large.
   static size_t size_of_file(const std::string& path);
   // The most memory that a file of `size` bytes takes.
   static size_t room_for(size_t size);
