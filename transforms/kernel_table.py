@@ -31,7 +31,8 @@ from .reference import (
 from .reference.adjustment import Adjustment
 
 # How many pixels from its centre each filter reaches, before a resize that shrinks stretches it.
-_REACHES = np.array([{Filter.BICUBIC: 2, Filter.LANCZOS: 3}.get(one, 1) for one in sorted(Filter)])
+_LONG_REACHES = {Filter.BICUBIC: 2, Filter.TORCH_BICUBIC: 2, Filter.LANCZOS: 3}
+_REACHES = np.array([_LONG_REACHES.get(one, 1) for one in sorted(Filter)])
 _OPENCV_REACH = 5  # Its longest filter has four taps on each side, and its averages have two spare ones.
 
 

@@ -40,6 +40,7 @@ class Filter(enum.IntEnum):
     LANCZOS = 4
     BOX = 5
     HAMMING = 6
+    TORCH_BICUBIC = 7  # Bicubic with its weights rounded to 16 bits, as torch has them for uint8.
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,7 +76,8 @@ class Scaling:
             self._flipped[:, int(kernel is geometry.mirror)] ^= rows
         elif kernel is geometry.resize:
             whole = np.hstack([np.zeros((len(rows), 2)), parameters[:, :2]])
-            self._shrink(rows, parameters[:, :2], parameters[:, 2], whole)
+            filters = np.where(parameters[:, 2] == Filter.TORCH_BICUBIC, Filter.BICUBIC, parameters[:, 2])
+            self._shrink(rows, parameters[:, :2], filters, whole)
         elif kernel is opencv_resize:
             method = parameters[:, 2]
             filters = np.where(

@@ -93,7 +93,7 @@ def test_steps_that_move_values_are_exact_on_every_type(head):
 )
 def test_resizes_equal_pillows_and_are_near_torchs(monkeypatch, back_end, head, mode):
     monkeypatch.setenv("FEEDLINE_BACKEND", back_end if back_end == "reference" else "")
-    levels = 0 if "Pillow" in head else {"NEAREST": 0, "BILINEAR": 1, "BICUBIC": 2}[mode]
+    levels = 0 if "Pillow" in head else int(mode == "BILINEAR")
     (api, first), mode = HEADS[head], Mode[mode]
     images = [*IMAGES, noise(27, 20) // 128 * 255, noise(48, 48)]
     for size in ((40, 21), (20, 20), (96, 96), (224, 224), (24, 24)):

@@ -1,16 +1,17 @@
-"""The native resize against Pillow's, bit for bit, on every vector level."""
+"""The native resize against Pillow's and torch's, bit for bit, on every vector level."""
 
 import numpy as np
 import pytest
 from PIL import Image
 from sample_images import noise
 
+from feedline import transforms
 from feedline.transforms.backend import open_images, vector_levels
 from feedline.transforms.inputs import Inputs
 from feedline.transforms.program import Filter, Layout, Op
 from feedline.transforms.reference.geometry import mirror, resize
 
-FILTERS = [method for method in Filter if method is not Filter.CORNER]
+FILTERS = [method for method in Filter if method not in (Filter.CORNER, Filter.TORCH_BICUBIC)]
 LEVELS = np.arange(256, dtype=np.float32)
 MEAN, STD = np.float32([[[0.485], [0.456], [0.406]], [[0.229], [0.224], [0.225]]])
 TABLES = [
@@ -69,6 +70,22 @@ def test_a_resize_has_every_bit_of_pillows(method, channels):
         assert all((margin == 77).all() for margin in margins)
 
 
+@pytest.mark.parametrize("backend", ["native", "reference"])
+def test_a_bicubic_resize_of_a_tensor_has_every_bit_of_torchs_in_any_window(backend, monkeypatch):
+    torch, v2 = pytest.importorskip("torch"), pytest.importorskip("torchvision.transforms.v2")
+    monkeypatch.setenv("FEEDLINE_BACKEND", backend)
+    rng = np.random.default_rng(0)
+    for trial in range(200):
+        size = rng.integers(1, 60, 2)
+        old_size = np.maximum(size * rng.uniform(0.3, 2.1 if trial % 8 else 9, 2), 1).astype(int)
+        size, window = size.tolist(), rng.integers(1, size + 1).tolist()
+        image = noise(*old_size, 3 if trial % 3 else 1, seed=trial)
+        image = torch.from_numpy(image if trial % 2 else image // 128 * 255).permute(2, 0, 1)
+        ours = transforms.Compose([transforms.Resize(size, "bicubic"), transforms.CenterCrop(window)])
+        theirs = v2.Compose([v2.Resize(size, v2.InterpolationMode.BICUBIC), v2.CenterCrop(window)])
+        assert torch.equal(ours(image), theirs(image)), (old_size, size, window)
+
+
 @pytest.mark.parametrize("offset", [0, 16, 32])
 @pytest.mark.parametrize("width", [64, 80, 72, 75])
 def test_a_resize_into_planes_of_floats_has_every_bit_of_their_table(width, offset):
@@ -111,7 +128,7 @@ def test_the_table_of_weights_gives_pillows_pixels():
 @pytest.mark.parametrize(
     ("axis", "complaint"),
     [
-        ((7, 10, 5, 0, 5, 0, 0), "no such filter"),
+        ((len(Filter), 10, 5, 0, 5, 0, 0), "no such filter"),
         ((1, 0, 5, 0, 5, 0, 0), "sides from 1"),
         ((1, 10, 5, 1, 5, 0, 0), "within the new one"),
         ((1, 10, np.nan, 0, 5, 0, 0), "sides from 1"),

@@ -41,6 +41,8 @@ def resize(image: Array, height: float, width: float, method: float, vertical_fi
     if image.dtype == np.uint8 and height != image.shape[0] and width != image.shape[1]:
         half_height, half_width = (height, image.shape[1]) if vertical_first else (image.shape[0], width)
         image = resize(image, half_height, half_width, method, vertical_first)
+    if method == Filter.TORCH_BICUBIC:
+        return _as_torch(_as_torch(image, 1, int(width)), 0, int(height))
     if method == Filter.NEAREST:  # Resizing the indices keeps values of any type exact.
         rows, columns = (
             _pillow_resize(np.arange(old, dtype=np.int32)[None], 1, new, method)[0]
@@ -68,11 +70,7 @@ def resize_window(image: Array, height: float, width: float, method: float, *win
     for axis, new in ((1, int(width)), (0, int(height))):
         start, extent, inputs = window[axis], window[axis + 2], np.arange(image.shape[axis])
         x = np.abs((inputs + 0.5 - start) * new / extent - (np.arange(new)[:, None] + 0.5))
-        if method == Filter.BICUBIC:
-            far = (((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2)
-            weights = np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, far)
-        else:
-            weights = np.maximum(1 - x, 0)
+        weights = _cubic(x) if method == Filter.BICUBIC else np.maximum(1 - x, 0)
         weights *= np.maximum(np.minimum(inputs + 1, start + extent) - np.maximum(inputs, start), 0)
         blended = np.tensordot(weights / weights.sum(axis=1, keepdims=True), image, (1, axis))
         image = np.moveaxis(np.clip(np.rint(blended), 0, 255), 0, axis).astype(np.uint8)
@@ -95,6 +93,26 @@ def resize_from_corner(image: Array, height: float, width: float) -> Array:
         sources = np.arange(new, dtype=np.float32) * np.float32(image.shape[axis] / new)
         image = image.take(sources.astype(np.intp), axis=axis, mode="clip")
     return image
+
+
+def _cubic(x: Array) -> Array:
+    """The bicubic filter's response at these distances."""
+    return np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((2.5 - 0.5 * x) * x - 4) * x + 2) * (x < 2))
+
+
+def _as_torch(image: Array, axis: int, new: int) -> Array:
+    """One bicubic pass over uint8, with as many bits in each weight as leave the largest within an int16."""
+    old = image.shape[axis]
+    if old == new:
+        return image
+    centres = (np.arange(new)[:, None] + 0.5) * (old / new)
+    weights = _cubic(np.abs((np.arange(old) - centres + 0.5) * (1 / max(old / new, 1))))
+    weights /= weights.cumsum(axis=1)[:, -1:]  # Summed in order, as `sum` would not.
+    one = 2.0**22
+    while weights.max() * one + 0.5 >= 2**15:
+        one /= 2
+    sums = np.tensordot(np.trunc(weights * one + np.copysign(0.5, weights)), image, (1, axis))
+    return np.moveaxis(np.clip(np.floor(sums / one + 0.5), 0, 255), 0, axis).astype(np.uint8)
 
 
 def _pillow_resize(image: Array, height: float, width: float, method: float) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import resampling_count
+from ..dtypes import UINT8
 from ..program import Array, Filter, Layout, Program, Size
 from ..reference import geometry
 from ..reference.pass_order import vertical_first
@@ -34,6 +35,8 @@ def emit_resize(program: Program, height: ArrayLike, width: ArrayLike, interpola
         program.emit(geometry.resize_with_alpha, *size, Filter[interpolation.upper()], size=size)
     elif program.mode == "I":
         program.emit(geometry.resize_integers, *size, Filter[interpolation.upper()], size=size)
+    elif program.layout is Layout.CHW and program.dtype == UINT8 and interpolation == "bicubic":
+        program.emit(geometry.resize, *size, Filter.TORCH_BICUBIC, False, size=size)
     else:
         # torch always resizes across first.
         order = program.layout is Layout.HWC and vertical_first(program.heights, program.widths, *size)

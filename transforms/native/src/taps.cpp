@@ -52,7 +52,7 @@ struct Lanczos {
 }  // namespace
 
 Filter filter_numbered(double number) {
-  if (!(number >= 0 && number <= int(Filter::kHamming)))
+  if (!(number >= 0 && number <= int(Filter::kTorchBicubic)))
     throw std::invalid_argument("there is no such filter");
   return Filter(int(number));
 }
@@ -68,11 +68,19 @@ Span span_in(Filter filter, double start, double length, int old_size, int new_s
 void Taps::compute(const Level& level, Filter filter, int old_size, int new_size, int from, int length,
                    bool reversed, std::optional<Span> span) {
   outputs = length;
-  first.resize(outputs);
-  used.resize(outputs);
   const double scale = (span ? span->length : old_size) / double(new_size);
   const auto filtered = [&](auto curve) {
-    vectorised(level, [&] { compute_filtered<decltype(curve)>(span, scale, old_size, from); });
+    vectorised(level, [&] {
+      int bits = kWeightBits;
+      if (filter == Filter::kTorchBicubic) {  // The whole axis decides, even if only a part of it is wanted.
+        outputs = new_size;
+        compute_filtered<decltype(curve)>(span, scale, old_size, 0);
+        bits = bits_as_torch();
+        outputs = length;
+      }
+      compute_filtered<decltype(curve)>(span, scale, old_size, from);
+      round_weights(bits);
+    });
   };
   switch (old_size == new_size && !span ? Filter::kNearest : filter) {
     case Filter::kNearest:
@@ -83,6 +91,7 @@ void Taps::compute(const Level& level, Filter filter, int old_size, int new_size
       filtered(Triangle());
       break;
     case Filter::kBicubic:
+    case Filter::kTorchBicubic:
       filtered(CatmullRom());
       break;
     case Filter::kLanczos:
@@ -103,6 +112,8 @@ void Taps::compute(const Level& level, Filter filter, int old_size, int new_size
 }
 
 void Taps::compute_nearest(Filter filter, double scale, int old_size, int from) {
+  first.resize(outputs);
+  used.resize(outputs);
   count = 2;
   weights.assign(size_t(outputs) * count, 0);
   // Summed step by step, not multiplied: on a tie, the rounding error picks the pixel that Pillow picks.
@@ -122,6 +133,8 @@ void Taps::compute_filtered(std::optional<Span> span, double scale, int old_size
   const double stretch = std::max(scale, 1.0), squeeze = 1.0 / stretch, reach = stretch * Curve::kReach;
   const double start = span ? span->start : 0;
   const int length = outputs;
+  first.resize(length);
+  used.resize(length);
   int32_t *const firsts = first.data(), *const counts = used.data();
   int most = 0;
   centres_.resize(length);
@@ -145,7 +158,6 @@ void Taps::compute_filtered(std::optional<Span> span, double scale, int old_size
     }
   }
   if (span) weigh_ends(*span);
-  round_weights(most);
 }
 
 // A pixel that lies only partly in the span counts for that part.
@@ -160,15 +172,28 @@ void Taps::weigh_ends(Span span) {
   }
 }
 
-void Taps::round_weights(int most_used) {
-  const int length = outputs, stride = count;
+// As many as leave the largest weight within an int16.
+int Taps::bits_as_torch() const {
+  double largest = 0;
+  for (size_t row = 0; row < responses_.size(); row += outputs)
+    for (int output = 0; output < outputs; ++output)
+      largest = std::max(largest, responses_[row + output] / totals_[output]);
+  int bits = kWeightBits;
+  while (bits > 1 && largest * (1 << bits) + 0.5 >= 1 << 15) --bits;
+  return bits;
+}
+
+// Weights that are rounded to fewer `bits` are scaled up again, which gives the same pixels.
+void Taps::round_weights(int bits) {
+  const int length = outputs, stride = count, most_used = int(responses_.size() / length);
+  const int32_t one = 1 << bits, step = kOne / one;
   for (double& total : totals_) total = total == 0 ? 1.0 : total;
   weights.assign(size_t(length) * stride, 0);
   for (int tap = 0; tap < most_used; ++tap) {
     const double* row = &responses_[size_t(tap) * length];
     for (int output = 0; output < length; ++output) {
-      const double weight = row[output] / totals_[output] * kOne;
-      weights[size_t(output) * stride + tap] = int32_t(weight + std::copysign(0.5, weight));
+      const double weight = row[output] / totals_[output] * one;
+      weights[size_t(output) * stride + tap] = int32_t(weight + std::copysign(0.5, weight)) * step;
     }
   }
 }

@@ -1,4 +1,4 @@
-// The fixed-point weights of one axis of a resize. They equal Pillow's, bit for bit.
+// The fixed-point weights of one axis of a resize. They equal Pillow's or torch's, bit for bit.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,7 @@ enum class Filter {
   kLanczos = 4,
   kBox = 5,
   kHamming = 6,
+  kTorchBicubic = 7,  // Its weights are rounded to 16 bits, as torch has them for uint8.
 };
 
 // Throws unless `number` is one of the above.
@@ -56,7 +57,8 @@ struct Taps {
   template <typename Curve>
   void compute_filtered(std::optional<Span> span, double scale, int old_size, int from);
   void weigh_ends(Span span);
-  void round_weights(int most_used);
+  int bits_as_torch() const;
+  void round_weights(int bits);
   void reverse();
   void split_weights();
 
