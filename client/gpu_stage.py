@@ -28,14 +28,14 @@ def through_gpu(job: Job, stage: Stage, delivery: Delivery | None, finish: Finis
         return finish(batch) if finish else batch
 
     def send(batch: Any, order: Order, report: Report) -> Transfer:
+        if stays and job.batch_transform is None:
+            return stage.start(batch)
         onward = functools.partial(hand_on, order=order, report=report)
         if job.batch_transform is not None:
             transform = functools.partial(
                 transform_on_gpu, job, stage, order=order, report=report, keep=stays
             )
             return Followed(Followed(stage.start(batch), transform), onward)
-        if stays:
-            return stage.start(batch)
         if not report.gpu_decoded:
             return Followed(None, lambda _: onward(batch))
         images, *others = batch

@@ -130,7 +130,7 @@ class Run:
         self.shipment = shipment
         self.has_lanes = has_lanes
         self.send = send
-        self.needs_thread = finish is not None or send is not None  # To work on batches during training.
+        self.needs_thread = finish is not None  # To work on batches during training.
         self.shortcut: Shortcut | None = None
         self.working = False
         self.awaited: int | None = None
@@ -156,6 +156,11 @@ class Run:
             with contextlib.suppress(Empty):
                 self._changes.get(timeout=timeout_s)
         self.waited_s += time.monotonic() - began
+
+    def look(self) -> None:
+        """Take in the batches that have come, if they are waiting for the trainer's own thread."""
+        if shortcut := self.shortcut:
+            shortcut.wait(self, 0)
 
     def fail(self, error: BaseException) -> None:
         self.failure = self.failure or error

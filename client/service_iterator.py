@@ -133,6 +133,8 @@ class ServiceIterator(EpochIterator):
 
     def _send_ahead(self, first: int, send: Send) -> None:
         arrived = self._run.arrived
+        if len(arrived) <= _SENT_AHEAD:
+            self._run.look()
         upcoming = self._outstanding if self._pacing.in_order else list(arrived)
         later = (number for number in upcoming if number != first and number in self._outstanding)
         for number in (first, *itertools.islice(later, _SENT_AHEAD)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -47,7 +46,10 @@ def plan_batch(gpu: GpuStage, shares: Shares, draws: Draws, allocate: Allocate) 
             return None
         raise
     pending = pending_in([images])
-    if pending is None or 0 <= gpu.memory_bytes - _output_bytes(pending) < sum(pending.commands.sizes):
+    if (
+        pending is None
+        or 0 <= gpu.memory_bytes - pending.commands.result_bytes < pending.commands.scratch_bytes
+    ):
         return None  # If only the scratch memory does not fit, the CPU gives the same batch without it.
     return [images, *_columns_of(parts, draws.positions, allocate)]
 
@@ -79,10 +81,6 @@ def reported(job: Job, report: Report, fields: Sequence[Any] | None) -> Report:
     if job.gpu is not None and job.gpu.transforms and not job.has_lanes:
         return replace(report, generators=json.dumps(states_of(global_generators())).encode())
     return report
-
-
-def _output_bytes(pending: PendingBatch) -> int:
-    return math.prod(pending.stored_shape) * pending.dtype.itemsize
 
 
 def _inputs_of(shares: _ImageShares) -> Inputs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from ...transforms.dtypes import BFLOAT16
 from .libraries import Memory
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class DeviceArray:
     memory: Memory
     shape: tuple[int, ...]
@@ -24,10 +25,7 @@ class DeviceArray:
         cls, memory: Memory, stored_shape: tuple[int, ...], dtype: np.dtype[Any], channels_last: bool
     ) -> DeviceArray:
         """With `channels_last`, the last axis in memory shows as the third from last."""
-        axes = range(len(stored_shape))
-        strides = [math.prod(stored_shape[axis + 1 :]) * dtype.itemsize for axis in axes]
-        order = [*axes[:-3], axes[-1], *axes[-3:-1]] if channels_last else axes
-        return cls(memory, tuple(stored_shape[n] for n in order), tuple(strides[n] for n in order), dtype)
+        return cls(memory, *_dense_layout(stored_shape, dtype.itemsize, channels_last), dtype)
 
     @property
     def nbytes(self) -> int:
@@ -43,3 +41,13 @@ class DeviceArray:
             "strides": self.strides,
             "typestr": "<u2" if self.dtype == BFLOAT16 else self.dtype.str,
         }
+
+
+@functools.lru_cache(64)
+def _dense_layout(
+    stored_shape: tuple[int, ...], item_bytes: int, channels_last: bool
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    axes = range(len(stored_shape))
+    strides = [math.prod(stored_shape[axis + 1 :]) * item_bytes for axis in axes]
+    order = [*axes[:-3], axes[-1], *axes[-3:-1]] if channels_last else axes
+    return tuple(stored_shape[axis] for axis in order), tuple(strides[axis] for axis in order)

@@ -24,7 +24,7 @@ def transform_on_gpu(job: Job, stage: Stage, batch: Any, order: Order, report: R
     """The result is complete. With `keep` its arrays stay on the GPU, and otherwise come to the host."""
     assert job.batch_transform is not None
     try:
-        with stage.device.current():
+        with stage.device:
             with ExitStack() as seeded:
                 seeded.enter_context(globals_seeded(derive(order.key, "task", order.position)))
                 set_states(global_generators(), json.loads(report.generators or "{}"))

@@ -9,7 +9,9 @@ from typing import Any
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """The batch with `change` applied to all that is not a container. Unchanged containers are not copied."""
+    """The batch with `change` applied to all that is not a container."""
+    if type(batch) is list:  # Most batches, and much cheaper.
+        return [map_leaves(field, change, is_leaf) for field in batch]
     fields = None if is_leaf is not None and is_leaf(batch) else _fields(batch)
     if fields is None:
         return change(batch)

@@ -7,20 +7,18 @@ the collector may run on any thread, and in the middle of a graph capture.
 from __future__ import annotations
 
 import ctypes
+import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from ...protocol.memory import address_of
-from ...transforms.cuda.commands import DeviceKernel
+from ...transforms.cuda.linking import KernelName
 from ...transforms.program import Array
 from . import driver, libraries
 from .errors import DeviceError
-
-_MOST_ARGUMENTS = 32
 
 
 class Event:
@@ -28,6 +26,7 @@ class Event:
 
     def __init__(self, cuda: driver.Driver, spares: list[int]) -> None:
         self._cuda, self._spares = cuda, spares
+        self.number = 0  # Events on the side stream are numbered in their order.
         flags = driver.CU_EVENT_BLOCKING_SYNC | driver.CU_EVENT_DISABLE_TIMING  # Waiting frees the core.
         self.handle = spares.pop() if spares else cuda.get(ctypes.c_void_p, "cuEventCreate", flags)
 
@@ -46,7 +45,7 @@ class Event:
 
 
 class Device:
-    """Call its methods inside `current()`. They queue work on the side stream, unless they say otherwise."""
+    """Call its methods inside `with device:`. Unless they say otherwise, they use the side stream."""
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -55,39 +54,38 @@ class Device:
         self.cuda = cuda = driver.Driver()
         self._pid = os.getpid()
         self._lock = threading.RLock()
+        self._popped = ctypes.c_void_p()
         handle = cuda.get(ctypes.c_int, "cuDeviceGet", index)
         self._context = cuda.get(ctypes.c_void_p, "cuDevicePrimaryCtxRetain", handle)
-        with self.current():
+        with self:
             # Downloads have a stream of their own, so that they do not wait for the batches queued ahead.
             self.stream, self._download_stream = (
                 cuda.get(ctypes.c_void_p, "cuStreamCreate", driver.CU_STREAM_NON_BLOCKING) for _ in range(2)
             )
-        self._kernels: dict[DeviceKernel, Any] = {}
+        self._kernels: dict[KernelName, Any] = {}
         self._spare_events: list[int] = []
         self._being_read: deque[tuple[Event, list[Array]]] = deque()
+        self._numbers = itertools.count(1)
         self._uploads: list[Array] = []  # Since the last event.
-        self._words = (ctypes.c_uint64 * _MOST_ARGUMENTS)()
-        first = ctypes.addressof(self._words)
-        self._pointers = (ctypes.c_void_p * _MOST_ARGUMENTS)(*range(first, first + 8 * _MOST_ARGUMENTS, 8))
+        self._make_room_for_arguments(0)
 
     @property
     def is_inherited(self) -> bool:
         return self._pid != os.getpid()
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         """Inside, every library works on this GPU.
 
         Setting the current device and setting it back would instead make a context on the first GPU.
         """
         if self.is_inherited:
             raise DeviceError("CUDA was opened before this process forked, and a fork cannot use it")
-        with self._lock:
-            self.cuda.call("cuCtxPushCurrent_v2", self._context)
-            try:
-                yield
-            finally:
-                self.cuda.get(ctypes.c_void_p, "cuCtxPopCurrent_v2")
+        self.cuda.call("cuCtxPushCurrent_v2", self._context)
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+        self.cuda.call("cuCtxPopCurrent_v2", ctypes.addressof(self._popped))
 
     def upload(self, address: int, source: Array) -> None:
         """`source` has no gaps, and must not change. It is kept alive until it has been read."""
@@ -97,29 +95,41 @@ class Device:
     def download(self, out: Array, address: int) -> None:
         """Fill `out` from memory that is complete, and wait for that."""
         self.cuda.call("cuMemcpyDtoHAsync_v2", address_of(out), address, out.nbytes, self._download_stream)
-        self.record_on(self._download_stream).wait()
+        self.cuda.call("cuStreamSynchronize", self._download_stream)
 
     def clear(self, address: int, nbytes: int) -> None:
         self.cuda.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
 
-    def launch(self, kernel: DeviceKernel, blocks: int, arguments: Sequence[int]) -> None:
-        if kernel not in self._kernels:
-            self._kernels[kernel] = libraries.load_kernel(kernel)
-        self._words[: len(arguments)] = [*arguments]
-        shape = (blocks, 1, 1, kernel.threads, 1, 1)
-        pointers = ctypes.addressof(self._pointers)
-        self.cuda.call("cuLaunchKernel", self._kernels[kernel].ptr, *shape, 0, self.stream, pointers, None)
+    def launch_all(self, launches: Sequence[tuple[KernelName, int, int, int]], arguments: list[Any]) -> None:
+        """Each launch is a kernel, its blocks, its threads, and where its arguments start in `arguments`."""
+        if len(arguments) > len(self._words):
+            self._make_room_for_arguments(2 * len(arguments))
+        self._words[: len(arguments)] = arguments
+        pointers, stream = ctypes.addressof(self._pointers), self.stream
+        for name, blocks, threads, first in launches:
+            if name not in self._kernels:
+                self._kernels[name] = libraries.load_kernel(*name)
+            kernel, own = self._kernels[name].ptr, pointers + 8 * first
+            self.cuda.call("cuLaunchKernel", kernel, blocks, 1, 1, threads, 1, 1, 0, stream, own, None)
+
+    def _make_room_for_arguments(self, count: int) -> None:
+        """The driver takes an array of pointers to a kernel's arguments, which it copies at the launch."""
+        self._words = (ctypes.c_uint64 * count)()
+        first = ctypes.addressof(self._words)
+        self._pointers = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
 
     def record(self) -> Event:
         """An event that is done when all that is on the side stream is."""
         event = self.record_on(self.stream)
+        event.number = next(self._numbers)
         self._being_read.append((event, self._uploads))
         self._uploads = []
         return event
 
-    def release_uploads(self) -> None:
-        """Let go of the host's memory that the device has finished reading."""
-        while self._being_read and self._being_read[0][0].done():
+    def wait_for_batch(self, done: Event) -> None:
+        """Wait for an event of `record`, and let go of the host's memory that was uploaded before it."""
+        done.wait()
+        while self._being_read and self._being_read[0][0].number <= done.number:
             self._being_read.popleft()
 
     def record_on(self, stream: int) -> Event:

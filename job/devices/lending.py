@@ -6,9 +6,7 @@ memory is then held until an event, recorded on all streams, has passed. That ev
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
-from dataclasses import replace
 
 from .arrays import DeviceArray
 from .device import Device, Event
@@ -31,9 +29,8 @@ class Lender:
 
     def lend(self, array: DeviceArray) -> DeviceArray:
         """The same array, whose memory is to be the owner of all the trainer's views of it."""
-        lent = Memory(array.memory.address)
-        weakref.finalize(lent, self._take_back, array).atexit = False
-        return replace(array, memory=lent)
+        lent = Memory(array.memory.address, array, self._take_back)
+        return DeviceArray(lent, array.shape, array.strides, array.dtype)
 
     def _take_back(self, array: DeviceArray) -> None:
         if self._is_polled and self._dropped_bytes < MOST_HELD_BYTES:

@@ -8,22 +8,25 @@ from __future__ import annotations
 
 import importlib
 import sys
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ...transforms.cuda.commands import DeviceKernel
 from ...transforms.cuda.source import MODULES, OPTIONS
 from .errors import DeviceError, one_line
 
 
 class Memory:
-    """Bytes on a device, which go back to their allocator when this is collected."""
+    """Bytes on a device. When this is collected, it calls `free` with their `owner`, and lets go of that."""
 
-    def __init__(self, address: int, owner: object = None) -> None:
-        self.address = address
-        self._owner = owner
+    __slots__ = ("_free", "_owner", "address")
+
+    def __init__(self, address: int, owner: Any = None, free: Callable[[Any], object] | None = None) -> None:
+        self.address, self._owner, self._free = address, owner, free
+
+    def __del__(self) -> None:
+        if self._free is not None:
+            self._free(self._owner)
 
 
 Allocator = Callable[[int], Memory]
@@ -39,11 +42,11 @@ def import_cupy() -> Any:
         ) from error
 
 
-def load_kernel(kernel: DeviceKernel) -> Any:
+def load_kernel(module: str, name: str) -> Any:
     """An object whose `ptr` is the driver's handle. CuPy keeps the compiled code on disk."""
     cupy = import_cupy()
     try:
-        return cupy.RawKernel(MODULES[kernel.module](), kernel.name, options=OPTIONS).kernel
+        return cupy.RawKernel(MODULES[module](), name, options=OPTIONS).kernel
     except Exception as error:  # The runtime, the driver and the compiler each have their own.
         raise DeviceError(f"CUDA cannot compile or load Feedline's kernels: {one_line(error)}") from error
 
@@ -54,9 +57,8 @@ def allocator(framework: str, index: int, stream: int) -> Allocator:
         torch.cuda.init()
 
         def from_torch(nbytes: int) -> Memory:
-            memory = Memory(torch.cuda.caching_allocator_alloc(nbytes, index, stream))
-            weakref.finalize(memory, torch.cuda.caching_allocator_delete, memory.address).atexit = False
-            return memory
+            address = torch.cuda.caching_allocator_alloc(nbytes, index, stream)
+            return Memory(address, address, torch.cuda.caching_allocator_delete)
 
         return from_torch
 

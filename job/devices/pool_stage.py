@@ -48,7 +48,7 @@ class PoolStage:
         try:
             self._job = runner.initialised_job()
             self._stage = stage = checked_stage(share.index, self._job.framework, share.memory_bytes)
-            with stage.device.current():
+            with stage.device:
                 libraries.limit_memory(share.index, share.memory_bytes, stage.device.gpu.memory_bytes)
         except Exception as error:
             self._broken = error

@@ -7,17 +7,13 @@ call is made by the thread that calls it.
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...protocol.memory import Allocate, aligned_empty
-from ...transforms.cuda.commands import ALIGNMENT, OUTPUT, Buffer
 from ...transforms.cuda.images import PendingBatch
 from ...transforms.cuda.planning import plan_finishing
 from ...transforms.deferred import Deferred
@@ -56,10 +52,10 @@ class Shared:
 shared_on = functools.cache(Shared)
 
 
-@dataclass(frozen=True)
-class _Queued:
+class _Queued(NamedTuple):
     array: DeviceArray
-    status_bytes: int = 0  # The decoder's status follows the array in the same memory.
+    status_at: int = 0  # The decoder's status follows the array in the same memory.
+    status_bytes: int = 0
 
 
 class Flight:
@@ -68,30 +64,33 @@ class Flight:
     def __init__(
         self, device: Device, done: Event | None, queued: list[_Queued], build: Callable[[], Any]
     ) -> None:
-        self._device, self._done, self._queued, self._build = device, done, queued, build
-        self._is_declined = False
+        self._device, self._done, self._queued = device, done, queued
+        self._build: Callable[[], Any] | None = build
+        self._is_declined, self._batch = False, None
 
     def is_declined(self) -> bool:
         """Wait for this batch's work. True if the decoder met damage, which is for the CPU to judge."""
-        if self._done is not None:
-            with self._device.current():
-                self._done.wait()
-                self._device.release_uploads()
-                self._is_declined = any(self._has_damage(one) for one in self._queued if one.status_bytes)
-            self._done = None
+        if self._build is not None:
+            with self._device:
+                if self._done is not None:
+                    self._device.wait_for_batch(self._done)
+                self._is_declined = any(map(self._has_damage, self._queued))
+                self._batch = None if self._is_declined else self._build()
+            self._build = None
         return self._is_declined
 
     def _has_damage(self, queued: _Queued) -> bool:
+        if not queued.status_bytes:
+            return False
         status = np.empty(queued.status_bytes, np.uint8)
-        self._device.download(status, queued.array.memory.address + _aligned(queued.array.nbytes))
-        return bool(status.any())
+        self._device.download(status, queued.array.memory.address + queued.status_at)
+        return status.tobytes() != bytes(queued.status_bytes)
 
     def take(self) -> Any:
-        """The batch, which is complete. Call it once."""
+        """The batch, which is complete."""
         if self.is_declined():
             raise RuntimeError("a batch that the GPU declined cannot be taken")
-        with self._device.current():
-            return self._build()
+        return self._batch
 
 
 class Stage:
@@ -99,7 +98,7 @@ class Stage:
         """Raises DeviceError if the GPU cannot be used. `memory_limit` is for making one batch."""
         self.shared = shared = shared_on(index)
         self.device, self.memory_limit, self._framework = shared.device, memory_limit, framework
-        with self.device.current():
+        with self.device:
             self._allocator = libraries.allocator(framework, index, self.device.stream)
         self._workspace, self._workspace_bytes = Memory(0), 0
         self._token = object()  # Stands for this stage among the users, without keeping it alive.
@@ -163,9 +162,8 @@ class Stage:
         self._workspace, self._workspace_bytes = Memory(0), 0
         self.shared.leave(self._token)
         if not self.device.is_inherited:
-            with self.device.current():
-                self.device.record().wait()
-                self.device.release_uploads()
+            with self.device:
+                self.device.wait_for_batch(self.device.record())
                 self.shared.pins.release_unused()
 
     def out_of_memory(self) -> DeviceMemoryError:
@@ -181,14 +179,14 @@ class Stage:
     def _queue(self, contents: list[PendingBatch | Array]) -> tuple[Event | None, list[_Queued]]:
         if not contents:  # There is then no reason to wait for the batches ahead.
             return None, []
-        with self.device.current():
+        with self.device:
             self.shared.users.add(self._token)
             self.shared.lender.reclaim()
             self.shared.pins.release_unused()
             try:
                 queued = [self._run(one) if _is_pending(one) else self._upload(one) for one in contents]
             except DeviceMemoryError:
-                self.device.record().wait()  # The caller will take the host's memory to be free.
+                self.device.wait_for_batch(self.device.record())  # The caller may reuse the slot.
                 raise
             return self.device.record(), queued
 
@@ -201,27 +199,19 @@ class Stage:
         return _Queued(DeviceArray.dense(memory, stored.shape, stored.dtype, channels_last))
 
     def _run(self, pending: Any) -> _Queued:
-        commands, status = pending.commands, pending.status
-        output_bytes = _aligned(math.prod(pending.stored_shape) * pending.dtype.itemsize)
-        if status is not None and self.memory_limit is not None and output_bytes > self.memory_limit:
+        commands, device = pending.commands, self.device
+        if pending.decoded and self.memory_limit is not None and commands.result_bytes > self.memory_limit:
             raise self.out_of_memory()
-        *offsets, scratch_bytes = itertools.accumulate(map(_aligned, commands.sizes), initial=0)
-        status_bytes = 0 if status is None else commands.sizes[status.number]
-        output = self._allocate(output_bytes + status_bytes)
-        workspace = self._workspace_of(scratch_bytes)
-        addresses = {Buffer(number): workspace + offset for number, offset in enumerate(offsets)}
-        addresses[OUTPUT] = output.address
-        if status is not None:  # The next batch overwrites the workspace before this one's status is read.
-            addresses[status] = output.address + output_bytes
-        for buffer in commands.cleared:
-            self.device.clear(addresses[buffer], commands.sizes[buffer.number])
-        for write in commands.writes:
-            self._write(addresses[write.buffer], write.data)
-        for launch in commands.launches:
-            arguments = [addresses[one] if type(one) is Buffer else int(one) for one in launch.arguments]
-            self.device.launch(launch.kernel, launch.blocks, arguments)
-        array = DeviceArray.dense(output, pending.stored_shape, pending.dtype, pending.channels_last)
-        return _Queued(array, status_bytes)
+        result = self._allocate(commands.result_bytes)
+        starts = 0, self._workspace_of(commands.scratch_bytes), result.address  # As `linking` numbers them.
+        for base, offset, nbytes in commands.clears:
+            device.clear(starts[base] + offset, nbytes)
+        for base, offset, data in commands.writes:
+            self._write(starts[base] + offset, data)
+        arguments = [starts[base] + word for base, word in zip(commands.bases, commands.words, strict=True)]
+        device.launch_all(commands.launches, arguments)
+        array = DeviceArray.dense(result, pending.stored_shape, pending.dtype, pending.channels_last)
+        return _Queued(array, commands.status_at, commands.result_bytes - commands.status_at)
 
     def _workspace_of(self, nbytes: int) -> int:
         """Scratch memory. One stream runs the batches in turn, so they can all use the same."""
@@ -257,7 +247,3 @@ class Stage:
 
 def _is_pending(value: object) -> bool:
     return isinstance(value, PendingBatch)
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT

@@ -64,7 +64,7 @@ def test_channels_last_images_reach_mxnet_in_their_order():
     array = np.arange(120, dtype=np.float32).reshape(2, 4, 5, 3).transpose(0, 3, 1, 2)
     stage = Stage(0, "mxnet")
     done, [queued] = stage._queue([array])
-    with stage.device.current():
+    with stage.device:
         done.wait()
     assert stage.lend(queued.array).asnumpy().tolist() == array.tolist()
 

@@ -9,13 +9,13 @@ import ctypes
 import itertools
 import threading
 import types
-import weakref
 
 import host_kernels
 import numpy as np
 
 from feedline.job.devices import driver
 from feedline.job.devices.libraries import Memory
+from feedline.transforms.cuda.commands import DeviceKernel
 
 _NEED_NO_CONTEXT = ("cuInit", "cuGetErrorString", "cuDevice", "cuCtxPushCurrent")
 
@@ -49,7 +49,7 @@ class HostDriver:
         self.pinned_bytes_in = self.other_bytes_in = self.bytes_out = self.used = 0
         self.limit = None
         self.is_idle = False  # If set, it launches and uploads nothing, and so all its events are done.
-        self._on_open = on_open
+        self._on_open, self._blocks = on_open, []
         self._handles, self._contexts = itertools.count(1000), collections.defaultdict(list)
         self._events, self._kernels, self._free = {}, {}, collections.defaultdict(list)
 
@@ -62,7 +62,7 @@ class HostDriver:
         needs_context = not name.startswith(_NEED_NO_CONTEXT)
 
         def call(*arguments):
-            for kind, argument in zip(kinds, arguments, strict=True):
+            for kind, argument in () if self.is_idle else zip(kinds, arguments, strict=True):
                 kind.from_param(argument)
             thread = threading.get_ident()
             assert self._contexts[thread] or not needs_context, f"{name} was called with no current context"
@@ -74,23 +74,25 @@ class HostDriver:
 
     # What CuPy and torch would do.
 
-    def load_kernel(self, kernel):
-        self._kernels[handle := next(self._handles)] = kernel
+    def load_kernel(self, module, name):
+        self._kernels[handle := next(self._handles)] = module, name
         return types.SimpleNamespace(ptr=handle)
 
     def allocate(self, nbytes):
         if self.limit is not None and self.used + nbytes > self.limit:
             raise OutOfMemoryError
         free = self._free[nbytes]
-        block = free.pop() if free else np.full(nbytes + 255, 0xA5, np.uint8)
-        memory = Memory(block.ctypes.data + -block.ctypes.data % 256)
+        address = free.pop() if free else self._new_block(nbytes)
         self.used += nbytes
-        weakref.finalize(memory, self._release, nbytes, block)
-        return memory
+        return Memory(address, (nbytes, address), self._release)
 
-    def _release(self, nbytes, block):
-        self.used -= nbytes
-        self._free[nbytes].append(block)
+    def _new_block(self, nbytes):
+        self._blocks.append(block := np.full(nbytes + 255, 0xA5, np.uint8))
+        return block.ctypes.data + -block.ctypes.data % 256
+
+    def _release(self, block):
+        self.used -= block[0]
+        self._free[block[0]].append(block[1])
 
     def new_stream(self):
         self.streams[handle := next(self._handles)] = Stream()
@@ -144,6 +146,9 @@ class HostDriver:
         places = self._events[event]
         self.streams[stream].queue.append(lambda: [one.run_until(place) for one, place in places])
 
+    def cuStreamSynchronize(self, stream):
+        self.streams[stream].run_until(self.streams[stream].end)
+
     def cuEventCreate(self, out, flags):
         self._events[handle := next(self._handles)] = []
         _put(out, ctypes.c_void_p, handle)
@@ -170,12 +175,13 @@ class HostDriver:
         del self.pinned[address]
 
     def cuMemcpyHtoDAsync_v2(self, to, source, size, stream):
+        if self.is_idle:
+            return
         if any(start <= source and source + size <= start + n for start, n in self.pinned.items()):
             self.pinned_bytes_in += size
         else:
             self.other_bytes_in += size
-        if not self.is_idle:
-            self.streams[stream].queue.append(lambda: self.copy_in(to, source, size))
+        self.streams[stream].queue.append(lambda: self.copy_in(to, source, size))
 
     def copy_in(self, to, source, size):
         ctypes.memmove(to, source, size)
@@ -188,10 +194,10 @@ class HostDriver:
         self.streams[stream].queue.append(lambda: ctypes.memset(address, value, size))
 
     def cuLaunchKernel(self, handle, blocks, *others):
-        *shape, shared_bytes, stream, pointers, extra = others
-        kernel = self._kernels[handle]
-        assert (shape, shared_bytes, extra) == ([1, 1, kernel.threads, 1, 1], 0, None)
         if not self.is_idle:
+            *shape, shared_bytes, stream, pointers, extra = others
+            kernel = DeviceKernel(*self._kernels[handle], threads=shape[2])
+            assert (shape, shared_bytes, extra) == ([1, 1, kernel.threads, 1, 1], 0, None)
             places = (ctypes.c_void_p * host_kernels.arity(kernel)).from_address(pointers)
             words, seed = [ctypes.c_uint64.from_address(place).value for place in places], next(self._handles)
             self.streams[stream].queue.append(lambda: host_kernels.launch(kernel, blocks, words, seed))

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..dtypes import UINT8
 from ..program import Array, Layout, Op
-from .commands import Buffer, CommandList
+from .commands import CommandList
+from .linking import Linked, link
 from .rendering import Rendering, rows_with_kernels
 
 if TYPE_CHECKING:
@@ -23,11 +24,10 @@ _IMAGE_ALIGNMENT = 16
 class PendingBatch:
     """A batch of images that a GPU has yet to make."""
 
-    commands: CommandList
+    commands: Linked  # Unless the decoder's status stays all zeros, the CPU must make this batch.
     stored_shape: tuple[int, ...]  # With the axes in memory's order.
     dtype: np.dtype[Any]
     channels_last: bool  # Whether the last axis in memory shows as the third from last.
-    status: Buffer | None  # Of the decoder. Unless it stays all zeros, the CPU must make this batch.
     decoded: int  # How many of the images the GPU decodes.
 
 
@@ -81,4 +81,5 @@ class CudaImages:
             status = commands.zeros(4 * len(windows))
             decode(commands, self._jpegs, windows, pixels, offsets, status)
         self._rendering.launch(commands, pixels, offsets)
-        return PendingBatch(commands, form.shape, form.dtype, channels_last, status, int(on_gpu.sum()))
+        linked = link(commands, form.nbytes, status)
+        return PendingBatch(linked, form.shape, form.dtype, channels_last, int(on_gpu.sum()))
