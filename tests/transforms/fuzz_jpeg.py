@@ -1,4 +1,6 @@
-"""Fuzzes the native JPEG code with libFuzzer, AddressSanitizer and UBSan. It needs clang++.
+"""Fuzzes the native JPEG code with libFuzzer, AddressSanitizer and UBSan.
+
+It needs clang++ and its sanitizer libraries (Debian: apt install clang libclang-rt-dev).
 
 Usage: fuzz_jpeg.py FOLDER [libFuzzer's flags, such as -max_total_time=600]
 
