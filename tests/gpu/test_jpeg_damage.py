@@ -1,6 +1,5 @@
 """Damaged and contrived files: the kernels flag them, or give just what the CPU gives."""
 
-from functools import partial
 from pathlib import Path
 
 import fuzz_jpeg_kernels
@@ -12,7 +11,8 @@ from jpeg_writer import END, SIXTEEN_ZEROS, block_bits, row_of_blocks, stuffed, 
 from sample_images import jpeg
 
 from feedline import transforms as t
-from feedline.transforms.cuda.commands import OUTPUT
+from feedline.job.devices.stage import Stage
+from feedline.protocol.memory import aligned_empty
 from feedline.transforms.cuda.planning import plan_decoding
 from feedline.transforms.inputs import Inputs
 from feedline.transforms.plan import Plan
@@ -59,16 +59,17 @@ def test_a_scan_that_loses_its_end_is_flagged(run_commands, sampling):
     assert decode_files(run_commands, files, CORNER * len(files)).status.all()
 
 
-def test_damage_is_flagged_even_if_none_of_the_image_shows(run_commands):
-    """The crop takes a corner of the padding."""
-    plan = Plan([t.Pad((2000, 2000, 0, 0)), t.CenterCrop(4)])
-    files, allocate = [grey_row(BLOCK * 200), DAMAGED["a bad DC code"]], partial(np.empty, dtype=np.uint8)
+def test_damage_is_flagged_even_if_none_of_the_image_shows(gpu):
+    plan = Plan([t.Pad((2000, 2000, 0, 0)), t.CenterCrop(4)])  # The crop takes only padding.
+
+    def flight(data):
+        pending = plan_decoding(plan, Inputs([data]), Draws(0, [0]), aligned_empty)
+        return Stage(0, "numpy").start_for_host(pending, aligned_empty)
+
     with pytest.raises(OSError, match="damaged"):
-        plan.stack(Inputs(files), Draws(0, range(2)), allocate)
-    pending = plan_decoding(plan, Inputs(files), Draws(0, range(2)), allocate)
-    memory = run_commands(pending.commands, 2 * 4 * 4 * 3)
-    assert (memory[pending.status].view(np.int32) != 0).tolist() == [False, True]
-    assert not memory[OUTPUT].any()
+        plan.stack(Inputs([DAMAGED["a bad DC code"]]), Draws(0, [0]), aligned_empty)
+    assert flight(DAMAGED["a bad DC code"]).is_declined()
+    assert not flight(grey_row(BLOCK * 200)).take().any()
 
 
 def test_what_the_cpu_lets_pass_gives_its_pixels(run_commands):
