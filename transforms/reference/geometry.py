@@ -112,7 +112,8 @@ def _as_torch(image: Array, axis: int, new: int) -> Array:
     while weights.max() * one + 0.5 >= 2**15:
         one /= 2
     sums = np.tensordot(np.trunc(weights * one + np.copysign(0.5, weights)), image, (1, axis))
-    return np.moveaxis(np.clip(np.floor(sums / one + 0.5), 0, 255), 0, axis).astype(np.uint8)
+    levels: Array = np.clip(np.floor(sums / one + 0.5), 0, 255).astype(np.uint8)
+    return np.moveaxis(levels, 0, axis)
 
 
 def _pillow_resize(image: Array, height: float, width: float, method: float) -> Array:
