@@ -180,9 +180,10 @@ class BaseLoader(Resumable):
         if backend.stage is None:
             job, finish, send = self._delivered(job, finish)
         else:
-            from .gpu_stage import through_gpu
+            from .gpu_stage import TrainerStage
 
-            (job, send), finish = through_gpu(job, backend.stage, delivery, finish), None
+            stage = TrainerStage(job, backend.stage, delivery, finish)
+            job, finish, send = stage.workers_job, None, stage.send
         iterator = self._engine.start(
             job, epoch, pacing, finish, address=address, key_file=self.key_file, backend=backend, send=send
         )

@@ -29,14 +29,14 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Followed:
+class Chained:
     """A transfer, if there is one, and a step that is taken when its batch is asked for."""
 
     first: Transfer | None
     step: Callable[[Any], Any]
 
-    def is_declined(self) -> bool:
-        return self.first is not None and self.first.is_declined()
+    def turns_out_declined(self) -> bool:
+        return self.first is not None and self.first.turns_out_declined()
 
     def take(self) -> Any:
         return self.step(self.first and self.first.take())
@@ -78,7 +78,7 @@ def open_delivery(framework: str, kind: str, index: int | None) -> Delivery:
     driver.find_gpu(index)
     bridge = bridges.BRIDGES[framework](index)
     try:
-        stage = checked_stage(index, framework)
+        stage, _ = checked_stage(index, framework)
     except DeviceError as error:
         if framework == "numpy":
             raise
@@ -90,7 +90,7 @@ def open_delivery(framework: str, kind: str, index: int | None) -> Delivery:
 
 
 def _on_arrival(move: Callable[[Any], Any]) -> Send:
-    return lambda batch, order, report: Followed(None, lambda _: move(batch))
+    return lambda batch, order, report: Chained(None, lambda _: move(batch))
 
 
 def _moved(device: Any, batch: Any) -> Any:

@@ -2,46 +2,58 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..job import frameworks
+from ..job.blame import note_culprit
 from ..job.devices.batch_transform import transform_on_gpu
 from ..job.devices.stage import Stage
 from ..job.spec import Job, Order
 from ..protocol.messages import Report
-from .delivery import Delivery, Followed
+from .delivery import Chained, Delivery
 from .recycling import Recycler
-from .run import Finish, Send, Transfer
+from .run import Finish, Transfer
 
 
-def through_gpu(job: Job, stage: Stage, delivery: Delivery | None, finish: Finish | None) -> tuple[Job, Send]:
-    """The workers' share of `job`, and what takes their batches through `stage` to where they are to go."""
-    assert stage.memory_limit is not None
-    stays = delivery is not None and delivery.stage is not None and delivery.stage.device is stage.device
-    recycler = Recycler()
+class TrainerStage:
+    """Takes one epoch's batches from the workers, through `stage`, to where the trainer wants them."""
 
-    def hand_on(batch: Any, order: Order, report: Report) -> Any:
-        if delivery is not None:
-            return delivery.send(batch, order, report).take()
-        return finish(batch) if finish else batch
+    def __init__(self, job: Job, stage: Stage, delivery: Delivery | None, finish: Finish | None) -> None:
+        assert stage.memory_limit is not None
+        self._job, self._stage, self._delivery, self._finish = job, stage, delivery, finish
+        self._stays_on_gpu = bool(delivery and delivery.stage and delivery.stage.device is stage.device)
+        self._recycler = Recycler()
+        self.workers_job = replace(job, defers=self._stays_on_gpu).for_gpu_stage(stage.memory_limit)
 
-    def send(batch: Any, order: Order, report: Report) -> Transfer:
-        if stays and job.batch_transform is None:
-            return stage.start(batch)
-        onward = functools.partial(hand_on, order=order, report=report)
-        if job.batch_transform is not None:
-            transform = functools.partial(
-                transform_on_gpu, job, stage, order=order, report=report, keep=stays
+    def send(self, batch: Any, order: Order, report: Report) -> Transfer:
+        if self._stays_on_gpu and self._job.batch_transform is None:
+            return self._stage.start(batch)
+        deliver: Callable[[Any], Any] = partial(self._deliver, order, report)
+        if self._job.batch_transform is not None:
+            return Chained(
+                Chained(self._stage.start(batch), partial(self._transform, order, report)), deliver
             )
-            return Followed(Followed(stage.start(batch), transform), onward)
         if not report.gpu_decoded:
-            return Followed(None, lambda _: onward(batch))
+            return Chained(None, lambda _: deliver(batch))
         images, *others = batch
-        adopt = frameworks.get(job.framework).adopt
-        return Followed(
-            stage.start_for_host(images, recycler.allocate), lambda made: onward([adopt(made), *others])
-        )
+        adopt = frameworks.get(self._job.framework).adopt
+        queued = self._stage.start_for_host(images, self._recycler.allocate)
+        return Chained(queued, lambda made: deliver([adopt(made), *others]))
 
-    return replace(job, defers=stays).for_gpu_stage(stage.memory_limit), send
+    def _transform(self, order: Order, report: Report, batch: Any) -> Any:
+        try:
+            return transform_on_gpu(
+                self._job, self._stage, batch, order, report, keep_on_gpu=self._stays_on_gpu
+            )
+        except Exception as error:
+            note_culprit(error)
+            raise
+
+    def _deliver(self, order: Order, report: Report, batch: Any) -> Any:
+        """What the loader would do with a batch from CPU workers."""
+        if self._delivery is not None:
+            return self._delivery.send(batch, order, report).take()
+        return self._finish(batch) if self._finish else batch

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ..job.blame import take_culprit
+from ..job.blame import note_culprit
 from ..job.fetch import Fetcher, adopt_arrays
 from ..job.lanes import Lane
 from ..job.salvage import Attempt
@@ -21,8 +21,6 @@ from ..protocol.caches import Keeper
 from .epoch import Epoch
 from .run import Finish, Send
 from .stats import Trip
-
-_NOTE = "It was raised while loading"
 
 
 class BatchIterator(Iterator[Any]):
@@ -108,7 +106,7 @@ class InProcessIterator(EpochIterator):
         try:
             kind, batch = self._fetch(order)
         except Exception as error:
-            _note_culprit(error)
+            note_culprit(error)
             raise
         if kind == m.END:
             raise StopIteration
@@ -133,13 +131,6 @@ class InProcessIterator(EpochIterator):
             return self._lane.fetch(epoch.lanes.addressed(order, 0), fetch, fetch)
         finally:
             epoch.lanes.take(0, order, self._lane.mark(), is_end=False)
-
-
-def _note_culprit(error: Exception) -> None:
-    """As `add_note`, which Python 3.10 lacks and frozen classes refuse. An earlier such note goes."""
-    if culprit := take_culprit(error):
-        notes = [note for note in vars(error).get("__notes__", ()) if not str(note).startswith(_NOTE)]
-        vars(error)["__notes__"] = [*notes, f"{_NOTE} {culprit}."]
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Loan:
 
     def __init__(self, loans: Loans, mapping: Mapping, size: int) -> None:
         self._loans = loans
-        self.base = mapping  # Keeps the memory mapped.
+        self._mapping = mapping  # Keeps the memory mapped.
         self.__array_interface__ = {**mapping.__array_interface__, "shape": (size,)}
 
     def memory(self) -> Bytes:

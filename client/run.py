@@ -25,8 +25,8 @@ Finish = Callable[[Any], Any]  # The loader's last step on each batch, such as p
 class Transfer(Protocol):
     """A batch on its way through a GPU, or to a device."""
 
-    def is_declined(self) -> bool:
-        """Wait for the GPU's work on it. True if the CPU must make this batch instead."""
+    def turns_out_declined(self) -> bool:
+        """Wait for the GPU's work on it. A GPU declines a batch with damage, which the CPU must make."""
 
     def take(self) -> Any: ...
 
@@ -62,7 +62,7 @@ class Arrival:
         self.remote = False
         self.transfer_s = 0.0  # From being ready at the pool to being here, less the link's least latency.
         self.finish_s = 0.0  # Spent unpacking it in this process, so far.
-        self.gpu_s = 0.0  # Spent waiting for this process's GPU to finish it.
+        self.gpu_s = 0.0  # Spent waiting for this process's GPU stage, and on its last steps.
         self.retried = 0  # How many times its task was lost, or sent on from a pool that lacked something.
         self.hedged = False  # Whether it came from a second worker, which overtook the first.
         self._unpack: Callable[[], Any] | None = unpack
@@ -90,13 +90,13 @@ class Arrival:
                 self._error = error
             self._sent, self._value = True, None
 
-    def is_declined(self) -> bool:
+    def turns_out_declined(self) -> bool:
         """Whether a GPU has left this batch to the CPU. It waits for one that was sent to this process's."""
         if self._transfer is None or self._error is not None:
             return self.kind == m.DECLINED
         began = time.perf_counter()
         try:
-            return self._transfer.is_declined()
+            return self._transfer.turns_out_declined()
         except Exception as error:
             self._error = error
             return False
@@ -108,7 +108,12 @@ class Arrival:
         if self._error is not None:
             raise self._error
         transfer, self._transfer = self._transfer, None
-        return self._value if transfer is None else transfer.take()
+        if transfer is None:
+            return self._value
+        began = time.perf_counter()
+        batch = transfer.take()
+        self.gpu_s += time.perf_counter() - began
+        return batch
 
 
 ABANDONED = "abandoned"  # An arrival's kind when its value is the reason why no batch will come.
@@ -157,7 +162,7 @@ class Run:
                 self._changes.get(timeout=timeout_s)
         self.waited_s += time.monotonic() - began
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Take in the batches that have come, if they are waiting for the trainer's own thread."""
         if shortcut := self.shortcut:
             shortcut.wait(self, 0)

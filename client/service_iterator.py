@@ -96,7 +96,7 @@ class ServiceIterator(EpochIterator):
         lanes = self.epoch.lanes
         while self._outstanding or self._failure or self._fill():
             number = self._await_arrival()
-            if self._is_declined(number):
+            if self._order_again_if_declined(number):
                 continue
             order, lane = self._outstanding.pop(number)
             arrival = self._run.arrived.pop(number)
@@ -112,16 +112,16 @@ class ServiceIterator(EpochIterator):
             self.close()
         raise StopIteration
 
-    def _is_declined(self, number: int) -> bool:
+    def _order_again_if_declined(self, number: int) -> bool:
         """Wait for any GPU's work on the batch. One that a GPU declines is ordered again, from the CPU."""
         arrived = self._run.arrived
         if self._run.send is not None:
             self._send_ahead(number, self._run.send)
-        if number in arrived and not arrived[number].is_declined():
+        if number in arrived and not arrived[number].turns_out_declined():
             return False
         outstanding = {}
         for old, (order, lane) in self._outstanding.items():
-            if old in arrived and arrived[old].is_declined():  # Those ahead too, so that they overlap.
+            if old in arrived and arrived[old].turns_out_declined():  # Those ahead too, so that they overlap.
                 new = next(self._numbers)
                 self._post(new, order._replace(on_cpu=True), lane)
                 self._stale.add(old)
@@ -134,7 +134,7 @@ class ServiceIterator(EpochIterator):
     def _send_ahead(self, first: int, send: Send) -> None:
         arrived = self._run.arrived
         if len(arrived) <= _SENT_AHEAD:
-            self._run.look()
+            self._run.poll()
         upcoming = self._outstanding if self._pacing.in_order else list(arrived)
         later = (number for number in upcoming if number != first and number in self._outstanding)
         for number in (first, *itertools.islice(later, _SENT_AHEAD)):

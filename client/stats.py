@@ -52,7 +52,7 @@ class Stats(dict[str, Any]):
         ]
         if self["gpu_decoded"] or self["cpu_decoded"]:
             lines.append(
-                f"Images decoded on the GPU: {self['gpu_decoded']:,}; on the CPU: {self['cpu_decoded']:,}."
+                f"Decoded on the GPU: {self['gpu_decoded']:,}. Left to the CPU: {self['cpu_decoded']:,}."
             )
         if failed := self["skipped"] + self["replaced"]:
             lines.append(f"Bad samples {'skipped' if self['skipped'] else 'replaced'}: {failed:,}.")
@@ -164,9 +164,9 @@ class Meter:
             "network": stage_s["network"],
         }
         if stage_s["gpu"] > waited_s / 2:
-            return (
-                "gpu",
-                "Batches wait for the GPU's own work on them, so more workers would not help.",
+            return "gpu", (
+                "The time goes on the GPU stage in the trainer's process, so more workers would not help. "
+                "It includes batch_transform and, without device=, the copy back to the host."
             )
         if stage_s["finish"] > max(*shares.values(), waited_s / 2):
             return "trainer", "Its own process is busy unpacking batches: return arrays, not many objects."

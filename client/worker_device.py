@@ -57,7 +57,7 @@ def choose_backend(kind: str, job: Job, *, workers: int, private_gpu: int | None
         from ..job.devices.check import checked_stage
 
         try:
-            backend.stage = checked_stage(private_gpu, job.framework, memory_limit())
+            backend.stage, _ = checked_stage(private_gpu, job.framework, memory_limit())
         except DeviceError as error:
             backend.do_without_cuda(str(error))
         else:

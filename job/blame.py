@@ -5,6 +5,7 @@ from __future__ import annotations
 import reprlib
 
 _ATTRIBUTE = "_feedline_culprit"
+_NOTE = "It was raised while loading"
 
 
 def blame(error: BaseException, index: object, name: str | None = None) -> None:
@@ -25,3 +26,10 @@ def take_culprit(error: BaseException) -> str | None:
     """Leave `error` as it was raised: the same object may be raised again for another sample."""
     culprit: str | None = vars(error).pop(_ATTRIBUTE, None)
     return culprit
+
+
+def note_culprit(error: Exception) -> None:
+    """As `add_note`, which Python 3.10 lacks and frozen classes refuse. An earlier such note goes."""
+    if culprit := take_culprit(error):
+        notes = [note for note in vars(error).get("__notes__", ()) if not str(note).startswith(_NOTE)]
+        vars(error)["__notes__"] = [*notes, f"{_NOTE} {culprit}."]

@@ -25,7 +25,7 @@ from .recognise.nested.hooks import Nesting
 from .salvage import Attempt, Salvage
 from .scopes import draws_of, scope_of
 from .seeding import derive
-from .spec import GpuStage, Job, Order
+from .spec import Job, Order, StageSettings
 from .stopwatch import Stopwatch
 from .streams import StreamReader
 
@@ -38,7 +38,10 @@ _PLAIN_ATTEMPT = Attempt()
 def adopt_arrays(
     framework: str, arrays: Sequence[Any], *, for_device: bool = False, allocate: Allocate = aligned_empty
 ) -> list[Any]:
-    """A fused batch in the loader's own array type, but for what a GPU is to make, or `for_device` finish."""
+    """A fused batch in the loader's own array type.
+
+    Images that a GPU has yet to make stay as they are. With `for_device`, so do those it is to finish.
+    """
     adopt = frameworks.get(framework).adopt
     if not for_device:
         arrays = [part.finish(allocate) if isinstance(part, Deferred) else part for part in arrays]
@@ -138,7 +141,9 @@ class Fetcher:
             cache_hits=min(self._cache.take_hits(), samples) if self._cache else 0,
         )
         if job.gpu is not None:
-            self.report = gpu_batches.reported(job, self.report, loaded if self._stacks_natively else None)
+            self.report = gpu_batches.with_gpu_figures(
+                job, self.report, loaded if self._stacks_natively else None
+            )
         return kind, batch
 
     def _read(self, order: Order, salvage: Salvage, allocate: Allocate | None, defer: bool) -> Any:
@@ -168,7 +173,7 @@ class Fetcher:
         key: int,
         defer: bool,
         allocate: Allocate,
-        gpu: GpuStage | None,
+        gpu: StageSettings | None,
         indices: Any,
         positions: Sequence[int],
     ) -> Any:

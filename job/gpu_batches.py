@@ -18,7 +18,7 @@ from .causes import is_samples_fault
 from .fused import FusedDataset, Shares, merge
 from .generators import global_generators, states_of
 from .members import ImageFiles, ImageMember, Picks
-from .spec import GpuStage, Job
+from .spec import Job, StageSettings
 
 if TYPE_CHECKING:
     from ..transforms.cuda.images import PendingBatch
@@ -30,14 +30,14 @@ def holds_files(dataset: FusedDataset) -> bool:
     return isinstance(getattr(dataset.members[0], "images", None), ImageFiles)
 
 
-def plan_batch(gpu: GpuStage, shares: Shares, draws: Draws, allocate: Allocate) -> list[Any] | None:
+def plan_batch(gpu: StageSettings, shares: Shares, draws: Draws, allocate: Allocate) -> list[Any] | None:
     """The batch's fields, with its images still to be made. None if the CPU had better make them."""
     from ..transforms.cuda.planning import plan_decoding, plan_decoding_to_pixels
 
     if not are_alike([member for member, _ in shares]):
         return None
     parts = cast("_ImageShares", shares)
-    plan = plan_decoding_to_pixels if gpu.stops_at_pixels else plan_decoding
+    plan = plan_decoding_to_pixels if gpu.sends_uint8 else plan_decoding
     try:
         images = plan(parts[0][0].pipeline.plan, _inputs_of(parts), draws, allocate)
     except Exception as error:
@@ -46,11 +46,11 @@ def plan_batch(gpu: GpuStage, shares: Shares, draws: Draws, allocate: Allocate) 
             return None
         raise
     pending = pending_in([images])
-    if (
-        pending is None
-        or 0 <= gpu.memory_bytes - pending.commands.result_bytes < pending.commands.scratch_bytes
-    ):
-        return None  # If only the scratch memory does not fit, the CPU gives the same batch without it.
+    if pending is None:
+        return None
+    result_bytes, scratch_bytes = pending.commands.result_bytes, pending.commands.scratch_bytes
+    if result_bytes <= gpu.memory_bytes and result_bytes + scratch_bytes > gpu.memory_bytes:
+        return None  # Only the scratch memory does not fit, and the CPU gives the same batch without it.
     return [images, *_columns_of(parts, draws.positions, allocate)]
 
 
@@ -71,7 +71,7 @@ def pending_in(fields: Sequence[Any]) -> PendingBatch | None:
     return images if isinstance(images, PendingBatch) else None
 
 
-def reported(job: Job, report: Report, fields: Sequence[Any] | None) -> Report:
+def with_gpu_figures(job: Job, report: Report, fields: Sequence[Any] | None) -> Report:
     """The report with what a job on a GPU adds to it. `fields` are those of a fused batch."""
     pending = pending_in(fields) if fields else None
     on_gpu = pending.decoded if pending else 0

@@ -67,7 +67,7 @@ class Runner:
         self._place, self._hints = place, hints
         if place.gpu is not None and self._broken is None:
             travels_as_pixels = self._job.defers or not place.local
-            self._job = self._job.for_gpu_stage(place.gpu.memory_bytes, stops_at_pixels=travels_as_pixels)
+            self._job = self._job.for_gpu_stage(place.gpu.memory_bytes, sends_uint8=travels_as_pixels)
 
     def initialised_job(self) -> Job:
         """The whole job, once this process has started as a worker does. For a GPU stage."""

@@ -16,11 +16,11 @@ _TENSOR_DATASET = "torch.utils.data.dataset", "TensorDataset"
 
 
 @dataclass(frozen=True)
-class GpuStage:
+class StageSettings:
     """What a worker needs to know of the GPU stage that finishes its batches."""
 
     memory_bytes: int
-    stops_at_pixels: bool  # Whether batches go on from there as uint8, to be finished on arrival.
+    sends_uint8: bool  # Whether batches go on from there as uint8, to be finished on arrival.
     transforms: bool  # Whether the stage runs a batch_transform, which the worker then does not have.
 
 
@@ -43,12 +43,12 @@ class Job:
     py_modules: tuple[Any, ...] = ()
     nests: bool = False  # Whether a Compose is compiled where code that runs as written calls it.
     defers: bool = False  # Whether the trainer runs a fused batch's last step itself, on its GPU.
-    gpu: GpuStage | None = None
+    gpu: StageSettings | None = None
 
-    def for_gpu_stage(self, memory_bytes: int, *, stops_at_pixels: bool = False) -> Job:
+    def for_gpu_stage(self, memory_bytes: int, *, sends_uint8: bool = False) -> Job:
         """The CPU workers' share of this job."""
         transforms = self.batch_transform is not None
-        stage = GpuStage(memory_bytes, stops_at_pixels and not transforms, transforms)
+        stage = StageSettings(memory_bytes, sends_uint8 and not transforms, transforms)
         return replace(self, batch_transform=None, defers=self.defers or transforms, gpu=stage)
 
     @property

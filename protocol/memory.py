@@ -19,7 +19,7 @@ from . import segments
 from .limits import check_batch
 
 ALIGNMENT = 64
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MADV_COLLAPSE, _MREMAP_MAYMOVE_FIXED = 0x10, 25, 3
 _HUGE_PAGE_SETTINGS = Path("/sys/kernel/mm/transparent_hugepage")
 
 Bytes = npt.NDArray[np.uint8]
@@ -67,12 +67,13 @@ def _mmap(address: int | None, size: int, protection: int, flags: int, descripto
     return mapped
 
 
-class Region:
-    """A range of addresses. Whatever is mapped there is unmapped when this is collected."""
-
-    def __init__(self, size: int) -> None:
-        self.address = _mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        weakref.finalize(self, libc().munmap, self.address, size).atexit = False
+def _reserve_addresses(owner: object, size: int) -> int:
+    """Room for a mapping. Whatever is put there is unmapped when `owner` is collected."""
+    # Huge pages are mapped whole only at an address that is a multiple of their size.
+    margin = huge_page_bytes() if size >= huge_page_bytes() else 0
+    room = _mmap(None, size + margin, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    weakref.finalize(owner, libc().munmap, room, size + margin).atexit = False
+    return room + -room % (margin or 1)
 
 
 class Mapping:
@@ -83,14 +84,10 @@ class Mapping:
 
     def __init__(self, descriptor: int, *, copy_on_write: bool = False, lazily: bool = False) -> None:
         self.size = segments.size_of(descriptor)
-        self.is_shared = not copy_on_write
         flags = mmap.MAP_PRIVATE if copy_on_write else mmap.MAP_SHARED
         if not copy_on_write and not lazily:  # One call for every page is far cheaper than a fault for each.
             flags |= getattr(mmap, "MAP_POPULATE", 0)
-        # Huge pages are mapped whole only at an address that is a multiple of their size.
-        margin = huge_page_bytes() if self.size >= huge_page_bytes() else 0
-        self.region = Region(self.size + margin)
-        self.address = self.region.address + -self.region.address % (margin or 1)
+        self.address = _reserve_addresses(self, self.size)
         _mmap(self.address, self.size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED, descriptor)
         self.__array_interface__ = {
             "version": 3,
@@ -98,14 +95,33 @@ class Mapping:
             "shape": (self.size,),
             "data": (self.address, False),
         }
+        if not copy_on_write:
+            _shared.add(weakref.ref(self, _shared.discard))
 
 
-def mapping_of(array: npt.NDArray[Any]) -> Mapping | None:
-    """The shared segment that `array` is a view of, if any."""
-    owner: object = array
-    while owner is not None and not isinstance(owner, Mapping):
-        owner = getattr(owner, "base", None)
-    return owner if owner is not None and owner.is_shared else None
+_shared: set[weakref.ref[Mapping]] = set()
+
+
+def shared_mapping_at(address: int) -> Mapping | None:
+    for reference in _shared.copy():  # Any thread may change the set.
+        if (mapping := reference()) and 0 <= address - mapping.address < mapping.size:
+            return mapping
+    return None
+
+
+class Alias:
+    """The pages of a shared mapping, at a second address. It needs Linux, and raises OSError elsewhere."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        if not hasattr(libc(), "mremap"):
+            raise OSError("this system cannot map pages twice")
+        self.address = _reserve_addresses(self, mapping.size)
+        remap = libc().mremap
+        remap.restype = ctypes.c_void_p
+        remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p)
+        # An old size of 0 leaves the first mapping in place.
+        if remap(mapping.address, 0, mapping.size, _MREMAP_MAYMOVE_FIXED, self.address) != self.address:
+            raise OSError(ctypes.get_errno(), "cannot map a batch's pages twice")
 
 
 def _grow(descriptor: int, held: int, size: int) -> None:

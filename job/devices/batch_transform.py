@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,22 +21,20 @@ from .errors import is_out_of_memory
 from .stage import Stage
 
 
-def transform_on_gpu(job: Job, stage: Stage, batch: Any, order: Order, report: Report, *, keep: bool) -> Any:
-    """The result is complete. With `keep` its arrays stay on the GPU, and otherwise come to the host."""
+def transform_on_gpu(
+    job: Job, stage: Stage, batch: Any, order: Order, report: Report, *, keep_on_gpu: bool
+) -> Any:
+    """Arrays in the result come to the host, or with `keep_on_gpu` may be read there on any stream."""
     assert job.batch_transform is not None
     try:
-        with stage.device:
-            with ExitStack() as seeded:
-                seeded.enter_context(globals_seeded(derive(order.key, "task", order.position)))
-                set_states(global_generators(), json.loads(report.generators or "{}"))
-                seeded.enter_context(scope_of(job, derive(order.key, "batch"), order.position))
-                seed = derive(order.key, "device", order.position)
-                libraries.seed_generators(stage.device.index, seed, seeded)
-                seeded.enter_context(stage.bridge.seeded(seed))
-                result = job.batch_transform(batch)
+        with ExitStack() as scope:
+            _set_up_as_in_a_worker(job, stage, order, report, scope)
+            result = job.batch_transform(batch)
+            if not keep_on_gpu:
+                return to_host(result)
             for stream in libraries.current_streams(stage.device.index):
-                stage.device.record_on(stream).wait()
-            return _lent(stage, result) if keep else to_host(result)
+                stage.device.queue_wait_on_all_streams(stage.device.record_on(stream))
+            return _lent(stage, result)
     except Exception as error:
         failure = stage.out_of_memory() if is_out_of_memory(error) else error
         blame_on(failure, describe_indices(job, order.indices))
@@ -44,6 +43,24 @@ def transform_on_gpu(job: Job, stage: Stage, batch: Any, order: Order, report: R
         if failure is error:
             raise
         raise failure from error
+
+
+def _set_up_as_in_a_worker(job: Job, stage: Stage, order: Order, report: Report, scope: ExitStack) -> None:
+    """Choose the GPU, seed every generator and leave the trainer's modes of torch, until `scope` ends."""
+    index, gpu_seed = stage.device.index, derive(order.key, "device", order.position)
+    if torch := libraries.torch_with_cuda():  # It remembers a current device of its own.
+        scope.enter_context(torch.cuda.device(index))
+    scope.enter_context(stage.device)
+    if torch := sys.modules.get("torch"):
+        scope.enter_context(torch.inference_mode(False))
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                scope.enter_context(torch.autocast(kind, enabled=False))
+    scope.enter_context(globals_seeded(derive(order.key, "task", order.position)))
+    set_states(global_generators(), json.loads(report.generators or "{}"))
+    scope.enter_context(scope_of(job, derive(order.key, "batch"), order.position))
+    libraries.seed_generators(index, gpu_seed, scope)
+    scope.enter_context(stage.bridge.seeded(gpu_seed))
 
 
 def _lent(stage: Stage, result: Any) -> Any:

@@ -17,18 +17,25 @@ from ...transforms.steps.colour import ColorJitter
 from ...transforms.steps.erasing import RandomErasing
 from ...transforms.steps.geometry import RandomHorizontalFlip, RandomResizedCrop
 from ...transforms.steps.values import Normalize, ToTensor
-from .errors import DeviceError
+from .errors import DeviceError, one_line
 from .stage import Stage
 
 IMAGES = 32
 _SAMPLINGS = ("grey", "4:4:4", "4:2:2", "4:2:0")
 
 
-def checked_stage(index: int, framework: str, memory_limit: int | None = None) -> Stage:
-    """Raises DeviceError if the GPU cannot be used, or fails. Only a stage with a limit may decode."""
-    stage = Stage(index, framework, memory_limit)
-    self_check(stage, decodes=memory_limit is not None)
-    return stage
+def checked_stage(index: int, framework: str, memory_limit: int | None = None) -> tuple[Stage, str]:
+    """A stage, and a line on what was checked. Raises DeviceError if the GPU cannot be used, or fails.
+
+    A stage that is to decode JPEGs is given a `memory_limit`. One that only delivers batches has none.
+    """
+    try:
+        stage = Stage(index, framework, memory_limit)
+        return stage, self_check(stage, decodes=memory_limit is not None)
+    except DeviceError:
+        raise
+    except Exception as error:  # CuPy and torch have their own, as when they do not fit the driver.
+        raise DeviceError(f"CUDA device {index} cannot be used: {one_line(error)}") from error
 
 
 def self_check(stage: Stage, *, decodes: bool) -> str:
@@ -52,10 +59,10 @@ def _check(stage: Stage, decodes: bool) -> str:
     wrong = f"CUDA gives wrong results on {stage.device.name}"
     if pending is None or (decodes and pending.decoded < IMAGES):
         raise DeviceError(f"{wrong}: plain JPEGs would be left to the CPU")
-    flight = stage.start_for_host(pending, aligned_empty)
-    if flight.is_declined():
+    queued = stage.start_for_host(pending, aligned_empty)
+    if queued.turns_out_declined():
         raise DeviceError(f"{wrong}: it finds damage in sound JPEGs")
-    differs = flight.take().view(np.uint32) != on_cpu.finish(aligned_empty).view(np.uint32)
+    differs = queued.take().view(np.uint32) != on_cpu.finish(aligned_empty).view(np.uint32)
     if count := differs.any(axis=(1, 2, 3)).sum():
         raise DeviceError(f"{wrong}: {count} of {IMAGES} images differ from the CPU's")
     work = f"JPEGs ({', '.join(_SAMPLINGS)}) decoded and transformed" if decodes else "images normalised"

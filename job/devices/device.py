@@ -19,6 +19,7 @@ from ...transforms.cuda.linking import KernelName
 from ...transforms.program import Array
 from . import driver, libraries
 from .errors import DeviceError
+from .pinning import Pins
 
 
 class Event:
@@ -52,6 +53,7 @@ class Device:
         self.gpu = driver.find_gpu(index)
         self.name = f"cuda:{index} ({self.gpu.name})"
         self.cuda = cuda = driver.Driver()
+        self.pins = Pins(cuda)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._popped = ctypes.c_void_p()
@@ -74,9 +76,9 @@ class Device:
         return self._pid != os.getpid()
 
     def __enter__(self) -> None:
-        """Inside, every library works on this GPU.
+        """Make this GPU's context the thread's current one, until the block ends.
 
-        Setting the current device and setting it back would instead make a context on the first GPU.
+        It pushes and pops the context, because restoring a device by `cudaSetDevice` would open that GPU.
         """
         if self.is_inherited:
             raise DeviceError("CUDA was opened before this process forked, and a fork cannot use it")
@@ -90,11 +92,13 @@ class Device:
     def upload(self, address: int, source: Array) -> None:
         """`source` has no gaps, and must not change. It is kept alive until it has been read."""
         self._uploads.append(source)
-        self.cuda.call("cuMemcpyHtoDAsync_v2", address, address_of(source), source.nbytes, self.stream)
+        on_host = self.pins.address_for(address_of(source), source.nbytes)
+        self.cuda.call("cuMemcpyHtoDAsync_v2", address, on_host, source.nbytes, self.stream)
 
     def download(self, out: Array, address: int) -> None:
         """Fill `out` from memory that is complete, and wait for that."""
-        self.cuda.call("cuMemcpyDtoHAsync_v2", address_of(out), address, out.nbytes, self._download_stream)
+        on_host = self.pins.address_for(address_of(out), out.nbytes)
+        self.cuda.call("cuMemcpyDtoHAsync_v2", on_host, address, out.nbytes, self._download_stream)
         self.cuda.call("cuStreamSynchronize", self._download_stream)
 
     def clear(self, address: int, nbytes: int) -> None:
@@ -149,3 +153,10 @@ class Device:
     def queue_wait(self, event: Event) -> None:
         """Have the side stream, but not the host, wait for `event`."""
         self.cuda.call("cuStreamWaitEvent", self.stream, event.handle, 0)
+
+    def queue_wait_on_all_streams(self, event: Event) -> None:
+        """Have all work that is queued from now on, but not the host, wait for `event`."""
+        if "cuCtxWaitEvent" in self.cuda.functions:
+            self.cuda.call("cuCtxWaitEvent", self._context, event.handle)
+        else:  # As above.
+            event.wait()

@@ -38,6 +38,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (c_void_p,),
     "cuCtxRecordEvent": (c_void_p, c_void_p),
+    "cuCtxWaitEvent": (c_void_p, c_void_p),
     "cuCtxSynchronize": (),
     "cuStreamCreate": (c_void_p, c_uint),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),

@@ -53,7 +53,7 @@ class Lender:
                 break
             waiting.popleft()
 
-    def guard_writes(self) -> None:
+    def wait_if_freed_early(self) -> None:
         """Call between allocating and writing, as the allocator may have given out what was freed early."""
         if self._freed_early:
             self._freed_early = False

@@ -6,10 +6,11 @@ GPU's context to be current.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any
 
 from ...transforms.cuda.source import MODULES, OPTIONS
@@ -24,8 +25,8 @@ class Memory:
     def __init__(self, address: int, owner: Any = None, free: Callable[[Any], object] | None = None) -> None:
         self.address, self._owner, self._free = address, owner, free
 
-    def __del__(self) -> None:
-        if self._free is not None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._free is not None and not is_exiting():  # By then, torch may have been torn down.
             self._free(self._owner)
 
 
@@ -111,10 +112,20 @@ def seed_generators(index: int, seed: int, later: ExitStack) -> None:
     if torch := torch_with_cuda():
         later.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state(index), index)
         torch.cuda.default_generators[index].manual_seed(seed)
-    random = import_cupy().random
-    with suppress(ImportError, RuntimeError):  # Without cuRAND, which the extras leave out, nothing draws.
+    if (own := _cupy_generator(index)) is not None:
+        random = import_cupy().random
         later.callback(random.set_random_state, random.get_random_state())
-        random.set_random_state(random.RandomState(seed))
+        own.seed(seed)
+        random.set_random_state(own)
+
+
+@functools.cache
+def _cupy_generator(index: int) -> Any:
+    """None without cuRAND, which the extras leave out. Nothing can then draw from CuPy."""
+    try:
+        return import_cupy().random.RandomState(0)
+    except (ImportError, RuntimeError):
+        return None
 
 
 def torch_with_cuda() -> Any:

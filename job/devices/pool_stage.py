@@ -21,7 +21,7 @@ from . import libraries
 from .batch_transform import transform_on_gpu
 from .check import checked_stage
 from .errors import DeviceMemoryError
-from .stage import Flight
+from .stage import QueuedBatch
 
 _MOST_IN_FLIGHT = 3
 
@@ -32,7 +32,7 @@ class _Started:
     order: Order
     descriptor: int  # Of the slot for the result.
     arena: Arena
-    flight: Flight
+    queued: QueuedBatch
 
 
 class PoolStage:
@@ -47,7 +47,7 @@ class PoolStage:
         self._broken: Exception | None = None
         try:
             self._job = runner.initialised_job()
-            self._stage = stage = checked_stage(share.index, self._job.framework, share.memory_bytes)
+            self._stage = stage = checked_stage(share.index, self._job.framework, share.memory_bytes)[0]
             with stage.device:
                 libraries.limit_memory(share.index, share.memory_bytes, stage.device.gpu.memory_bytes)
         except Exception as error:
@@ -74,15 +74,15 @@ class PoolStage:
                 Arena(descriptor, self._runner.slots.get(work.slot)),
             )
             source = np.asarray(self._runner.slots[work.source]) if work.made.value.sizes else None
-            flight = self._queue(work.made.kind, self._runner.codec.decode(work.made.value, source), arena)
-            self._started.append(_Started(work, order, descriptor, arena, flight))
+            queued = self._queue(work.made.kind, self._runner.codec.decode(work.made.value, source), arena)
+            self._started.append(_Started(work, order, descriptor, arena, queued))
         except Exception as error:
             os.close(descriptor)
             while self._started:
                 self.answer_oldest()
             self._answer(self._runner.failure(error))
 
-    def _queue(self, kind: str, batch: Any, arena: Arena) -> Flight:
+    def _queue(self, kind: str, batch: Any, arena: Arena) -> QueuedBatch:
         try:
             if self._job.batch_transform is None:
                 return self._stage.start_for_host(batch, lambda size: arena.reserve(size)[1])
@@ -108,12 +108,12 @@ class PoolStage:
 
     def _result_of(self, started: _Started) -> m.Result:
         kind, report = started.work.made.kind, started.work.made.report
-        if started.flight.is_declined():
+        if started.queued.turns_out_declined():
             return m.Result(m.DECLINED, self._runner.codec.encode(None))
-        batch = started.flight.take()
+        batch = started.queued.take()
         if self._job.batch_transform is not None:
             began = time.perf_counter()
-            batch = transform_on_gpu(self._job, self._stage, batch, started.order, report, keep=False)
+            batch = transform_on_gpu(self._job, self._stage, batch, started.order, report, keep_on_gpu=False)
             kind = m.VALUE
             report = replace(report, batch_transform_s=time.perf_counter() - began, generators=b"")
         return self._runner.result_of(kind, batch, report, started.order, started.arena)

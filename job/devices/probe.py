@@ -35,12 +35,11 @@ def probe(share: GpuShare) -> str:
 
 
 def main() -> None:
-    from .check import self_check
-    from .stage import Stage
+    from .check import checked_stage
 
     index, memory_bytes = map(int, sys.argv[1:])
     try:
-        passed, text = True, self_check(Stage(index, "numpy", memory_bytes), decodes=True)
-    except (DeviceError, MemoryError) as error:
+        passed, text = True, checked_stage(index, "numpy", memory_bytes)[1]
+    except DeviceError as error:
         passed, text = False, str(error)
     print(_ANSWER, json.dumps([passed, " ".join(text.split())]), flush=True)

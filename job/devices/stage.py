@@ -27,10 +27,9 @@ from .errors import DeviceMemoryError, is_out_of_memory
 from .lending import Lender
 from .libraries import Memory
 from .names import MEMORY_VARIABLE, describe_size
-from .pinning import Pins
 
 
-class Shared:
+class SharedState:
     """What all of a process's stages on one GPU share.
 
     It lasts as long as the process. Allocators keep each stream's free memory apart, so a stream for each
@@ -39,7 +38,7 @@ class Shared:
 
     def __init__(self, index: int) -> None:
         self.device = Device(index)
-        self.lender, self.pins = Lender(self.device), Pins(self.device)
+        self.lender = Lender(self.device)
         self.verdicts: dict[bool, str] = {}  # Of the self-check, by whether it decoded.
         self.users: set[object] = set()
 
@@ -49,27 +48,27 @@ class Shared:
             self.lender.free_all()
 
 
-shared_on = functools.cache(Shared)
+shared_on = functools.cache(SharedState)
 
 
-class _Queued(NamedTuple):
+class _QueuedArray(NamedTuple):
     array: DeviceArray
     status_at: int = 0  # The decoder's status follows the array in the same memory.
     status_bytes: int = 0
 
 
-class Flight:
+class QueuedBatch:
     """A batch whose work is queued."""
 
     def __init__(
-        self, device: Device, done: Event | None, queued: list[_Queued], build: Callable[[], Any]
+        self, device: Device, done: Event | None, queued: list[_QueuedArray], build: Callable[[], Any]
     ) -> None:
         self._device, self._done, self._queued = device, done, queued
         self._build: Callable[[], Any] | None = build
         self._is_declined, self._batch = False, None
 
-    def is_declined(self) -> bool:
-        """Wait for this batch's work. True if the decoder met damage, which is for the CPU to judge."""
+    def turns_out_declined(self) -> bool:
+        """Wait for this batch's work. The GPU declines a batch with damage, which only the CPU can judge."""
         if self._build is not None:
             with self._device:
                 if self._done is not None:
@@ -79,7 +78,7 @@ class Flight:
             self._build = None
         return self._is_declined
 
-    def _has_damage(self, queued: _Queued) -> bool:
+    def _has_damage(self, queued: _QueuedArray) -> bool:
         if not queued.status_bytes:
             return False
         status = np.empty(queued.status_bytes, np.uint8)
@@ -88,7 +87,7 @@ class Flight:
 
     def take(self) -> Any:
         """The batch, which is complete."""
-        if self.is_declined():
+        if self.turns_out_declined():
             raise RuntimeError("a batch that the GPU declined cannot be taken")
         return self._batch
 
@@ -108,7 +107,7 @@ class Stage:
     def bridge(self) -> Bridge:
         return BRIDGES[self._framework](self.device.index)
 
-    def start(self, batch: Any) -> Flight:
+    def start(self, batch: Any) -> QueuedBatch:
         """Begin to put a batch on the GPU, in the loader's array type. It does not wait."""
         bridge = self.bridge
         contents: list[PendingBatch | Array | None] = []
@@ -133,9 +132,9 @@ class Stage:
                 batch, lambda leaf: bridge.move(leaf) if next(is_left) else next(arrays), is_leaf
             )
 
-        return Flight(self.device, done, queued, build)
+        return QueuedBatch(self.device, done, queued, build)
 
-    def start_for_host(self, batch: Any, allocate: Allocate) -> Flight:
+    def start_for_host(self, batch: Any, allocate: Allocate) -> QueuedBatch:
         """Begin to make a batch's pending images, which come back in `allocate`'s memory."""
         pendings: list[PendingBatch | Array] = []
 
@@ -151,7 +150,7 @@ class Stage:
             arrays = (self._download(one.array, allocate) for one in queued)
             return map_leaves(batch, lambda leaf: next(arrays) if _is_pending(leaf) else leaf, _is_pending)
 
-        return Flight(self.device, done, queued, build)
+        return QueuedBatch(self.device, done, queued, build)
 
     def lend(self, array: DeviceArray) -> Any:
         """The loader's own type of array, which may be read on any stream and dropped at any time."""
@@ -164,7 +163,7 @@ class Stage:
         if not self.device.is_inherited:
             with self.device:
                 self.device.wait_for_batch(self.device.record())
-                self.shared.pins.release_unused()
+                self.device.pins.release_unused()
 
     def out_of_memory(self) -> DeviceMemoryError:
         """One error that names the way out, whichever library ran short."""
@@ -176,34 +175,35 @@ class Stage:
             )
         return DeviceMemoryError(f"CUDA is out of memory on {self.device.name}: {fix}")
 
-    def _queue(self, contents: list[PendingBatch | Array]) -> tuple[Event | None, list[_Queued]]:
+    def _queue(self, contents: list[PendingBatch | Array]) -> tuple[Event | None, list[_QueuedArray]]:
         if not contents:  # There is then no reason to wait for the batches ahead.
             return None, []
         with self.device:
             self.shared.users.add(self._token)
             self.shared.lender.reclaim()
-            self.shared.pins.release_unused()
+            self.device.pins.release_unused()
             try:
                 queued = [self._run(one) if _is_pending(one) else self._upload(one) for one in contents]
             except DeviceMemoryError:
-                self.device.wait_for_batch(self.device.record())  # The caller may reuse the slot.
+                self.device.wait_for_batch(self.device.record())  # A worker may get the slot next.
                 raise
             return self.device.record(), queued
 
-    def _upload(self, array: Any) -> _Queued:
+    def _upload(self, array: Any) -> _QueuedArray:
         is_strided = array.ndim >= 3 and not array.flags.c_contiguous
         channels_last = is_strided and np.moveaxis(array, -3, -1).flags.c_contiguous
         stored = np.moveaxis(array, -3, -1) if channels_last else np.asarray(array, order="C")
         memory = self._allocate(stored.nbytes)
         self._write(memory.address, stored)
-        return _Queued(DeviceArray.dense(memory, stored.shape, stored.dtype, channels_last))
+        return _QueuedArray(DeviceArray.dense(memory, stored.shape, stored.dtype, channels_last))
 
-    def _run(self, pending: Any) -> _Queued:
+    def _run(self, pending: Any) -> _QueuedArray:
         commands, device = pending.commands, self.device
         if pending.decoded and self.memory_limit is not None and commands.result_bytes > self.memory_limit:
             raise self.out_of_memory()
         result = self._allocate(commands.result_bytes)
-        starts = 0, self._workspace_of(commands.scratch_bytes), result.address  # As `linking` numbers them.
+        scratch = self._workspace_of(commands.scratch_bytes, commands.result_bytes)
+        starts = 0, scratch, result.address  # As `linking` numbers them.
         for base, offset, nbytes in commands.clears:
             device.clear(starts[base] + offset, nbytes)
         for base, offset, data in commands.writes:
@@ -211,14 +211,16 @@ class Stage:
         arguments = [starts[base] + word for base, word in zip(commands.bases, commands.words, strict=True)]
         device.launch_all(commands.launches, arguments)
         array = DeviceArray.dense(result, pending.stored_shape, pending.dtype, pending.channels_last)
-        return _Queued(array, commands.status_at, commands.result_bytes - commands.status_at)
+        return _QueuedArray(array, commands.status_at, commands.result_bytes - commands.status_at)
 
-    def _workspace_of(self, nbytes: int) -> int:
+    def _workspace_of(self, nbytes: int, result_bytes: int) -> int:
         """Scratch memory. One stream runs the batches in turn, so they can all use the same."""
         if nbytes > self._workspace_bytes:
             self._workspace, self._workspace_bytes = Memory(0), 0  # First, as both may not fit.
-            roomy = nbytes + nbytes // 8  # Batches differ a little in what they need.
-            self._workspace, self._workspace_bytes = self._allocate(roomy), roomy
+            size = nbytes + nbytes // 8  # Batches differ a little in what they need.
+            if self.memory_limit is not None and size + result_bytes > self.memory_limit * 7 // 8:
+                size = nbytes
+            self._workspace, self._workspace_bytes = self._allocate(size), size
         return self._workspace.address
 
     def _allocate(self, nbytes: int) -> Memory:
@@ -227,20 +229,19 @@ class Stage:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if not self.shared.lender.free_all():
+            if not self.shared.lender.free_all() and not self._workspace_bytes:
                 raise self.out_of_memory() from error
+            self._workspace, self._workspace_bytes = Memory(0), 0
             return self._allocate(nbytes)
-        self.shared.lender.guard_writes()
+        self.shared.lender.wait_if_freed_early()
         return memory
 
     def _write(self, address: int, data: Array) -> None:
         if data.nbytes:
-            self.shared.pins.cover(data)
             self.device.upload(address, data)
 
     def _download(self, array: DeviceArray, allocate: Allocate) -> Array:
         memory = allocate(array.nbytes)[: array.nbytes]
-        self.shared.pins.cover(memory)
         self.device.download(memory, array.memory.address)
         return np.ndarray(array.shape, array.dtype, memory, strides=array.strides)
 

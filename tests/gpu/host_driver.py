@@ -134,6 +134,10 @@ class HostDriver:
     def cuCtxRecordEvent(self, context, event):
         self._events[event] = [(stream, stream.end) for stream in self.streams.values()]
 
+    def cuCtxWaitEvent(self, context, event):
+        for stream in self.streams:
+            self.cuStreamWaitEvent(stream, event, 0)
+
     def cuCtxSynchronize(self):
         for stream in self.streams.values():
             stream.run_until(stream.end)

@@ -13,7 +13,7 @@ from host_driver import HostArray, HostDriver
 from feedline.job.devices import bridges, driver, libraries, stage
 
 HERE = Path(__file__).parent
-cuda = None  # This process's stand-in for the driver.
+cuda = users_stream = None  # This process's stand-in for the driver, and its default stream.
 
 
 def _folder():
@@ -31,11 +31,11 @@ def _numpy_array(array):
 
 
 def install(assign):
-    global cuda
+    global cuda, users_stream
     cuda = HostDriver(_on_open)
     users_stream = cuda.new_stream()
     assign(driver, "load_library", cuda.library)
-    assign(stage, "shared_on", functools.cache(stage.Shared))
+    assign(stage, "shared_on", functools.cache(stage.SharedState))
     assign(libraries, "load_kernel", cuda.load_kernel)
     assign(libraries, "allocator", lambda framework, index, stream: cuda.allocate)
     assign(libraries, "limit_memory", lambda index, nbytes, total: setattr(cuda, "limit", nbytes))

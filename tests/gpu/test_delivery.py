@@ -9,7 +9,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from cluster import eventually
+from cluster import eventually, run_script
 from device_fixtures import OPTIONS, assert_same_batches, on_host, pictures
 
 import feedline
@@ -46,6 +46,22 @@ def test_images_travel_as_uint8_from_pinned_memory(stand_in, folder):
     assert "as uint8" in loader.explain()
     collections.deque(loader, 0)
     assert stand_in.cuda.pinned_bytes_in == 12 * 3 * 96 * 96
+
+
+def test_tensors_go_from_pinned_memory_too_but_the_trainer_never_gets_any(stand_in):
+    def collate(samples):
+        return torch.zeros(1 << 15), np.zeros(1 << 15)
+
+    batches = list(feedline.torch.DataLoader(range(3), num_workers=1, collate_fn=collate, device="cuda"))
+    assert stand_in.cuda.pinned_bytes_in == 3 * 4 << 15
+    # A non_blocking copy from pinned memory could run after the slot had gone back to a worker.
+    for start, size in stand_in.cuda.pinned.items():
+        assert not any(start <= array.ctypes.data < start + size for _, array in batches)
+
+
+def test_memory_that_is_held_at_exit_is_not_given_to_a_library_that_has_gone(tmp_path):
+    script = "from feedline.job.devices.libraries import Memory\nbatch = Memory(1, 'freed', print)"
+    assert run_script(tmp_path, script + "\nMemory(2, 'dropped', print)") == "dropped\n"
 
 
 def test_next_queues_the_two_batches_ahead_and_waits_only_for_its_own(stand_in):

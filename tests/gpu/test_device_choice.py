@@ -70,7 +70,7 @@ def no_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     # This process may have initialised CUDA already, which then no longer reads that variable.
     monkeypatch.setattr(driver, "LIBRARY", str(tmp_path / "absent.so"))
-    monkeypatch.setattr(stage, "shared_on", stage.Shared)
+    monkeypatch.setattr(stage, "shared_on", stage.SharedState)
 
 
 def test_the_driver_names_the_gpus_or_the_cause(mock_driver, monkeypatch):

@@ -37,13 +37,14 @@ def test_damage_and_memory_fail_one_batch_and_leave_the_pool_serving(gpu, cluste
     dataset = sources.ImageFolder(
         root, transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor()])
     )
-    # Each image takes 0.6 MB, so that only one batch of 8 fits at a time.
-    batches = iter(on_gpu_pool(cluster, dataset, batch_sampler=[[0] * 24, [0, 1], *[[0] * 8] * 3]))
+    # Each image takes 0.6 MB, so these fit one at a time, and the last without scratch memory.
+    fitting = [[0] * count for count in range(7, 14)]
+    batches = iter(on_gpu_pool(cluster, dataset, batch_sampler=[[0] * 24, [0, 1], *fitting]))
     with pytest.raises(MemoryError, match=r"CUDA is out of memory on cuda:0.* 8 MiB.*--gpu-memory"):
         next(batches)
     with pytest.raises(OSError, match=r"001\.jpg"):
         next(batches)
-    assert_same_batches(batches, DataLoader(dataset, batch_sampler=[[0] * 8] * 3))
+    assert_same_batches(batches, DataLoader(dataset, batch_sampler=fitting))
 
 
 def test_the_stage_is_one_fresh_process_with_several_batches_in_flight(stand_in, folder, cluster):

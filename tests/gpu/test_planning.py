@@ -89,12 +89,12 @@ def test_batches_that_share_the_scratch_memory_keep_their_own_pixels_and_status(
     stage, steps = Stage(0, "numpy"), CHAINS["training"]
     damaged = [FILES[1][:700] + b"\xff\xd9", FILES[2]]
     batches = [FILES[1:3], damaged, FILES, FILES[3:5]]
-    flights = [
+    all_queued = [
         stage.start_for_host(run(planning.plan_decoding, steps, one), aligned_empty) for one in batches
     ]
-    assert [flight.is_declined() for flight in reversed(flights)] == [False, False, True, False]
+    assert [queued.turns_out_declined() for queued in reversed(all_queued)] == [False, False, True, False]
     for number in (0, 2, 3):
-        assert_identical(flights[number].take(), run(Plan.stack, steps, batches[number]))
+        assert_identical(all_queued[number].take(), run(Plan.stack, steps, batches[number]))
 
 
 def test_the_self_check_decodes_32_images_of_every_sampling(gpu):

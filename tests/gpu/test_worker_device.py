@@ -206,6 +206,32 @@ def test_an_error_in_batch_transform_names_the_samples_and_the_epoch_goes_on(sta
     assert [batch.tolist() for batch in batches] == [[4, 5]]
 
 
+def test_batch_transform_neither_waits_for_the_trainer_nor_takes_its_modes(stand_in):
+    def modes(batch):
+        if batch[0] == 1:
+            raise KeyError("no such batch")
+        return torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+
+    batches = iter(feedline.torch.DataLoader(range(2), batch_transform=modes, **ON_GPU, device="cuda"))
+    steps = []
+    stand_in.cuda.streams[stand_in.users_stream].queue.append(lambda: steps.append("ran"))
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert (next(batches), steps) == ((False, False), [])
+        assert modes([0]) == (True, True)
+    with pytest.raises(KeyError) as raised:
+        next(batches)
+    assert raised.value.__notes__ == ["It was raised while loading samples [1]."]
+
+
+def test_auto_takes_the_cpu_if_cupy_does_not_fit_the_driver(stand_in, folder, monkeypatch):
+    def allocate(nbytes):
+        raise RuntimeError("cudaErrorInsufficientDriver")
+
+    monkeypatch.setattr(stand_in.cuda, "allocate", allocate)
+    explained = DataLoader(pictures(folder), num_workers=1, worker_device="auto").explain()
+    assert "because CUDA device 0 cannot be used: cudaErrorInsufficientDriver" in explained
+
+
 def test_a_gpu_that_fails_its_check_is_never_chosen(stand_in, folder, caplog):
     stand_in.make_faulty()
     with pytest.raises(RuntimeError, match=r"^worker_device asks for CUDA, but CUDA gives wrong results"):

@@ -32,7 +32,9 @@ class PendingBatch:
 
 
 class CudaImages:
-    """The `Images` of a batch whose JPEGs a GPU decodes. It takes only the shape of `outs`.
+    """The `Images` of a batch whose JPEGs a GPU decodes.
+
+    The GPU writes the batch later, into its own memory, so `outs` only gives the shape of the results.
 
     The CPU makes the uint8 pixels of every other image, and of each to which a step with no kernel applies.
     `on_cpu` does that for some rows, and the GPU then only writes them into their places.
