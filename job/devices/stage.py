@@ -29,6 +29,9 @@ from .libraries import Memory
 from .names import MEMORY_VARIABLE, describe_size
 
 
+_UNFINISHED = PendingBatch, Deferred
+
+
 class SharedState:
     """What all of a process's stages on one GPU share.
 
@@ -113,7 +116,7 @@ class Stage:
         contents: list[PendingBatch | Array | None] = []
 
         def is_leaf(value: Any) -> bool:
-            return isinstance(value, PendingBatch | Deferred) or bridge.is_leaf(value)
+            return isinstance(value, _UNFINISHED) or bridge.is_leaf(value)
 
         def note(leaf: Any) -> Any:
             if isinstance(leaf, Deferred):

@@ -48,7 +48,7 @@ class HostDriver:
         self.streams, self.pinned = {}, {}
         self.pinned_bytes_in = self.other_bytes_in = self.bytes_out = self.used = 0
         self.limit = None
-        self.is_idle = False  # If set, it launches and uploads nothing, and so all its events are done.
+        self.is_idle = False  # If set, it checks, launches and uploads nothing, and all its events are done.
         self._on_open, self._blocks = on_open, []
         self._handles, self._contexts = itertools.count(1000), collections.defaultdict(list)
         self._events, self._kernels, self._free = {}, {}, collections.defaultdict(list)
@@ -62,7 +62,9 @@ class HostDriver:
         needs_context = not name.startswith(_NEED_NO_CONTEXT)
 
         def call(*arguments):
-            for kind, argument in () if self.is_idle else zip(kinds, arguments, strict=True):
+            if self.is_idle:
+                return function(*arguments) or 0
+            for kind, argument in zip(kinds, arguments, strict=True):
                 kind.from_param(argument)
             thread = threading.get_ident()
             assert self._contexts[thread] or not needs_context, f"{name} was called with no current context"

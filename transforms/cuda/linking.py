@@ -8,11 +8,15 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..program import Array
 from .commands import ALIGNMENT, OUTPUT, Buffer, CommandList
 
 # What a word is counted from: nothing, for a plain number, or the start of one of two allocations.
 NUMBER, SCRATCH, RESULT = range(3)
+
+_TABLE_BYTES = 1 << 20
 
 Place = tuple[int, int]  # One of those three, and an offset.
 KernelName = tuple[str, str]  # Its module, and its own name.
@@ -32,8 +36,20 @@ class Linked:
 
 def link(commands: CommandList, output_bytes: int, status: Buffer | None) -> Linked:
     """`status` goes with the result, as the next batch overwrites the scratch memory before it is read."""
-    *offsets, scratch_bytes = itertools.accumulate(map(_aligned, commands.sizes), initial=0)
-    places: dict[Buffer, Place] = {Buffer(number): (SCRATCH, at) for number, at in enumerate(offsets)}
+    # The small tables come first and are joined, so that one copy brings them all.
+    tables = [
+        one for one in commands.writes if commands.sizes[one.buffer.number] == len(one.data) < _TABLE_BYTES
+    ]
+    first = [write.buffer.number for write in tables]
+    order = [*first, *(number for number in range(len(commands.sizes)) if number not in first)]
+    *offsets, scratch_bytes = itertools.accumulate((_aligned(commands.sizes[n]) for n in order), initial=0)
+    places: dict[Buffer, Place] = {Buffer(n): (SCRATCH, at) for n, at in zip(order, offsets, strict=True)}
+    writes = [(*places[one.buffer], one.data) for one in commands.writes if one not in tables]
+    if tables:
+        joined = np.zeros(sum(_aligned(len(one.data)) for one in tables), np.uint8)
+        for one, offset in zip(tables, offsets, strict=False):
+            joined[offset : offset + len(one.data)] = one.data
+        writes.append((SCRATCH, 0, joined))
     places[OUTPUT] = RESULT, 0
     result_bytes = status_at = _aligned(output_bytes)
     if status is not None:
@@ -53,7 +69,7 @@ def link(commands: CommandList, output_bytes: int, status: Buffer | None) -> Lin
         result_bytes,
         status_at,
         [(*places[buffer], commands.sizes[buffer.number]) for buffer in commands.cleared],
-        [(*places[write.buffer], write.data) for write in commands.writes],
+        writes,
         launches,
         bytes(base for base, _ in arguments),
         [word for _, word in arguments],
