@@ -28,7 +28,6 @@ from .lending import Lender
 from .libraries import Memory
 from .names import MEMORY_VARIABLE, describe_size
 
-
 _UNFINISHED = PendingBatch, Deferred
 
 
@@ -84,9 +83,8 @@ class QueuedBatch:
     def _has_damage(self, queued: _QueuedArray) -> bool:
         if not queued.status_bytes:
             return False
-        status = np.empty(queued.status_bytes, np.uint8)
-        self._device.download(status, queued.array.memory.address + queued.status_at)
-        return status.tobytes() != bytes(queued.status_bytes)
+        status = self._device.read(queued.array.memory.address + queued.status_at, queued.status_bytes)
+        return status != bytes(queued.status_bytes)
 
     def take(self) -> Any:
         """The batch, which is complete."""

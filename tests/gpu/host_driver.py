@@ -48,7 +48,7 @@ class HostDriver:
         self.streams, self.pinned = {}, {}
         self.pinned_bytes_in = self.other_bytes_in = self.bytes_out = self.used = 0
         self.limit = None
-        self.is_idle = False  # If set, it checks, launches and uploads nothing, and all its events are done.
+        self.runs_kernels = True
         self._on_open, self._blocks = on_open, []
         self._handles, self._contexts = itertools.count(1000), collections.defaultdict(list)
         self._events, self._kernels, self._free = {}, {}, collections.defaultdict(list)
@@ -62,8 +62,6 @@ class HostDriver:
         needs_context = not name.startswith(_NEED_NO_CONTEXT)
 
         def call(*arguments):
-            if self.is_idle:
-                return function(*arguments) or 0
             for kind, argument in zip(kinds, arguments, strict=True):
                 kind.from_param(argument)
             thread = threading.get_ident()
@@ -163,8 +161,6 @@ class HostDriver:
         self._events[event] = [(self.streams[stream], self.streams[stream].end)]
 
     def cuEventQuery(self, event):
-        if self.is_idle:
-            self.cuEventSynchronize(event)
         is_done = all(stream.finished >= place for stream, place in self._events[event])
         return 0 if is_done else driver.CUDA_ERROR_NOT_READY
 
@@ -181,8 +177,6 @@ class HostDriver:
         del self.pinned[address]
 
     def cuMemcpyHtoDAsync_v2(self, to, source, size, stream):
-        if self.is_idle:
-            return
         if any(start <= source and source + size <= start + n for start, n in self.pinned.items()):
             self.pinned_bytes_in += size
         else:
@@ -200,7 +194,7 @@ class HostDriver:
         self.streams[stream].queue.append(lambda: ctypes.memset(address, value, size))
 
     def cuLaunchKernel(self, handle, blocks, *others):
-        if not self.is_idle:
+        if self.runs_kernels:
             *shape, shared_bytes, stream, pointers, extra = others
             kernel = DeviceKernel(*self._kernels[handle], threads=shape[2])
             assert (shape, shared_bytes, extra) == ([1, 1, kernel.threads, 1, 1], 0, None)

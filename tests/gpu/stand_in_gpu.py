@@ -21,7 +21,7 @@ def _folder():
 
 
 def _on_open(index):
-    cuda.is_idle = (_folder() / "faulty").exists()
+    cuda.runs_kernels = not (_folder() / "faulty").exists()
     with (_folder() / "opened").open("a") as log:
         print(json.dumps({"pid": os.getpid(), "parent": os.getppid(), "index": index}), file=log)
 
