@@ -71,7 +71,9 @@ class Runner:
 
     def initialised_job(self) -> Job:
         """The whole job, once this process has started as a worker does. For a GPU stage."""
-        self._ready_fetcher()
+        if self._ready_fetcher() is None:
+            assert self._broken is not None
+            raise self._broken
         return self._cargo.job
 
     def forget(self, slot: int) -> None:
@@ -86,7 +88,11 @@ class Runner:
     def _work(self, work: m.Work, slot_descriptor: int, tell: Callable[[m.Loading], object]) -> m.Result:
         arena = Arena(slot_descriptor, self.slots.get(work.slot))
         try:
-            return self._run(self._ready_fetcher(), self.read_order(work.order), arena, work, tell)
+            fetcher = self._ready_fetcher()
+            if fetcher is None:
+                assert self._broken is not None
+                return self.failure(self._broken)
+            return self._run(fetcher, self.read_order(work.order), arena, work, tell)
         except Exception as error:
             return self.failure(error)
         finally:
@@ -105,15 +111,12 @@ class Runner:
         failure = Failure.of(error, self._place.worker, self.codec)
         return m.Result(m.ERROR, Codec().encode(failure), m.Report(missing=one_line(missing_thing(error))))
 
-    def _ready_fetcher(self) -> Fetcher:
+    def _ready_fetcher(self) -> Fetcher | None:
         if self._fetcher is None and self._broken is None:
             try:
                 self._fetcher = self._initialise()
             except Exception as error:
                 self._broken = error
-        if self._fetcher is None:
-            assert self._broken is not None
-            raise self._broken
         return self._fetcher
 
     def _initialise(self) -> Fetcher:

@@ -63,16 +63,15 @@ class PoolStage:
             self._runner.slots[slot] = Mapping(descriptor)
 
     def start(self, work: m.Finish, descriptor: int) -> None:
+        if self._broken is not None:
+            self._answer(self._runner.failure(self._broken))
+            return
         if len(self._started) >= _MOST_IN_FLIGHT:
             self.answer_oldest()
         descriptor = os.dup(descriptor)
         try:
-            if self._broken is not None:
-                raise self._broken
-            order, arena = (
-                self._runner.read_order(work.order),
-                Arena(descriptor, self._runner.slots.get(work.slot)),
-            )
+            order = self._runner.read_order(work.order)
+            arena = Arena(descriptor, self._runner.slots.get(work.slot))
             source = np.asarray(self._runner.slots[work.source]) if work.made.value.sizes else None
             queued = self._queue(work.made.kind, self._runner.codec.decode(work.made.value, source), arena)
             self._started.append(_Started(work, order, descriptor, arena, queued))
