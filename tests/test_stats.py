@@ -51,6 +51,7 @@ def test_stats_are_of_the_latest_epoch():
         (1, Report(load_s=1, collate_s=2), {}, "workers", "collate function"),
         (1, Report(load_s=3), None, "workers", "set num_workers"),
         (1, Report(load_s=1, storage_s=3), {}, "storage", "cache='encoded'"),
+        (1, Report(load_s=3), {"gpu_s": 0.9}, "gpu", "more workers would not help"),
         (1, Report(load_s=1), {"transfer_s": 3}, "network", "trainer's machine"),
     ],
 )
@@ -59,7 +60,7 @@ def test_the_verdict_names_the_limit(monkeypatch, wait_s, report, trip, verdict,
     monkeypatch.setattr(stats, "time", clock)
     if trip is not None:
         trip = SimpleNamespace(
-            **{"pool": "p", "transfer_s": 0, "finish_s": 0, "retried": 0, "hedged": 0} | trip
+            **{"pool": "p", "transfer_s": 0, "finish_s": 0, "gpu_s": 0, "retried": 0, "hedged": 0} | trip
         )
     meter = stats.Meter(0)
     for waited_s in (100, wait_s, wait_s):

@@ -49,7 +49,7 @@ def conforms(value, kind):
         return type(value) is tuple and all(conforms(item, arguments[0]) for item in value)
     if type(None) in arguments:
         return value is None or conforms(value, arguments[0])
-    if type(value) is not kind:
+    if type(value) is not kind and (kind, type(value)) != (float, int):  # An integer will do for a float.
         return False
     return kind in PLAIN or all(map(conforms, vars(value).values(), annotations_of(kind)))
 

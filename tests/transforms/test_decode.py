@@ -20,7 +20,7 @@ from sample_images import (
 )
 
 from feedline.transforms import CenterCrop, decode_image
-from feedline.transforms.cuda.jpeg_header import plain_jpeg_size
+from feedline.transforms.cuda.jpeg import read_jpegs
 from feedline.transforms.inputs import Decoder, TorchvisionDecoder
 
 CODINGS = {
@@ -233,7 +233,8 @@ def test_a_limit_on_pixels_holds_when_pillows_is_lifted(back_end, monkeypatch, n
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
     with pytest.raises(Image.DecompressionBombError, match=r"40000 x 40000 .* limit of 1,073,741,824 pixels"):
         crop_each(huge_files()[name], [(0, 0, 8, 8)], decoder=decoder)
-    assert plain_jpeg_size(huge_files()[name]) is None  # So a GPU leaves it to the CPU's rules.
+    for_gpu = read_jpegs(Inputs([huge_files()[name]], decoder=decoder), lambda size: np.empty(size, np.uint8))
+    assert not for_gpu.accepted.any()  # So a GPU leaves it to the CPU's rules.
 
 
 @pytest.mark.parametrize("code", range(10))
