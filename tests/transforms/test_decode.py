@@ -21,7 +21,7 @@ from sample_images import (
 
 from feedline.transforms import CenterCrop, decode_image
 from feedline.transforms.cuda.jpeg import read_jpegs
-from feedline.transforms.inputs import Decoder, TorchvisionDecoder
+from feedline.transforms.inputs import Decoder, Inputs, TorchvisionDecoder
 
 CODINGS = {
     "baseline": {},
