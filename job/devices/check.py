@@ -17,7 +17,7 @@ from ...transforms.steps.colour import ColorJitter
 from ...transforms.steps.erasing import RandomErasing
 from ...transforms.steps.geometry import RandomHorizontalFlip, RandomResizedCrop
 from ...transforms.steps.values import Normalize, ToTensor
-from .errors import DeviceError, one_line
+from .errors import DeviceError, summary_of
 from .stage import Stage
 
 IMAGES = 32
@@ -35,7 +35,7 @@ def checked_stage(index: int, framework: str, memory_limit: int | None = None) -
     except DeviceError:
         raise
     except Exception as error:  # CuPy and torch have their own, as when they do not fit the driver.
-        raise DeviceError(f"CUDA device {index} cannot be used: {one_line(error)}") from error
+        raise DeviceError(f"CUDA device {index} cannot be used: {summary_of(error)}") from error
 
 
 def self_check(stage: Stage, *, decodes: bool) -> str:

@@ -101,13 +101,6 @@ class Device:
         self.cuda.call("cuMemcpyDtoHAsync_v2", on_host, address, out.nbytes, self._download_stream)
         self.cuda.call("cuStreamSynchronize", self._download_stream)
 
-    def read(self, address: int, nbytes: int) -> bytes:
-        """The same, for a few bytes."""
-        out = ctypes.create_string_buffer(nbytes)
-        self.cuda.call("cuMemcpyDtoHAsync_v2", ctypes.addressof(out), address, nbytes, self._download_stream)
-        self.cuda.call("cuStreamSynchronize", self._download_stream)
-        return out.raw
-
     def clear(self, address: int, nbytes: int) -> None:
         self.cuda.call("cuMemsetD8Async", address, 0, nbytes, self.stream)
 

@@ -16,5 +16,5 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, DeviceMemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 
-def one_line(error: BaseException) -> str:
+def summary_of(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__

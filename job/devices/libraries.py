@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ...transforms.cuda.source import MODULES, OPTIONS
-from .errors import DeviceError, one_line
+from .errors import DeviceError, summary_of
 
 
 class Memory:
@@ -38,7 +38,7 @@ def import_cupy() -> Any:
         return importlib.import_module("cupy")
     except ImportError as error:
         raise DeviceError(
-            f"CUDA needs CuPy, which cannot be imported ({one_line(error)}): "
+            f"CUDA needs CuPy, which cannot be imported ({summary_of(error)}): "
             "install feedline[cuda12] or feedline[cuda13]"
         ) from error
 
@@ -49,7 +49,7 @@ def load_kernel(module: str, name: str) -> Any:
     try:
         return cupy.RawKernel(MODULES[module](), name, options=OPTIONS).kernel
     except Exception as error:  # The runtime, the driver and the compiler each have their own.
-        raise DeviceError(f"CUDA cannot compile or load Feedline's kernels: {one_line(error)}") from error
+        raise DeviceError(f"CUDA cannot compile or load Feedline's kernels: {summary_of(error)}") from error
 
 
 def allocator(framework: str, index: int, stream: int) -> Allocator:

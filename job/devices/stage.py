@@ -83,8 +83,9 @@ class QueuedBatch:
     def _has_damage(self, queued: _QueuedArray) -> bool:
         if not queued.status_bytes:
             return False
-        status = self._device.read(queued.array.memory.address + queued.status_at, queued.status_bytes)
-        return status != bytes(queued.status_bytes)
+        status = np.zeros(queued.status_bytes, np.uint8)
+        self._device.download(status, queued.array.memory.address + queued.status_at)
+        return status.tobytes() != bytes(queued.status_bytes)
 
     def take(self) -> Any:
         """The batch, which is complete."""
