@@ -7,6 +7,7 @@ NVIDIA's driver, and have the stand-in's allocator and `torch.from_numpy` in pla
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import statistics
@@ -37,17 +38,23 @@ ROWS: dict[str, tuple[dict[str, Any], int]] = {
 }
 
 
+def children_cpu_s() -> dict[psutil.Process, float]:
+    """For each process by itself, as an earlier loader's may end at any moment."""
+    spent = {}
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            spent[child] = sum(child.cpu_times()[:2])
+    return spent
+
+
 def epoch_costs(loader: Iterable[Any]) -> tuple[float, float]:
     """Microseconds an image in all processes, and milliseconds a batch in all of the trainer's threads."""
-
-    def others_s() -> float:
-        return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
-
-    others, own, images = others_s(), time.process_time(), 0
+    before, own, images = children_cpu_s(), time.process_time(), 0
     for _, labels in loader:
         images += len(labels)
     own = time.process_time() - own
-    return (others_s() - others + own) * 1e6 / images, own * 1e3 * BATCH_SIZE / images
+    others = sum(spent - before.get(child, 0) for child, spent in children_cpu_s().items())
+    return (others + own) * 1e6 / images, own * 1e3 * BATCH_SIZE / images
 
 
 def empty_the_driver(scratch: str) -> None:
