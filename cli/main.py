@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..server.monitoring.text import printable
-from . import bench, doctor, pack, preview, run, service, status, top
+from . import bench, doctor, pack, preview, run, service, status, tokenize, top
 from .options import Commands
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ for command in (
     bench.bench,
     preview.preview,
     pack.pack,
+    tokenize.tokenize,
 ):
     app.command()(command)
 app.command(context_settings=run.CONTEXT_SETTINGS)(run.run)

@@ -54,6 +54,10 @@ class Dataset(ABC):
         """Describe the samples to the compiler. It asks only if no subclass changes how they load."""
         return None
 
+    def _blocks(self) -> NDArray[np.int64] | None:
+        """Where each block of samples starts, and then the length, if a shuffle is to keep to a few blocks."""
+        return None
+
     def _yields_array_images(self) -> bool:
         """Whether the first field is known to be a uint8 NumPy image."""
         return False

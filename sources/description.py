@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .storage.byte_source import ByteSource
+from ..job.reader import Reader
+from .storage.byte_source import ByteSource, Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,19 @@ class LabelledImages:
     labels: Any  # None if each label is stored in its image's record.
     transform: Callable[[Any], Any] | None
     class_labels: bool = True  # Whether each label is given as an int.
+    exif_rotation: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ImagesWithFields:
+    """Sample `i` is a dict of its fields, with `transform(images[i])` under `key`, as in `LabelledImages`."""
+
+    images: ByteSource
+    key: str
+    # It starts reading these rows' other fields. Calling a result waits for one row's dict, in which `key`
+    # holds None to mark the image's place, or raises that row's own error. It runs none of users' code.
+    fields: Callable[[Rows], Sequence[Callable[[], dict[str, Any]]]]
+    transform: Callable[[Any], Any] | None
     exif_rotation: bool = False
 
 
@@ -56,4 +70,4 @@ class Concatenation:
     ends: Sequence[int]
 
 
-Description = LabelledImages | Arrays | SubsetOf | MapOf | Concatenation
+Description = LabelledImages | ImagesWithFields | Arrays | SubsetOf | MapOf | Concatenation | Reader

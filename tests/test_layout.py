@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "gpu": {"job", "protocol", "state", "system", "transforms"},
     "server": {"gpu", "job", "protocol", "system"},
     "client": {"job", "protocol", *FOUNDATIONS},
-    "sources": {"compat", "system", "transforms"},
+    "sources": {"compat", "job", "protocol", "system", "transforms"},
     "compiler": {"compat", "job", "protocol", "sources", "state", "system", "transforms"},
     "compat": {"client", "compiler", "job", "protocol", "sources", *FOUNDATIONS},
 }

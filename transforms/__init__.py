@@ -6,6 +6,7 @@ from .compose import Compose, Lambda
 from .core import plan as _plan
 from .core.step import TransformOrderError
 from .decode.images import decode_image
+from .log_mel import LogMel
 from .mixing import CutMix, MixUp
 from .steps.auto_augment import AutoAugment, RandAugment, TrivialAugmentWide
 from .steps.colour import ColorJitter, GaussianBlur, Grayscale, RandomGrayscale, RandomSolarize
@@ -29,6 +30,7 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "Lambda",
+    "LogMel",
     "Mask",
     "MixUp",
     "Normalize",

@@ -71,6 +71,14 @@ def public_name(name: str) -> Any:
             from .client.loaders.numpy import DataLoader
 
             return DataLoader
+        case "BucketSampler":
+            from .client.ordering.bucket_sampler import BucketSampler
+
+            return BucketSampler
+        case "pad_collate":
+            from .job.frameworks.padding import pad_collate
+
+            return pad_collate
         case "ServiceError":
             from .protocol.errors import ServiceError
 

@@ -1,0 +1,2 @@
+def tokenize() -> None:
+    raise NotImplementedError

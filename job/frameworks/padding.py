@@ -1,0 +1,2 @@
+def pad_collate() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Tables of rows, in Parquet, Arrow and JSON Lines."""

@@ -1,0 +1,1 @@
+"""Documents of tokens, and sequences that are packed from them."""
