@@ -10,8 +10,9 @@ from itertools import chain
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
+from ..job.order.mix_epoch import in_epoch
 from ..sources.storage.byte_source import Rows
-from .readers.routes import Joined, Route, Selected, as_rows
+from .readers.routes import InEpoch, Joined, Mixed, Route, Selected, as_rows, sampled_rows
 
 
 class _Copy(NamedTuple):
@@ -54,13 +55,17 @@ class CopiedLists:
         if any(len(copy.live) != len(copy.copied) for copy in copies):
             return True
         try:
-            return bool(copies) and self._changed_at(route, as_rows(indices, len(route)))
+            rows_of = sampled_rows if isinstance(route, Mixed) else as_rows
+            return bool(copies) and self._changed_at(route, rows_of(indices, len(route)))
         except (TypeError, IndexError):  # An index may be a block of rows, or be at fault.
             return any(copy.differs_at(range(len(copy.copied))) for copy in copies)
 
     def _changed_at(self, route: Route, rows: Rows) -> bool:
         if any(copy.differs_at(rows.tolist()) for copy in self._copies.get(route, ())):
             return True
+        if isinstance(route, InEpoch):
+            with in_epoch(route.epoch):
+                return self._changed_at(route.base, rows)
         if isinstance(route, Joined):
             return any(self._changed_at(piece, inner) for piece, _, inner in route.split(rows))
         return isinstance(route, Selected) and self._changed_at(route.base, route.in_base(rows))

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ..job.order.mix_epoch import mixes_in
 from ..job.reader import Reader
 from ..job.report import Note, Outcome, as_written, remark
-from ..sources.description import Concatenation, MapOf, SubsetOf
+from ..sources.description import Concatenation, MapOf, Mixture, SubsetOf
+from ..sources.mix import Repeated
+from ..sources.ordering.interleaving import ABSOLUTE
 from ..sources.storage.byte_source import Rows
 from ..state.libraries import class_path, is_library
 from ..transforms.backends.choice import describe_backend
@@ -23,7 +26,7 @@ from .option_watch import OptionWatch
 from .provenance import Unfusable
 from .readers.fused import FusedDataset
 from .readers.members import SampleMap, UnfusedReader
-from .readers.routes import Joined, Route, Selected, Whole, as_rows
+from .readers.routes import Joined, Mixed, Route, Selected, Whole, as_rows
 from .registration import is_registered
 from .watch import Watch
 
@@ -72,10 +75,11 @@ class _Visitor:
         # A dataset that is reached twice is read, and later serialised, once.
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._descriptions: dict[int, Any] = {}
+        self._mixes_above = 0
 
     def visit(self, dataset: Any, maps: Maps) -> Route:
         """The route to the dataset's samples. If nothing in it fuses, this adds no member and raises."""
-        key = (id(dataset), *((id(each.function), each.first_only) for each in maps))
+        key = (id(dataset), self._mixes_above > 0, *((id(each.function), each.first_only) for each in maps))
         if key not in self._routes:
             members, routes = len(self.members), len(self._routes)
             try:
@@ -112,6 +116,8 @@ class _Visitor:
                 selected = Selected(route, _rows_of(indices, len(route)))
                 self.copies.note(selected, indices)
                 return selected
+            case Mixture():
+                return self._mix(description, maps)
             case Concatenation():
                 return self._join(description, maps)
             case Reader() if maps:
@@ -155,7 +161,39 @@ class _Visitor:
             raise refusals[0] if refusals else Unfusable("it is empty")
         return Joined(tuple(routes), bounds)
 
+    def _mix(self, mix: Mixture, maps: Maps) -> Route:
+        bounds = np.array([0, *mix.ends], np.int64)
+        routes, refusals = {}, []
+        for number, (piece, size) in enumerate(zip(mix.pieces, np.diff(bounds).tolist(), strict=True)):
+            if not mix.turns.shares[number]:
+                continue
+            self._mixes_above += 1
+            try:
+                routes[number] = self.visit(piece, maps)
+            except Unfusable as reason:
+                refusals.append(_inside(piece, reason))
+                reader = UnfusedReader(Repeated(piece, size, number), maps)
+                routes[number] = self._append(piece, ABSOLUTE, reader, [_as_written(piece, reason)])
+            finally:
+                self._mixes_above -= 1
+            if len(routes[number]) not in (size, ABSOLUTE):
+                raise Unfusable(
+                    f"the length of the {type(piece).__name__} in it has changed since it was made"
+                )
+        if len(refusals) == len(routes):
+            raise refusals[0]
+        pieces = tuple(routes.get(number, Whole(0, 0)) for number in range(len(mix.pieces)))
+        nested = frozenset(
+            n for n, route in routes.items() if len(route) < ABSOLUTE and mixes_in(mix.pieces[n])
+        )
+        return Mixed(pieces, bounds, replace(mix, pieces=()), nested)
+
     def _add(self, dataset: object, length: int, member: Reader, notes: list[Note]) -> Route:
+        if self._mixes_above and mixes_in(dataset):  # A member is given rows, and not the passes they are of.
+            raise Unfusable("it reads a Mix itself, and is part of another")
+        return self._append(dataset, length, member, notes)
+
+    def _append(self, dataset: object, length: int, member: Reader, notes: list[Note]) -> Route:
         self.members.append(member)
         self.notes.append((class_path(type(dataset)), tuple(notes)))
         return Whole(len(self.members) - 1, int(length))

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from .order.mix_epoch import in_epoch
 from .reader import Reader, RowSelection
 from .spec import BatchRequest
 
@@ -50,6 +51,7 @@ class ReadAhead:
         try:
             positions = range(request.position, request.position + len(request.indices))
             selection = RowSelection.whole(request.indices, request.key, positions)
-            begun.set_result(self._reader.started(selection))
+            with in_epoch(request.mix_epoch):
+                begun.set_result(self._reader.started(selection))
         except BaseException as error:
             begun.set_exception(error)

@@ -1,6 +1,6 @@
 """The service's only way to the compiler and to compat/, with `system/registry.py` for the smallest facts.
 
-The service declares here what it needs of them, and the package's `_wiring.py` fills in the three providers.
+The service declares here what it needs of them, and the package's `_wiring.py` fills in the providers.
 Each provider imports its code when it is first called, so a dispatcher or a pool loads none of it.
 """
 
@@ -40,6 +40,17 @@ class Compiler(Protocol):
     def gains_from_gpu(self, job: Job) -> bool: ...
     def warn_if_unfused(self, job: Job, worded: Wording) -> None: ...
     def warn_if_never_scaled(self, job: Job, worded: Wording) -> None: ...
+
+
+class Layout(Protocol):
+    """The shuffle of a dataset that has blocks or holds a Mix. `sources/ordering/layouts.py` has them."""
+
+    has_mix: bool
+    block_count: int
+
+    @property
+    def name(self) -> str: ...
+    def indices(self, steps: Any, key: int, epoch: int) -> Any: ...
 
 
 class Consumed(NamedTuple):
@@ -91,3 +102,4 @@ class Libraries(Protocol):
 compiler: Callable[[], Compiler]
 libraries: Callable[[], Libraries]
 framework: Callable[[str], Framework]
+layout_of: Callable[[Any], Layout | None]

@@ -104,6 +104,7 @@ class BatchRequest(NamedTuple):
     on_cpu: bool = False  # Whether a GPU has declined this batch, so that the CPU must make all of it.
     shared_seed: int | None = None  # The argument of `Job.seed_stream`.
     traced: bool = False  # Whether to find where the batch's time goes, for `explain()`.
+    mix_epoch: int | None = None  # The epoch of any Mix in the dataset. None leaves it to the Mix.
 
     def holds_only_integers(self) -> bool:
         """Whether plain pickle can send the request, which is several times cheaper than a codec."""

@@ -8,14 +8,17 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..compat.torchvision.array_steps import ArrayConversion, for_array_images, yielded
+from ..job.order.mix_epoch import mixes_in, tell_mixes
 from .description import Description, MapOf, SubsetOf
 from .gluon_blocks import for_numpy_samples
+from .ordering.layouts import Layout
 
 
 class Dataset(ABC):
@@ -55,7 +58,11 @@ class Dataset(ABC):
         return None
 
     def _blocks(self) -> NDArray[np.int64] | None:
-        """Where each block of samples starts, and then the length, if a shuffle is to keep to a few blocks."""
+        """Where each block of samples starts, and then the length, if a shuffle is to keep to a few."""
+        return None
+
+    def _layout(self) -> Layout | None:
+        """How to shuffle the dataset, if `_blocks` cannot say."""
         return None
 
     def _yields_array_images(self) -> bool:
@@ -112,7 +119,18 @@ def _as_index(value: SupportsIndex) -> int:
     return operator.index(value)
 
 
-class Selection(Dataset):
+class View(Dataset):
+    """A dataset that takes its samples from another, which may be a Mix or hold one."""
+
+    @property
+    def set_epoch(self) -> Callable[[int], None]:
+        """Pass an epoch on to any Mix inside. A view of anything else has no epochs, and no such method."""
+        if not mixes_in(self):
+            raise AttributeError(f"this {type(self).__name__} has no set_epoch, as it holds no Mix")
+        return partial(tell_mixes, self)
+
+
+class Selection(View):
     """Some of a dataset's samples: sample `i` is `base[indices[i]]`. Indices are never negative."""
 
     def __init__(self, base: Dataset, indices: NDArray[np.int64]) -> None:
@@ -145,7 +163,7 @@ def map_sample(fn: Callable[..., Any], sample: Any, *, first_only: bool) -> Any:
         return (fn(first), *others) if others else fn(first)
 
 
-class Mapped(Dataset):
+class Mapped(View):
     """A view that applies `fn`, on every read, to each sample of `base` or only to its first field."""
 
     def __init__(self, base: Dataset, fn: Callable[..., Any], *, first_only: bool) -> None:

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..job.order.mix_epoch import MixEpoch
 from ..job.reader import Reader
+from .ordering.interleaving import ABSOLUTE, Interleaving
 from .storage.byte_source import ByteSource, Rows
 
 
@@ -68,6 +70,20 @@ class Concatenation:
 
     pieces: Sequence[Any]
     ends: Sequence[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture(Concatenation):
+    """The pieces take `turns`, and each begins again when it is used up. An epoch has `length` turns."""
+
+    turns: Interleaving
+    length: int
+    epoch: MixEpoch
+
+    def locate(self, indices: Rows) -> tuple[Rows, Rows]:
+        """Each index's piece, and how many samples that has given before, in all epochs."""
+        start = self.epoch.get() * self.length
+        return self.turns.locate(np.where(indices >= ABSOLUTE, indices - ABSOLUTE, indices + start))
 
 
 Description = LabelledImages | ImagesWithFields | Arrays | SubsetOf | MapOf | Concatenation | Reader

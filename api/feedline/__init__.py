@@ -12,12 +12,21 @@ from . import _wiring
 if TYPE_CHECKING:
     from .client.loaders.numpy import DataLoader
     from .client.ordering.bucket_sampler import BucketSampler
+    from .client.ordering.shuffle_sampler import ShuffleSampler
     from .job.frameworks.numpy import default_collate
     from .job.frameworks.padding import pad_collate
     from .job.worker_info import get_worker_info
     from .protocol.errors import ServiceError
 
-__all__ = ["BucketSampler", "DataLoader", "ServiceError", "default_collate", "get_worker_info", "pad_collate"]
+__all__ = [
+    "BucketSampler",
+    "DataLoader",
+    "ServiceError",
+    "ShuffleSampler",
+    "default_collate",
+    "get_worker_info",
+    "pad_collate",
+]
 
 _run = _wiring.run
 __getattr__ = _wiring.public_name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .compat import quirks
@@ -43,6 +44,15 @@ def _framework(name: str) -> Framework:
     return NumPyFramework()
 
 
+def _layout_of(dataset: Any) -> registry.Layout | None:
+    if f"{__package__}.sources" not in sys.modules:  # Only Feedline's own datasets have one.
+        return None
+    from .sources.ordering.views import layout_of
+
+    return layout_of(dataset)
+
+
+registry.layout_of = _layout_of
 registry.compiler, registry.libraries, registry.framework = _compiler, _libraries, _framework
 lowest_registry.quirks = quirks
 
@@ -75,6 +85,10 @@ def public_name(name: str) -> Any:
             from .client.ordering.bucket_sampler import BucketSampler
 
             return BucketSampler
+        case "ShuffleSampler":
+            from .client.ordering.shuffle_sampler import ShuffleSampler
+
+            return ShuffleSampler
         case "pad_collate":
             from .job.frameworks.padding import pad_collate
 

@@ -43,7 +43,7 @@ class LoaderCore:
         """The core for a copy of the loader. It has its own workers, so closing it leaves these running."""
         core = LoaderCore(self._framework, LoaderOptions())
         core.epochs = copy.copy(self.epochs)
-        core.epochs.latest = LatestEpoch()
+        core.epochs.latest, core.epochs.mix_place = LatestEpoch(), copy.copy(self.epochs.mix_place)
         return core
 
     def close(self) -> None:

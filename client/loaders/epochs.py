@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...job import registry
+from ...job.order.mix_epoch import last_told
 from ...job.seeding import derive
 from ...state.generators import States, global_generators, states_of
 from ...streams.checkpoints import WorkerCheckpoint
@@ -18,7 +19,8 @@ from ..ordering.epoch import Epoch, LatestEpoch, Seeds
 from ..ordering.ranks import launched_as, shard_of
 from ..ordering.sampler_cursor import Keys, SamplerCursor
 from ..ordering.sampler_state import SamplerParts, nested_samplers, tell_epoch
-from ..ordering.sampling import STREAM, Sampling
+from ..ordering.sampling import SHUFFLE, STREAM, Sampling
+from ..ordering.shuffles import EpochShuffle, MixPlace, Shuffle
 from ..stats import Meter
 from .front_end import FrontEnd
 from .options import integer
@@ -35,6 +37,8 @@ class Epochs:
         self.checkpoint: Checkpoint | None = None  # One that was loaded, until an epoch has started from it.
         self.latest = LatestEpoch()
         self.postpones_errors = False  # If set, `state_dict` stores its error and does not raise it.
+        self.mix_place = MixPlace()
+        self._named_order: str | None = None  # A loaded checkpoint's, which later epochs keep to.
         self._told_epoch: int | None = None
         self._globals_at_load: States = {}  # The generators that differed from a loaded checkpoint's.
         self._stream_origin: StreamOrigin | None = None  # Set before this process reads the stream.
@@ -43,8 +47,9 @@ class Epochs:
         self.next_number = self._told_epoch = integer("epoch", epoch)
         if (record := self.latest.record) is not None:
             self.latest.record = replace(record, finished=True)
-        if (loaded := self.checkpoint) is not None and loaded.epoch != self.next_number:
-            self.checkpoint = loaded.moved_to(self.next_number, keeps_copies=front.keeps_copies)
+        if (loaded := self.checkpoint) is None or loaded.epoch != self.next_number:
+            self.checkpoint = loaded and loaded.moved_to(self.next_number, keeps_copies=front.keeps_copies)
+            self.mix_place.overrule(front.job().dataset, 0)
         tell_epoch((*front.samplers(), front.job().dataset), epoch)
 
     def state_dict(self, front: FrontEnd) -> dict[str, Any]:
@@ -53,6 +58,7 @@ class Epochs:
             is_read_here = checkpoint.identity.workers == 0
             origin = (self._stream_origin if is_read_here else None) or StreamOrigin.of(front.job())
             checkpoint, error = replace(checkpoint, dataset_state=origin.state), error or origin.error
+        checkpoint = replace(checkpoint, mix=(self.mix_place.lead, self.mix_place.key))
         error = error or checkpoint.state_error()
         if error and not self.postpones_errors:
             raise TypeError(error)
@@ -74,10 +80,13 @@ class Epochs:
         sampling = front.sampling()
         parts = self._sampler_parts(front, sampling)
         generators = parts.generator_states(with_globals=True)
+        if sampling.kind != STREAM:
+            self.mix_place.follow(front.job().dataset, self.next_number)
         if loaded is not None:  # Its samplers are restored, and may have been told an epoch since.
             now = parts.state(generators | self._generators_to_borrow(loaded))
             return replace(loaded, samplers=replace(now, states=loaded.samplers.states)), None
-        identity, kept_seed = _identity_of(front, sampling), front.kept_seed
+        identity = _identity_of(front, sampling, _shuffle_of(front, sampling, self._named_order))
+        kept_seed = front.kept_seed
         samplers, carried = parts.state(generators), self._carried_checkpoints(identity, kept_seed)
         checkpoint = Checkpoint(identity, self.next_number, samplers, kept_seed, worker_checkpoints=carried)
         return checkpoint, parts.own_states.error
@@ -103,7 +112,7 @@ class Epochs:
             number = checkpoint.epoch + (checkpoint.progress is not None)
             checkpoint = checkpoint.moved_to(number, keeps_copies=front.keeps_copies)
         sampling = front.sampling()
-        identity = _identity_of(front, sampling)
+        identity = _identity_of(front, sampling, _shuffle_of(front, sampling, checkpoint.identity.order))
         is_sharded = shard_of(nested_samplers(sampling.source).values()) is not None
         mismatch = checkpoint.why_incompatible(identity, sampling.global_size(), is_sharded=is_sharded)
         if mismatch is None:
@@ -114,7 +123,9 @@ class Epochs:
             self._stream_origin = StreamOrigin(checkpoint.dataset_state)
             self._stream_origin.restore(front.job())
             self._sampler_parts(front, sampling).restore(checkpoint.samplers)
-            self._told_epoch = checkpoint.samplers.told
+            self._told_epoch, self._named_order = checkpoint.samplers.told, identity.order
+            lead, self.mix_place.key = checkpoint.mix
+            self.mix_place.overrule(front.job().dataset, lead)
             saved, now = checkpoint.samplers.generators, states_of(global_generators())
             self._globals_at_load = {name: state for name, state in now.items() if state != saved.get(name)}
         elif by_lightning and (trust_state or checkpoint.progress is None):
@@ -136,17 +147,25 @@ class Epochs:
         loaded, seed, sampling = self.checkpoint, front.options.seed, front.sampling()
         number = self.next_number if loaded is None else loaded.epoch
         self.next_number = number + 1
-        identity, parts = _identity_of(front, sampling), self._sampler_parts(front, sampling)
+        shuffle = _shuffle_of(front, sampling, self._named_order)
+        identity, parts = _identity_of(front, sampling, shuffle), self._sampler_parts(front, sampling)
         in_mid_epoch = loaded is not None and loaded.progress is not None
         if loaded is not None and in_mid_epoch:
             parts.restore(loaded.samplers)
+        mix_epoch = None if sampling.kind == STREAM else self._mix_epoch(front, number, in_mid_epoch)
         keys = None if seed is None else Keys(derive(seed, number, "order"), front.epoch_key(seed, number))
         on_error = front.options.on_error
         needs_spares = on_error != "raise" and not sampling.covers(identity.dataset_length)
+        # A replacement from anywhere else would cost a whole block.
+        needs_spares |= on_error == "replace" and bool(
+            shuffle and shuffle.layout and shuffle.layout.block_count
+        )
         saved = loaded.samplers if loaded else None
         if loaded is not None and not in_mid_epoch:
             saved = replace(loaded.samplers, generators=self._generators_to_borrow(loaded))
-        cursor = SamplerCursor(parts, keys, saved, needs_spares=needs_spares)
+        key = None if seed is None or shuffle is None else shuffle.key_from(seed, number)
+        order = shuffle and EpochShuffle(shuffle, key, sampling.sampler, self.mix_place, number)
+        cursor = SamplerCursor(parts, keys, saved, order, needs_spares=needs_spares)
         if seed is not None and keys is not None:
             seeds = Seeds(keys.draws, keys.draws, front.shared_seed(seed, number))
             if not in_mid_epoch:
@@ -171,9 +190,22 @@ class Epochs:
         is_stream, traces = sampling.kind == STREAM, self.latest.traces
         meter = Meter(number, on_error, share, identity.dataset_length, is_stream, traces)
         epoch = Epoch(identity, number, seeds, cursor, assignment, meter, self.latest)
+        epoch.mix_epoch = mix_epoch
         if loaded is not None:
             epoch.resume(loaded, trust_state=trust_state)
         return epoch
+
+    def _mix_epoch(self, front: FrontEnd, number: int, in_mid_epoch: bool) -> int | None:
+        """The epoch that any Mix in the dataset is in during the loader's epoch `number`."""
+        dataset, place = front.job().dataset, self.mix_place
+        if front.is_adopted:  # As under the framework's own loader, only `set_epoch` moves a Mix on.
+            told = last_told(dataset)
+            place.overrule(dataset, (told.epoch if told else 0) - number)
+            return None if told is None else told.epoch
+        if in_mid_epoch:
+            place.overrule(dataset, place.lead)
+        place.follow(dataset, number)
+        return number + place.lead
 
     def _generators_to_borrow(self, loaded: Checkpoint) -> States:
         """The saved states of the global generators that the trainer has not touched since loading."""
@@ -205,13 +237,29 @@ def _rank_of(front: FrontEnd, identity: Identity) -> tuple[int, int] | None:
     return identity.shard if ranks is None else (ranks.rank, ranks.world_size)
 
 
-def _identity_of(front: FrontEnd, sampling: Sampling) -> Identity:
+def _shuffle_of(front: FrontEnd, sampling: Sampling, named: str | None) -> Shuffle | None:
+    """The shuffle that takes the place of the framework's, if any does."""
+    if sampling.kind != SHUFFLE:
+        return None
+    dataset, length, is_seeded = front.job().dataset, len(sampling.sampler), front.options.seed is not None
+    is_of_dataset = (
+        getattr(sampling.sampler, "data_source", dataset) is dataset and _length_of(dataset) == length
+    )
+    # A loader that `feedline run` has adopted must keep the framework's order.
+    shuffle = Shuffle.of(
+        dataset if is_of_dataset and (is_seeded or not front.is_adopted) else None, length, named
+    )
+    return shuffle if is_seeded or shuffle.layout else None
+
+
+def _identity_of(front: FrontEnd, sampling: Sampling, shuffle: Shuffle | None) -> Identity:
     shard = None
     if sampling.ranks is None:
         told = front.options.stream_shard or shard_of(nested_samplers(sampling.source).values())
         shard = told or launched_as() or (0, 1)
     length = None if sampling.kind == STREAM else _length_of(front.job().dataset)
-    return Identity(front.options.seed, length, sampling.describe(), front.stateful_workers, shard)
+    order = sampling.describe() if shuffle is None else shuffle.name
+    return Identity(front.options.seed, length, order, front.stateful_workers, shard)
 
 
 def _length_of(dataset: Any) -> int | None:

@@ -35,7 +35,7 @@ class FrontEnd(ABC):
     def __init__(self, loader: Any, options: LoaderOptions, num_workers: int, *, is_adopted: bool) -> None:
         """A loader that `feedline run` has adopted goes to a service only if it has workers of its own."""
         self.loader, self.options, self.num_workers = loader, options, num_workers
-        self.service = options.service()
+        self.service, self.is_adopted = options.service(), is_adopted
         self.in_process = num_workers <= 0 and (is_adopted or not options.needs_pool)
         self.threads = 0  # The number of the trainer's threads that take the place of worker processes.
 

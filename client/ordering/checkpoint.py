@@ -18,7 +18,7 @@ from .sampling import RANGE, STREAM
 FORMAT = "feedline-checkpoint"
 VERSION = 2
 
-# The stored keys and their types. No key is optional, so damage is noticed.
+# The stored keys and their types. Only one is optional, so damage is noticed.
 _SAMPLERS = {"told": int | None, "epochs": dict, "states": dict, "generators": dict, "rollover": list}
 _PROGRESS = {
     **dict.fromkeys(("batches", "position"), int),
@@ -42,6 +42,7 @@ _SINCE_VERSION_2 = {
     "inexact": str | None,
     "unordered_rank": tuple[int, int] | None,
 }
+_MIX = {"mix": tuple[int, int | None]}  # It is stored only if it says something.
 
 
 class SamplerSnapshot(NamedTuple):
@@ -92,6 +93,7 @@ class Checkpoint:
     dataset_state: Any = None  # The state of the trainer's copy of a stream, before any reading.
     inexact: str | None = None  # Why this may not be the position that training has reached.
     unordered_rank: tuple[int, int] | None = None  # With in_order=False, the only rank that it suits.
+    mix: tuple[int, int | None] = (0, None)  # The lead and the key of a `MixPlace`.
     from_version_1: bool = False  # Not stored.
 
     def to_dict(self) -> dict[str, Any]:
@@ -104,6 +106,7 @@ class Checkpoint:
             **{name: getattr(self, name) for name in _SINCE_VERSION_2},
             "samplers": vars(self.samplers),
             "progress": self.progress and self.progress._asdict(),
+            **({"mix": self.mix} if self.mix != (0, None) else {}),
         }
         copy: dict[str, Any] = json.loads(json.dumps(state))
         return copy
@@ -120,6 +123,7 @@ class Checkpoint:
                 f"only versions up to {VERSION}: upgrade it"
             )
         read = _read(state, _VERSION_1 if version == 1 else _VERSION_1 | _SINCE_VERSION_2, "state")
+        read |= _read(state, _MIX, "state") if "mix" in state else {}
         field_count = 8 if version == 1 else len(WorkerCheckpoint._fields)
         if any(len(each) != field_count for each in state["lanes"]):
             raise _damaged("state['lanes']")
@@ -234,7 +238,12 @@ class Checkpoint:
         carried = tuple(each.next_pass()._replace(generators=None) for each in kept)
         samplers = replace(self.samplers, generators={})
         return Checkpoint(
-            self.identity, epoch, samplers, worker_checkpoints=carried, dataset_state=self.dataset_state
+            self.identity,
+            epoch,
+            samplers,
+            worker_checkpoints=carried,
+            dataset_state=self.dataset_state,
+            mix=self.mix,
         )
 
     def adapted_to(self, own: Identity, *, is_sharded: bool) -> Checkpoint:
@@ -260,7 +269,8 @@ class Checkpoint:
         # Sharding samplers need the same generators on every rank. Others would repeat rank 0's order.
         generators = self.samplers.generators if is_sharded else {}
         samplers = replace(self.samplers, states={}, generators=generators)
-        return Checkpoint(own, self.epoch, samplers, base_seed, key, self.shared_seed, progress)
+        mix = self.mix[0], None
+        return Checkpoint(own, self.epoch, samplers, base_seed, key, self.shared_seed, progress, mix=mix)
 
 
 def _read(stored: Any, types: Mapping[str, Any], path: str) -> dict[str, Any]:

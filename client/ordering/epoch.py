@@ -91,6 +91,7 @@ class Epoch:
         self.assignment = assignment
         self.meter = meter
         self.on_yield: Callable[[int], None] | None = None  # Called with the number of batches yielded.
+        self.mix_epoch: int | None = None
         self.to_discard = 0  # Batches yielded before a resume, which must be loaded again to be skipped.
         start = Position(Progress(), tuple(assignment.checkpoints))
         self.record = EpochProgress(
@@ -148,6 +149,7 @@ class Epoch:
             batch.spares,
             shared_seed=self.shared_seed,
             traced=self.meter.count_request(),
+            mix_epoch=self.mix_epoch,
         )
 
     def take(self, request: BatchRequest) -> None:

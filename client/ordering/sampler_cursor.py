@@ -1,4 +1,4 @@
-"""Reads the sampler, and replays it to resume from a checkpoint."""
+"""Reads the sampler, and seeks or replays it to resume from a checkpoint."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from ...state.generators import Borrowed, States
 from ...streams.checkpoints import ReplayError
 from .checkpoint import Progress, SamplerSnapshot
 from .sampler_state import SamplerParts, SamplerState
-from .samplers import seeded_permutation
 from .sampling import RANGE, SAMPLER, SHUFFLE, STREAM
+from .shuffles import EpochShuffle
 
 SPARES = 256
 
@@ -46,16 +46,24 @@ class SamplerCursor:
     """One pass over the sampler, as global batches. A new cursor can `seek` to a saved position."""
 
     def __init__(
-        self, parts: SamplerParts, keys: Keys | None, saved: SamplerState | None, *, needs_spares: bool
+        self,
+        parts: SamplerParts,
+        keys: Keys | None,
+        saved: SamplerState | None,
+        shuffle: EpochShuffle | None,
+        *,
+        needs_spares: bool,
     ) -> None:
+        """`shuffle` takes the sampler's place, if there is one."""
         self.sampling = sampling = parts.sampling
         self.sizes: tuple[tuple[int, int], ...] = ()  # Each global batch size, and where it began.
         self.sampler_states = parts.own_states
         self._parts = parts
         self._keys = keys
         self._saved = saved
+        self._shuffle = shuffle
         self._needs_spares = needs_spares
-        self._is_checked = sampling.kind == SAMPLER or (sampling.kind == SHUFFLE and keys is None)
+        self._is_checked = sampling.kind == SAMPLER or (sampling.kind == SHUFFLE and shuffle is None)
         self._checksum_of = checksum_of_simple if sampling.has_plain_integers else checksum
         self._borrow()
 
@@ -91,9 +99,7 @@ class SamplerCursor:
 
     def _open_source(self) -> None:
         sampling, keys = self.sampling, self._keys
-        sampler = sampling.sampler
-        if keys and sampling.kind == SHUFFLE:
-            sampler = seeded_permutation(len(sampler), keys.order)
+        sampler = sampling.sampler if self._shuffle is None else self._shuffle.indices(0)
         if sampling.batch_size is not None or (keys and sampling.starts_lazily):
             # As a batch sampler would, this calls `iter()` at the first pull.
             self._source: Iterator[Any] = itertools.chain.from_iterable([sampler])
@@ -135,6 +141,8 @@ class SamplerCursor:
         self._position += (len(indices) or 1) if is_counted else 1
         if self._is_checked:
             self._checksum = self._checksum_of(indices, self._checksum)
+        elif self._shuffle is not None:
+            self._checksum = self._shuffle.checksum
         return GlobalBatch(start, self._position, indices, self._checksum, self._snapshot)
 
     def _size(self) -> int:
@@ -184,7 +192,7 @@ class SamplerCursor:
         return _END
 
     def seek(self, progress: Progress, *, trust_state: bool, is_old: bool) -> list[GlobalBatch]:
-        """Open the pass and pull what had been yielded. Returns the batches that had been overtaken."""
+        """Open the pass and go past what had been yielded. Returns the batches that had been overtaken."""
         if self.sampling.kind == STREAM:
             self.open()
             self._position, self.sizes = progress.position, progress.batch_sizes
@@ -229,6 +237,8 @@ class SamplerCursor:
             self.origin, self._has_pulled = self._saved, True
             if self.sampling.rollover:
                 self.sampling.rollover.set([])
+        elif not self._is_checked:
+            self._skip_to(min(progress.overtaken, default=progress.position))
         self.sizes, self._sizes_fixed_until = progress.batch_sizes, progress.position
         overtaken, reached, wanted = [], (self._position, self._checksum), set(progress.overtaken)
         while reached[0] < progress.position and (batch := self.next_batch()):
@@ -236,6 +246,20 @@ class SamplerCursor:
             if batch.start in wanted:
                 overtaken.append(batch)
         return overtaken, reached
+
+    def _skip_to(self, position: int) -> None:
+        """Go straight to a batch of a range or of Feedline's shuffle. Only its spare indices are pulled."""
+        sampler, rollover, shuffle = self.sampling.sampler, self.sampling.rollover, self._shuffle
+        start = position - SPARES - (len(rollover.get()) if rollover else 0)
+        if not 0 <= start <= len(sampler) - SPARES:
+            return
+        self.origin, self._has_pulled = self.settled_origin(), True
+        if rollover:
+            rollover.set([])
+        self._source = iter(range(start, len(sampler))) if shuffle is None else shuffle.indices(start)
+        with self.borrowed:
+            self._behind.extend(itertools.islice(self._source, SPARES))
+        self._position, self._checksum = position, 0 if shuffle is None else shuffle.checksum
 
 
 def _is_batch(indices: object) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...job.order.mix_epoch import in_epoch
 from ...state.generators import States, global_generators, is_private_generator, set_states, states_of
 from ...state.json_state import from_json, to_json
 from ...state.own_state import OwnStates, has_own_state
@@ -43,7 +44,8 @@ def _attributes(owner: object) -> dict[str, Any]:
 def tell_epoch(parts: Iterable[Any], epoch: int) -> None:
     for part in parts:
         if callable(tell := getattr(part, "set_epoch", None)):
-            tell(epoch)
+            with in_epoch(epoch):
+                tell(epoch)
 
 
 class SamplerParts:

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ...job.order.permutations import stored_permutation
+
 _CONVERTED_AT_ONCE = 4096
 
 
@@ -18,8 +20,7 @@ def _as_ints(indices: npt.NDArray[Any]) -> Iterator[int]:
 
 
 def seeded_permutation(length: int, key: int) -> Iterator[int]:
-    # NumPy promises that RandomState's stream never changes. It makes no such promise for Generator.
-    return _as_ints(np.random.RandomState([key & 0xFFFFFFFF, key >> 32]).permutation(length))
+    return _as_ints(stored_permutation(length, key))
 
 
 class SequentialSampler:

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...job.blame import blame
+from ...job.order.mix_epoch import in_epoch
+from ...sources.description import Mixture
+from ...sources.ordering.interleaving import ABSOLUTE, each_value
 from ...sources.storage.byte_source import Rows
 
 # The number of the member that holds each sample, or one number for all, and each sample's row there.
@@ -28,7 +31,7 @@ class Whole:
         return self.length
 
     def locate(self, rows: Rows) -> Located:
-        return self.member, rows
+        return self.member, _within(rows, self.length)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +75,45 @@ class Joined:
             yield self.pieces[piece], chosen, rows[chosen] - self.bounds[piece]
 
 
-Route = Whole | Selected | Joined
+@dataclass(frozen=True, eq=False)
+class Mixed(Joined):
+    """The route through a Mix. `bounds` has the running totals of its datasets' lengths."""
+
+    mixture: Mixture  # Without its pieces.
+    nested: frozenset[int]  # The pieces that lead through another Mix, for which each pass is an epoch.
+
+    def __len__(self) -> int:
+        return self.mixture.length
+
+    def split(self, rows: Rows) -> Iterator[tuple[Route, Any, Rows]]:
+        """As for a concatenation. A piece may come once for each pass."""
+        sources, counts = self.mixture.locate(rows)
+        for source, places in each_value(sources):
+            piece = self.pieces[source]
+            passes, inner = np.divmod(counts[places], len(piece))
+            if source not in self.nested:
+                yield piece, places, inner
+                continue
+            for epoch, some in each_value(passes):
+                yield InEpoch(piece, epoch), places[some], inner[some]
+
+
+@dataclass(frozen=True, eq=False)
+class InEpoch:
+    """A route in which every Mix is in one epoch."""
+
+    base: Route
+    epoch: int
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def locate(self, rows: Rows) -> Located:
+        with in_epoch(self.epoch):
+            return self.base.locate(rows)
+
+
+Route = Whole | Selected | Joined | InEpoch
 
 
 def as_rows(indices: Iterable[Any], count: int) -> Rows:
@@ -100,14 +141,17 @@ def _within(rows: Rows, count: int) -> Rows:
 
 
 def sampled_rows(indices: Sequence[Any], count: int) -> Rows:
-    """Like `as_rows`, and an error is tied to the first index at fault."""
+    """Like `as_rows`, and an error is tied to the first index at fault. A Mix's absolute indices pass."""
     try:
         return as_rows(indices, count)
     except (TypeError, IndexError):
-        for index in indices:
-            try:
-                as_rows([operator.index(index)], count)
-            except (TypeError, IndexError) as error:
-                blame(error, index)
-                raise error from None
-        raise
+        pass
+    rows = []
+    for index in indices:
+        try:
+            row = operator.index(index)
+            rows.append(row if ABSOLUTE <= row < 1 << 63 else as_rows([row], count)[0])
+        except (TypeError, IndexError) as error:
+            blame(error, index)
+            raise
+    return np.array(rows, np.int64)

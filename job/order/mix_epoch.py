@@ -1,0 +1,107 @@
+"""How a Mix learns its epoch, which decides where it stands in each of its datasets.
+
+Feedline's loaders send the epoch with each request, and it holds while that batch is read. So it passes
+through any view or wrapper, to a copy of the Mix that was forked or pickled at any time. Other loaders rely
+on `set_epoch`, which writes to memory that their workers share.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import weakref
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+_MOST_SEARCHED = 100_000
+
+_being_read: ContextVar[int | None] = ContextVar("mix_epoch", default=None)
+_alive: weakref.WeakSet[MixEpoch] = weakref.WeakSet()
+
+
+class in_epoch:
+    """A context in which every Mix gives the samples of `epoch` or, with None, of its own.
+
+    It is a class because `contextmanager` assigns to a passing exception, which a frozen one refuses.
+    """
+
+    def __init__(self, epoch: int | None) -> None:
+        self._epoch = epoch
+
+    def __enter__(self) -> None:
+        self._token = _being_read.set(self._epoch)
+
+    def __exit__(self, *exception: object) -> None:
+        _being_read.reset(self._token)
+
+
+class Told(NamedTuple):
+    """A call of `set_epoch` that the program made itself."""
+
+    at_ns: int
+    epoch: int
+
+
+class MixEpoch:
+    """The epoch of one Mix."""
+
+    def __init__(self, epoch: int = 0, told: Told | None = None) -> None:
+        self.told = told
+        self._share(epoch)
+        _alive.add(self)
+
+    def _share(self, epoch: int) -> None:
+        from multiprocessing.sharedctypes import RawValue
+
+        self._shared, self._owner = RawValue("q", epoch), os.getpid()
+
+    def get(self) -> int:
+        epoch = _being_read.get()
+        return int(self._shared.value) if epoch is None else epoch
+
+    def set(self, epoch: int) -> None:
+        if self._owner != os.getpid():  # Ranks that one process has started must not move each other on.
+            self._share(epoch)
+        self._shared.value = epoch
+        # A loader passes its own number on inside `in_epoch`, and that is no order to other loaders.
+        self.told = Told(time.monotonic_ns(), epoch) if _being_read.get() is None else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.context import get_spawning_popen
+
+        shared = {"_shared": self._shared, "_owner": None} if get_spawning_popen() else None
+        return MixEpoch, (self._shared.value, self.told), shared
+
+
+def mixes_in(dataset: Any) -> list[Any]:
+    """The outermost Mixes in a dataset, found by way of any attributes that hold datasets."""
+    mixes, seen, waiting = [], set(), [dataset] if _alive else []
+    while waiting and len(seen) < _MOST_SEARCHED:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) in (list, tuple, dict):
+            items = value.values() if type(value) is dict else value
+            if hasattr(type(next(iter(items), None)), "__getitem__") and len(items) < _MOST_SEARCHED:
+                waiting += filter(_may_hold_datasets, items)
+        elif _may_hold_datasets(value):
+            if type(vars(value).get("mix_epoch")) is MixEpoch:
+                mixes.append(value)
+            else:
+                waiting += vars(value).values()
+    return mixes
+
+
+def _may_hold_datasets(value: object) -> bool:
+    return hasattr(type(value), "__getitem__") and type(value).__dictoffset__ != 0
+
+
+def last_told(dataset: Any) -> Told | None:
+    """The program's latest call of `set_epoch` on a Mix in the dataset."""
+    return max(filter(None, (mix.mix_epoch.told for mix in mixes_in(dataset))), default=None)
+
+
+def tell_mixes(dataset: Any, epoch: int) -> None:
+    for mix in mixes_in(dataset):
+        mix.set_epoch(epoch)
