@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import warnings
 from dataclasses import replace
 
@@ -26,6 +27,8 @@ from .epochs import Epochs
 from .front_end import FrontEnd
 from .options import LoaderOptions
 
+log = logging.getLogger("feedline")
+
 
 class LoaderCore:
     """Holds one loader's epochs, session and devices, and starts its iterators."""
@@ -37,7 +40,7 @@ class LoaderCore:
         self.executor = RemoteExecutor()
         self._devices = Devices(framework, options, worded)
         self._framework = framework
-        self._has_checked_scaling = False
+        self._has_checked_scaling = self._has_checked_order = False
 
     def copy(self) -> LoaderCore:
         """The core for a copy of the loader. It has its own workers, so closing it leaves these running."""
@@ -69,6 +72,7 @@ class LoaderCore:
             notes.append(remark(method.describe()))
             if not method.forks:
                 notes.append(remark(self.executor.checks.describe()))
+        notes += map(remark, self.epochs.describe_order(front))
         return [*notes, *compiler_notes, *self._devices.explain(front, job)]
 
     def _describe_location(self, front: FrontEnd) -> str:
@@ -128,6 +132,10 @@ class LoaderCore:
         _warn_if_slow()
         job = front.job()
         registry.compiler().warn_if_unfused(job, self.worded)
+        if not self._has_checked_order:
+            self._has_checked_order = True
+            if advice := self.epochs.why_order_is_slow(front):
+                log.warning(advice)
         if job.scaled_decode and not self._has_checked_scaling:
             self._has_checked_scaling = True
             registry.compiler().warn_if_never_scaled(job, self.worded)

@@ -19,7 +19,7 @@ from ..ordering.epoch import Epoch, LatestEpoch, Seeds
 from ..ordering.ranks import launched_as, shard_of
 from ..ordering.sampler_cursor import Keys, SamplerCursor
 from ..ordering.sampler_state import SamplerParts, nested_samplers, tell_epoch
-from ..ordering.sampling import SHUFFLE, STREAM, Sampling
+from ..ordering.sampling import SAMPLER, SHUFFLE, STREAM, Sampling, shuffles_freely
 from ..ordering.shuffles import EpochShuffle, MixPlace, Shuffle
 from ..stats import Meter
 from .front_end import FrontEnd
@@ -157,9 +157,7 @@ class Epochs:
         on_error = front.options.on_error
         needs_spares = on_error != "raise" and not sampling.covers(identity.dataset_length)
         # A replacement from anywhere else would cost a whole block.
-        needs_spares |= on_error == "replace" and bool(
-            shuffle and shuffle.layout and shuffle.layout.block_count
-        )
+        needs_spares |= on_error == "replace" and shuffle is not None and shuffle.keeps_to_blocks
         saved = loaded.samplers if loaded else None
         if loaded is not None and not in_mid_epoch:
             saved = replace(loaded.samplers, generators=self._generators_to_borrow(loaded))
@@ -194,6 +192,24 @@ class Epochs:
         if loaded is not None:
             epoch.resume(loaded, trust_state=trust_state)
         return epoch
+
+    def describe_order(self, front: FrontEnd) -> list[str]:
+        """What `explain()` says of the order, if that is not an ordinary one."""
+        sampling = front.sampling()
+        if (shuffle := _shuffle_of(front, sampling, self._named_order)) is not None:
+            return list(shuffle.describe())
+        return list(filter(None, [self.why_order_is_slow(front)]))
+
+    def why_order_is_slow(self, front: FrontEnd) -> str | None:
+        """Advice, if one of torch's samplers shuffles a dataset with no regard to its blocks."""
+        sampling, dataset = front.sampling(), front.job().dataset
+        for sampler in nested_samplers(sampling.source).values() if sampling.kind == SAMPLER else ():
+            if shuffles_freely(sampler) and Shuffle.of(dataset, 0).keeps_to_blocks:
+                return (
+                    f"{type(sampler).__name__} shuffles with no regard to the dataset's blocks, so a whole "
+                    "block may be read for each sample. Use feedline.ShuffleSampler in its place."
+                )
+        return None
 
     def _mix_epoch(self, front: FrontEnd, number: int, in_mid_epoch: bool) -> int | None:
         """The epoch that any Mix in the dataset is in during the loader's epoch `number`."""

@@ -95,5 +95,12 @@ def _is_stock(sampler: object, name: str) -> bool:
     return kind.__name__ == name and kind.__module__ in (*quirks.SAMPLER_HOMES, BatchSampler.__module__)
 
 
+def shuffles_freely(sampler: Any) -> bool:
+    """Whether it is one of the stock samplers that draw any index at any step."""
+    if _is_stock(sampler, "DistributedSampler"):
+        return bool(sampler.shuffle)
+    return any(_is_stock(sampler, f"{kind}RandomSampler") for kind in ("", "Subset", "Weighted"))
+
+
 def _visits_each_once(sampler: Any) -> bool:
     return not getattr(sampler, "replacement", False) and len(sampler) == len(sampler.data_source)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ...job import registry
 from ...job.order.mix_epoch import Told, last_told
-from ...job.order.permutations import LONGEST_STORED, permute, stored_permutation
+from ...job.order.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation
 from ...job.seeding import derive
 from ...state.checksums import LOW_BITS
 from .samplers import RandomSampler
@@ -50,6 +50,17 @@ class Shuffle:
     def spans_epochs(self) -> bool:
         """Whether all epochs need one key, as a Mix may take several to go once through a dataset."""
         return self.layout is not None and self.layout.has_mix
+
+    @property
+    def keeps_to_blocks(self) -> bool:
+        """Whether there are more blocks than one window holds."""
+        return self.layout is not None and self.layout.block_count > WINDOW
+
+    def describe(self) -> Iterator[str]:
+        if self.spans_epochs:
+            yield "Shuffles each dataset of a Mix by itself, and keeps their shares evenly spread."
+        if self.layout is not None and self.keeps_to_blocks:
+            yield f"Shuffles {self.layout.block_count:,} blocks, and the samples within each {WINDOW} of them."
 
     def key_from(self, seed: int, epoch: int) -> int:
         return derive(seed, "order") if self.spans_epochs else derive(seed, epoch, "order")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 LONGEST_STORED = 1 << 24  # A longer order is computed.
+WINDOW = 8  # The most blocks whose samples are shuffled together.
 
 _ROUNDS = 12
 _SHORTEST_SIDE = 4  # With shorter sides, the rounds would not make all orders about equally likely.

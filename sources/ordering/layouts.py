@@ -15,12 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...job.order.permutations import LONGEST_STORED, permute, stored_permutation, subkeys
+from ...job.order.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation, subkeys
 from ...job.seeding import derive
 from ..storage.byte_source import Rows
 from .interleaving import ABSOLUTE, Interleaving, each_value
 
-WINDOW = 8  # The most blocks whose samples are shuffled together.
 _MOST_SPANS = 1 << 20
 
 
@@ -108,6 +107,11 @@ class Blocks(_PreparedForEachPass):
 
     def bounds(self) -> Rows:
         return self._bounds
+
+    def shuffled(self, positions: Rows, key: int) -> Rows:
+        if self.block_count <= WINDOW:  # A Mix may make thousands of passes through so small a dataset.
+            return _permuted_in_passes(positions, self.length, key)
+        return super().shuffled(positions, key)
 
     def _prepare(self, key: int, number: int) -> Callable[[Rows], Rows]:
         order = stored_permutation(self.block_count, key)

@@ -1,0 +1,265 @@
+"""`Mix`: its shares, its passes through each dataset, and how it learns the epoch."""
+
+import copy
+import itertools
+import multiprocessing
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from order_datasets import APART, InBlocks, Numbers, Wrapper, block_reads, flat, resumed
+from torch.utils import data
+
+import feedline.torch
+from feedline import DataLoader, ShuffleSampler, transforms
+from feedline.sources import ArrayDataset, Mix
+
+SIZES = 7, 100, 45
+
+
+def three(kind=Numbers):
+    return Mix([kind(size, number) for number, size in enumerate(SIZES)], [0.5, 0.3, 0.2], 60)
+
+
+def rows_of(samples, number):
+    return [sample % APART for sample in samples if sample // APART == number]
+
+
+def assert_used_up_in_turn(samples, sizes=SIZES):
+    for number, size in enumerate(sizes):
+        rows = rows_of(samples, number)
+        assert len(rows) > size
+        passes = [rows[start : start + size] for start in range(0, len(rows), size)]
+        assert all(len(set(each)) == len(each) for each in passes)
+
+
+def flat_list(epochs):
+    return list(itertools.chain.from_iterable(epochs))
+
+
+def epochs_of(loader, count):
+    return [flat(loader) for _ in range(count)]
+
+
+def in_order(mix, count):
+    """The samples of the first epochs, by plain indexing."""
+    mix = copy.deepcopy(mix)
+    return [mix.set_epoch(epoch) or list(mix) for epoch in range(count)]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=12).filter(any), st.sampled_from([1, 0.1, 1e-9]))
+def test_shares_are_exact_and_evenly_spread(weights, scale):
+    total = sum(weights)
+    mix = Mix([Numbers(13, n) for n in range(len(weights))], [w * scale for w in weights], 2 * total)
+    sources, rows = mix.locate(range(len(mix)))
+    assert (sources * APART + rows).tolist() == list(mix)
+    for number, weight in enumerate(weights):
+        counts = np.cumsum(sources == number)
+        assert (counts[total - 1], counts[-1]) == (weight, 2 * weight)
+        assert abs(counts - np.arange(1, len(mix) + 1) * weight / total).max() < 2
+        assert rows[sources == number].tolist() == [count % 13 for count in range(2 * weight)]
+
+
+def test_shares_stay_exact_however_far_in():
+    weights = [np.pi, 1e-4, 2**0.5]
+    mix = Mix([Numbers(APART, number) for number in range(3)], weights, APART)
+    indices = np.random.default_rng(0).integers(0, APART, 200)
+    sources, rows = mix.locate(indices)
+    assert (sources * APART + rows).tolist() == [mix[index] for index in indices]
+    assert abs(rows - indices * (np.array(weights) / sum(weights))[sources]).max() < 2
+
+
+@pytest.mark.parametrize(
+    ("sizes", "weights", "length"),
+    [((10, 4), (1, 1), 20), ((5, 3, 9), (5, 3, 9), 17), ((6, 0, 99), (1, 0, 0), 6)],
+)
+def test_by_default_an_epoch_holds_all_of_every_dataset(sizes, weights, length):
+    mix = Mix([Numbers(size, number) for number, size in enumerate(sizes)], torch.tensor(weights))
+    assert len(mix) == length
+    for samples in (list(mix), flat(DataLoader(mix, 4, shuffle=True))):
+        assert len(set(samples)) == sum(size for size, weight in zip(sizes, weights, strict=True) if weight)
+    assert mix[-1] == mix[length - 1]
+    for index in (length, -length - 1):
+        with pytest.raises(IndexError, match="out of range"):
+            mix[index]
+        with pytest.raises(IndexError, match="out of range"):
+            mix.locate([0, index])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (([], []), "at least one dataset"),
+        (([[1], [2]], [0, 0]), "at least one dataset"),
+        (([[1], [2]], [1]), "2 datasets but 1 weights"),
+        (([[1], [2]], [1, -1]), "weight 1 is -1"),
+        (([[1], [2]], [np.nan, 1]), "weight 0 is nan"),
+        (([[1], [2]], [1, np.inf]), "weight 1 is inf"),
+        (([[1], [2]], [1, "2"]), "must be numbers"),
+        (([[1], [2]], 0.5), "a number for each dataset"),
+        (([[1], [2]], [1, 1e-30]), "weight 1 is too small"),
+        (([[1], []], [1, 1]), "dataset 1 is empty"),
+        (([[1], iter([2])], [1, 1]), "dataset 1 is a list_iterator"),
+        (([data.ChainDataset([])], [1]), "dataset 0 is a stream"),
+        ((Numbers(9), [1]), "a list of datasets"),
+        (([[1]], [1], 0), "length must be from 1"),
+        (([[1]], [1], 1e6), "length must be an integer"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, reason):
+    with pytest.raises((TypeError, ValueError), match=reason):
+        Mix(*arguments)
+
+
+@pytest.mark.parametrize("seed", [None, 4])
+@pytest.mark.parametrize("kind", [Numbers, InBlocks])
+def test_a_shuffle_keeps_the_turns_and_shuffles_each_pass(kind, seed):
+    epochs = epochs_of(DataLoader(three(kind).transform(int), 16, shuffle=True, seed=seed), 12)
+    samples = flat_list(epochs)
+    assert_used_up_in_turn(samples)
+    assert [n // APART for n in samples] == [n // APART for n in flat_list(in_order(three(), 12))]
+    assert max(rows_of(epochs[0], 1)) > 50  # An epoch draws on the whole dataset, and not on its start.
+    assert rows_of(samples, 1)[:100] != rows_of(samples, 1)[100:200]
+
+
+def test_workers_that_have_their_copy_follow_the_epoch(on_workers):
+    for view, shuffle in ((Wrapper(three()), False), (three(), True)):
+        with DataLoader(view, 30, shuffle, seed=0, persistent_workers=True, **on_workers) as loader:
+            expected = epochs_of(DataLoader(view, 30, True, seed=0), 3) if shuffle else in_order(three(), 3)
+            assert epochs_of(loader, 3) == expected
+
+
+VIEWS = {
+    "wrapper": Wrapper,
+    "take": lambda mix: mix.take(60),
+    "subset": lambda mix: data.Subset(mix, list(range(59, -1, -1))),
+    "concat": lambda mix: data.ConcatDataset([Numbers(5, 9), mix]),
+    "mix": lambda mix: Mix([mix, Numbers(5, 9)], [3, 1], 80),
+    "mix of a wrapper": lambda mix: Mix([Wrapper(mix), Numbers(5, 9)], [3, 1], 80),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_mix_inside_a_view_goes_on_in_each_epoch(view, shuffle):
+    epochs = epochs_of(DataLoader(VIEWS[view](three()), 16, shuffle, seed=0), 8)
+    if "wrapper" in view or (view, shuffle) == ("subset", False):  # These reorder an epoch as they please.
+        epochs = [sorted(n for n in epoch if n < 9 * APART) for epoch in epochs]
+        assert epochs == list(map(sorted, in_order(three(), 8)))
+    else:
+        assert_used_up_in_turn(flat_list(epochs))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_inner_mix_goes_at_its_own_pace(shuffle):
+    outer = Mix([Numbers(5, 9), three()], [1, 2], 51)
+    assert_used_up_in_turn(flat_list(epochs_of(DataLoader(outer, 16, shuffle, seed=0), 14)))
+
+
+def test_shuffled_parts_of_a_mix_do_not_leak_into_each_other():
+    parts = data.random_split(Mix([InBlocks(300), Numbers(100, 1)], [3, 1]), [0.8, 0.2])
+    train, held_out = (epochs_of(DataLoader(part, 50, shuffle=True), 2) for part in parts)
+    assert len({*train[0], *train[1]}) + len({*held_out[0], *held_out[1]}) == 400
+
+
+@pytest.mark.parametrize("view", [lambda mix: mix, lambda mix: mix.take(4000), VIEWS["concat"]])
+def test_datasets_with_blocks_keep_to_them(view):
+    mix = Mix([InBlocks(3000), InBlocks(2000, 1).sample(range(1999, -1, -1)), Numbers(9, 2)], [3, 2, 1])
+    samples = flat(DataLoader(view(mix), 100, shuffle=True, seed=0))
+    assert [block_reads(rows_of(samples, number)) for number in (0, 1)] == [1, 1]
+
+
+def images(size, number):
+    pixels = np.random.default_rng(number).integers(0, 256, (size, 8, 8, 3), np.uint8)
+    steps = transforms.Compose([transforms.RandomResizedCrop(4), transforms.ToTensor()])
+    return ArrayDataset(pixels, np.arange(size) + number * APART).transform_first(steps)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("view", "is_whole"),
+    [
+        (lambda mix: mix, True),
+        (lambda mix: Mix([images(5, 9), data.Subset(mix, range(3, 20)), []], [1, 9, 0], 50), True),
+        (lambda mix: Mix([images(5, 9), Wrapper(mix)], [1, 9], 50), False),
+        (
+            lambda mix: Mix([data.ConcatDataset([images(5, 9), Wrapper(mix)]), images(4, 8)], [9, 1], 50),
+            False,
+        ),
+    ],
+)
+def test_fused_datasets_stay_fused(view, is_whole, shuffle):
+    dataset = view(three(images))
+    fused, written = (DataLoader(dataset, 25, shuffle, seed=1, fuse=fuse) for fuse in (True, False))
+    assert "fused: gathering, RandomResizedCrop, ToTensor" in fused.explain()
+    assert ("fused: collation" in fused.explain()) == is_whole
+    for _ in range(3):
+        np.testing.assert_equal(list(fused), list(written))
+
+
+@pytest.mark.parametrize("seed", [None, 2])
+@pytest.mark.parametrize("view", [lambda mix: mix, VIEWS["take"]])
+@pytest.mark.parametrize("done", [2, None])
+def test_a_resumed_mix_goes_on_in_later_epochs(view, seed, done):
+    def loader(mix):
+        return feedline.torch.DataLoader(view(mix), 10, shuffle=True, seed=seed)
+
+    first = loader(mix := three())
+    mix.set_epoch(5)
+    flat(first)
+    flat(itertools.islice(batches := iter(first), done))
+    state, generator = first.state_dict(), torch.get_rng_state()
+    expected = [*([flat(batches)] if done else []), *epochs_of(first, 2)]
+    torch.set_rng_state(generator)
+    assert epochs_of(resumed(loader(three()), state), len(expected)) == expected
+
+
+def test_either_set_epoch_chooses_the_next_epoch_and_the_loader_counts_on():
+    expected, mix = in_order(three(), 8), three()
+    loader = DataLoader(Wrapper(mix), 20)
+    mix.set_epoch(4)
+    assert epochs_of(loader, 2) == expected[4:6]
+    mix.set_epoch(4)
+    assert flat(loader) == expected[4]
+    loader.set_epoch(1)
+    assert epochs_of(loader, 2) == expected[1:3]
+    DataLoader(mix).set_epoch(7)
+    assert list(mix) == expected[7]
+    assert flat(DataLoader(mix, 20)) == expected[0]
+
+
+@pytest.mark.parametrize("view", ["take", "mix"])
+def test_set_epoch_reaches_torchs_persistent_workers(view):
+    dataset = pickle.loads(pickle.dumps(VIEWS[view](three())))
+    loader = data.DataLoader(dataset, 30, num_workers=1, persistent_workers=True)
+    assert [dataset.set_epoch(epoch) or flat(loader) for epoch in range(3)] == in_order(dataset, 3)
+    assert not hasattr(InBlocks(5).take(3), "set_epoch")
+
+
+def test_set_epoch_reaches_a_spawned_process_and_does_not_come_back():
+    context, mix = multiprocessing.get_context("spawn"), three()
+    source = "pipe.recv(); pipe.send(list(mix)); mix.set_epoch(9)"
+    ours, theirs = context.Pipe()
+    process = context.Process(target=exec, args=(source, {"pipe": theirs, "mix": mix}))
+    process.start()
+    theirs.close()
+    ours.send(mix.set_epoch(2))
+    assert ours.recv() == in_order(mix, 3)[2]
+    process.join()
+    assert list(mix) == in_order(mix, 3)[2]
+
+
+def test_each_rank_of_the_sampler_gets_every_dataset():
+    mix = Mix([Numbers(200), Numbers(200, 1)], [1, 1])
+    assert 70 < len(rows_of([mix[index] for index in ShuffleSampler(mix, 0, 0, 2)], 0)) < 130
+
+
+def test_a_bad_sample_is_named_by_its_dataset_and_row():
+    mix = Mix([Numbers(9), {0: 1, 1: 1, 3: 1}], [3, 1])
+    loader = DataLoader(mix, 4, shuffle=True, seed=0, on_error="replace")
+    assert len(flat(loader)) == 12
+    assert [bad["sample"] for bad in loader.stats()["bad_samples"]] == ["sample 2 of the Mix's dataset 1"]
