@@ -1,2 +1,134 @@
-class Packed:
-    pass
+"""Sequences of one length, filled with the tokens of documents."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from ...job import progress
+from ...job.blame import blame
+from ...job.reader import Reader, RowSelection
+from ...job.scopes import DrawScope
+from ...protocol.memory import Allocate, aligned_empty
+from ..dataset import Dataset
+from ..storage.byte_source import Rows
+from .documents import Documents
+from .layout import Int64s
+from .packing import Cut, Fitted
+from .tokens import one_row
+
+_KEYS = ("input_ids", "position_ids")
+
+
+@dataclass(frozen=True, eq=False)
+class PackedReader(Reader):
+    """Copies documents' tokens to their places in a batch."""
+
+    documents: Documents
+    plan: Cut | Fitted
+    pad_id: int
+
+    def samples(self, selection: RowSelection) -> Sequence[Any]:
+        if self.documents.are_in_files:
+            return self.sequences(selection.rows)
+        samples, begin_sample = [], progress.begin_sample.get()
+        for at, position in enumerate(selection.positions):  # Users' code may run, and may draw.
+            begin_sample(position)
+            try:
+                with DrawScope(selection.key, position):
+                    samples += self.sequences(selection.rows[at : at + 1])
+            except Exception as error:
+                blame(error, selection.index(at))
+                raise
+        return samples
+
+    def sequences(self, rows: Rows) -> list[dict[str, Int64s]]:
+        return [dict(zip(_KEYS, each, strict=True)) for each in zip(*self._filled(rows), strict=True)]
+
+    def _filled(self, rows: Rows, allocate: Allocate = aligned_empty) -> list[Int64s]:
+        length, pieces = self.plan.length, self.plan.pieces(rows, self.documents.starts)
+        tokens, positions = (allocate(len(rows) * length * 8).view(np.int64) for _ in _KEYS)
+        self.documents.copy(pieces, tokens)
+        ramp, filled = np.arange(length), 0
+        for target, count in zip(
+            [*pieces.targets.tolist(), len(tokens)], [*pieces.counts.tolist(), 0], strict=True
+        ):
+            if filled < target:
+                tokens[filled:target], positions[filled:target] = self.pad_id, 0
+            filled = target + count
+            positions[target:filled] = ramp[:count]
+        return [tokens.reshape(-1, length), positions.reshape(-1, length)]
+
+
+class Packed(Dataset):
+    """Documents packed into sequences: dicts of `input_ids` and `position_ids`, int64 arrays of `length`.
+
+    Every token is in exactly one sequence. Positions start from 0 at each document and at each sequence, and
+    all padding has position 0. So the tokens that can be predicted are those whose position is not 0.
+
+    Args:
+        dataset: `Tokens`, or any map-style dataset of integer sequences, or of dicts that hold them. One that
+            has no `lengths` is read through once.
+        length: The number of tokens in a sequence.
+        split: Whether a document may go on in the next sequence, so that only the last one is padded.
+            Otherwise whole documents are fitted together, out of their order.
+        column: The key of the tokens in a dict. The default is `"input_ids"`, or the only key.
+        pad_id: The token that pads.
+    """
+
+    def __init__(
+        self, dataset: Any, length: int, split: bool = True, *, column: str | None = None, pad_id: int = 0
+    ) -> None:
+        length, pad_id = operator.index(length), operator.index(pad_id)
+        if length < 1:
+            raise ValueError(f"length must be at least 1, but is {length}")
+        if isinstance(dataset, str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(
+                f"Packed needs a map-style dataset, such as Tokens(path), but got a {type(dataset).__name__}"
+            )
+        documents = Documents(dataset, column)
+        if not documents.starts[-1]:
+            raise ValueError(f"there are no tokens to pack in the {type(dataset).__name__}")
+        if not split:
+            _require_short(documents, length)
+        blocks = dataset._blocks() if isinstance(dataset, Dataset) else None
+        plan = (Cut if split else Fitted).of(documents.starts, length, blocks)
+        self._reader = PackedReader(documents, plan, pad_id)
+
+    @property
+    def length(self) -> int:
+        return self._reader.plan.length
+
+    @property
+    def padding(self) -> float:
+        """The share of all the sequences' places that hold padding."""
+        return 1 - int(self._reader.documents.starts[-1]) / (len(self) * self.length)
+
+    def __len__(self) -> int:
+        return self._reader.plan.count
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Int64s]:
+        return self._reader.sequences(one_row(index, len(self)))[0]
+
+    def _describe(self) -> Reader:
+        return self._reader
+
+    def _blocks(self) -> Int64s | None:
+        return self._reader.plan.blocks
+
+    def __repr__(self) -> str:
+        return f"<Packed of {len(self)} sequences of {self.length} tokens, {self.padding:.2%} padding>"
+
+
+def _require_short(documents: Documents, length: int) -> None:
+    lengths = np.diff(documents.starts)
+    if len(long := np.flatnonzero(lengths > length)):
+        raise ValueError(
+            f"{documents.name(long[0])} has {lengths[long[0]]} tokens, which do not fit in {length}, and "
+            f"split=False cuts none. Too long: {len(long)} of {len(lengths)}, with up to {lengths.max()} "
+            "tokens. Pass a larger length or split=True, or leave them out"
+        )

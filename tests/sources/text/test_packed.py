@@ -1,0 +1,191 @@
+import itertools
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+import feedline.torch
+from feedline import DataLoader
+from feedline.sources import ArrayDataset, Packed, Tokens
+from feedline.sources.text import packing
+from feedline.sources.text.megatron import write_index
+
+both_ways = pytest.mark.parametrize("split", [True, False])
+
+
+def documents_of(lengths, first=1):
+    """No token is 0, and no two are equal."""
+    return np.split(np.arange(first, first + sum(lengths)), np.cumsum(lengths)[:-1])
+
+
+def stored(prefix, documents):
+    np.concatenate(documents).astype("<i4").tofile(prefix.with_suffix(".bin"))
+    with open(prefix.with_suffix(".idx"), "wb") as index:
+        write_index(index, np.dtype("<i4"), [np.array(list(map(len, documents)))])
+    return Tokens(prefix)
+
+
+def listed(samples):
+    return [{key: values.tolist() for key, values in sample.items()} for sample in samples]
+
+
+def pieces_of(packed):
+    """The runs of tokens that the positions mark, without the padding."""
+    pieces = []
+    for sample in packed:
+        tokens, positions = sample["input_ids"], sample["position_ids"]
+        assert tokens.shape == positions.shape == (packed.length,)
+        assert tokens.dtype == positions.dtype == np.int64
+        count = np.count_nonzero(tokens)
+        assert not tokens[count:].any() and not positions[count:].any()
+        bounds = [*np.flatnonzero(positions[:count] == 0), count]
+        assert positions[:count].tolist() == [at for size in np.diff(bounds) for at in range(size)]
+        pieces += [tokens[start:end].tolist() for start, end in itertools.pairwise(bounds)]
+    return pieces
+
+
+@pytest.fixture
+def documents():
+    return documents_of(np.random.default_rng(0).integers(0, 17, 60))
+
+
+@pytest.fixture
+def tokens(tmp_path, documents):
+    return stored(tmp_path / "a", documents)
+
+
+def test_documents_go_on_in_the_next_sequence_and_the_tail_is_padded():
+    assert listed(Packed([[1, 2], [], [3, 4, 5, 6, 7], [8, 9]], 4, pad_id=-1)) == [
+        {"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]},
+        {"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 2, 0]},
+        {"input_ids": [9, -1, -1, -1], "position_ids": [0, 0, 0, 0]},
+    ]
+
+
+@pytest.mark.parametrize("length", [1, 5, 16, 1000])
+def test_no_token_is_lost_or_repeated(tmp_path, documents, length):
+    stored(tmp_path / "a", documents[:20])
+    stored(tmp_path / "b", documents[20:])
+    packed = Packed(Tokens(tmp_path), length)
+    total, pieces = sum(map(len, documents)), pieces_of(packed)
+    assert len(packed) == -(-total // length)
+    assert list(itertools.chain(*pieces)) == list(range(1, total + 1))
+    starts = {each[0] for each in documents if len(each)} | set(range(1, total + 1, length))
+    assert {piece[0] for piece in pieces} == starts
+
+
+@pytest.mark.parametrize("window", [1 << 20, 7])
+@pytest.mark.parametrize("length", [16, 37, 70_000])
+def test_without_splitting_each_document_is_whole_and_comes_once(
+    tokens, documents, length, window, monkeypatch
+):
+    monkeypatch.setattr(packing, "_WINDOW", window)
+    pieces = pieces_of(Packed(tokens, length, split=False))
+    assert sorted(pieces) == [each.tolist() for each in documents if len(each)]
+
+
+def test_whole_documents_waste_little_and_are_always_fitted_in_the_same_way():
+    lengths = (np.arange(5000) * 7919 % 61 + 20) * (np.arange(5000) * 104_729 % 5 + 2)
+    plan = packing.Fitted.of(np.cumsum([0, *lengths]), 2048, None)
+    assert lengths.sum() > 0.99 * 2048 * plan.count
+    # Stored checkpoints depend on this plan.
+    assert zlib.crc32(np.concatenate([plan.order, plan.bounds]).astype("<i8")) == 2_704_442_726
+
+
+def test_a_document_that_is_too_long_is_named(tmp_path):
+    stored(tmp_path / "a", documents_of([1, 2]))
+    stored(tmp_path / "b", documents_of([4, 5, 9]))
+    with pytest.raises(
+        ValueError, match=r"document 3 \(document 1 of .*b\.bin\) has 5 tokens.*2 of 5.*up to 9"
+    ):
+        Packed(Tokens(tmp_path), 4, split=False)
+
+
+@both_ways
+def test_any_dataset_of_the_same_documents_packs_alike(tokens, documents, split):
+    data = torch.utils.data
+    expected = listed(Packed(tokens, 20, split))
+    backwards = data.Subset(tokens, list(range(-1, -61, -1)))
+    for dataset in (
+        documents,
+        [{"input_ids": each.tolist(), "id": "x"} for each in documents],
+        [{"ids": torch.from_numpy(each)} if len(each) else {"ids": None} for each in documents],
+        tokens.transform(lambda each: each.tolist()),
+        data.Subset(backwards, torch.arange(59, -1, -1)),
+        data.ConcatDataset([tokens.take(10), [], documents[10:30], tokens.shard(2, 1)]),
+    ):
+        assert listed(Packed(dataset, 20, split)) == expected
+    assert listed(Packed([{"a": each, "b": [0]} for each in documents], 20, split, column="a")) == expected
+
+
+def test_a_datasets_own_lengths_save_reading_it_unless_they_are_wrong(documents):
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    for extra, reads in ((0, 4), (1, 64)):
+        dataset = Counted(documents)
+        dataset.lengths = [len(each) + extra for each in documents]
+        packed = Packed(dataset, 20)
+        assert dataset.reads == reads
+        assert listed(packed) == listed(Packed(documents, 20))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "length", "cause"),
+    [
+        ([[1], "text"], 4, "document 1 .* is text"),
+        ([[1], [0.5]], 4, "document 1 .*float64"),
+        ([[1, None]], 4, "document 0 .*integers"),
+        ([1, 2], 4, r"document 0 .*shape \(\)"),
+        ([{"a": [1], "b": [2]}], 4, "no 'input_ids'.*column="),
+        ([[], []], 4, "no tokens"),
+        ([], 4, "no tokens"),
+        (iter([[1]]), 4, "map-style"),
+        ([[1]], 0, "at least 1"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused(dataset, length, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        Packed(dataset, length)
+
+
+def test_a_bad_document_costs_only_its_sequence_and_a_new_length_is_never_skipped():
+    documents = documents_of([2] * 6)
+    loader = DataLoader(Packed(documents, 4), 3, on_error="skip")
+    documents[2] = "damaged"
+    assert [batch["input_ids"].tolist() for batch in loader] == [[[1, 2, 3, 4], [9, 10, 11, 12]]]
+    assert "document 2" in str(loader.stats()["bad_samples"])
+    documents[2] = [5]
+    with pytest.raises(ValueError, match=r"document 2 .* has 1 tokens, but had 2"):
+        list(loader)
+
+
+@both_ways
+def test_sequences_keep_to_the_blocks_of_their_documents(split):
+    class InBlocks(ArrayDataset):
+        def _blocks(self):
+            return np.arange(0, 1201, 120)
+
+    packed = Packed(InBlocks(documents_of([3, 5, 4] * 400)), 8, split)
+    bounds = packed._blocks()
+    assert bounds[0] == 0 and bounds[-1] == len(packed) and len(bounds) > 5
+    for first, end in itertools.pairwise(bounds):
+        ids = np.concatenate([packed[row]["input_ids"] for row in range(first, end)])
+        assert np.ptp(ids[ids > 0]) < 960  # The tokens of two blocks.
+
+
+@both_ways
+def test_every_loader_gives_torchs_batches(tokens, documents, split, anywhere):
+    packed = Packed(tokens, 20, split)
+    for dataset in (packed, torch.utils.data.ConcatDataset([packed.take(5), Packed(documents, 20)])):
+        expected = listed(torch.utils.data.DataLoader(dataset, 4))
+        with feedline.torch.DataLoader(dataset, 4, **anywhere) as loader:
+            batches = list(loader)
+        assert listed(batches) == expected
+        assert batches[0]["input_ids"].dtype == torch.int64
+    assert listed(DataLoader(packed, None)) == listed(packed)
