@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich import filesize, progress
+from rich import filesize
 
 from ..server.monitoring.text import printable
 from .options import usable_cores
 from .source import SOURCE_HELP, open_source
-from .terminal import console, unwinding_on_sigterm
+from .terminal import console, progress_bar, unwinding_on_sigterm
 
 if TYPE_CHECKING:
     from ..sources import ImageFolder, RecordIO, TarShards
@@ -67,14 +67,10 @@ def pack(
         stack.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
         writer = stack.enter_context(record_files(path, dataset.classes))
-        columns = progress.BarColumn(), progress.MofNCompleteColumn()
-        remaining = progress.TimeRemainingColumn(elapsed_when_finished=True)
-        bar = progress.Progress("Packing", *columns, remaining, console=errors, refresh_per_second=4)
-        stack.enter_context(bar)
-        task = bar.add_task("", total=len(dataset))
+        advance = stack.enter_context(progress_bar("Packing", len(dataset), errors))
         results = prepare_all(dataset._encoded, max_side, quality, threads or usable_cores())
         for row, result in enumerate(stack.enter_context(closing(results))):
-            bar.advance(task)
+            advance(1)
             if isinstance(result, Exception):
                 fault = f"cannot decode {dataset._encoded.name(row)}: {result}"
                 if not skip_damaged:

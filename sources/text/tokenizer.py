@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...system.faults import causes_of, status_of
 from .layout import Int64s
 
 _MAIN_FILE = "tokenizer.json"
@@ -86,8 +87,8 @@ def _locate(name: str) -> tuple[Path, Find]:
             return Path(hf_hub_download(name, file))
         except Exception as error:
             # A file that could not be fetched must not pass for one that does not exist.
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and not is_offline:
+            is_refused = isinstance(error, errors.RepositoryNotFoundError)
+            if not is_refused and 404 in map(status_of, causes_of(error)):
                 return None
             if file != _MAIN_FILE:
                 raise OSError(f"cannot get {file} of {name}, so pass --eos or --no-eos: {error}") from error
@@ -100,7 +101,7 @@ def _locate(name: str) -> tuple[Path, Find]:
     find = on_disk if path.is_dir() else on_hub
     if (found := find(_MAIN_FILE)) is None:
         raise FileNotFoundError(
-            f"{name} has no {_MAIN_FILE}: write one with transformers' "
+            f"found no {_MAIN_FILE} in {name}: check the name, or write one with transformers' "
             "AutoTokenizer.from_pretrained(...).save_pretrained(folder)"
         )
     return found, find
