@@ -14,7 +14,15 @@ from ..compat.torch import datasets as torch_datasets
 from ..compat.torchvision import datasets as torchvision_datasets
 from ..job.reader import Reader
 from ..sources.dataset import Dataset
-from ..sources.description import Arrays, Concatenation, Description, LabelledImages, MapOf, SubsetOf
+from ..sources.description import (
+    Arrays,
+    Concatenation,
+    Description,
+    ImagesWithFields,
+    LabelledImages,
+    MapOf,
+    SubsetOf,
+)
 from ..sources.formats.records import Records
 from ..sources.paths import PathTable
 from ..sources.storage.byte_source import ByteSource, WholeFiles
@@ -24,7 +32,7 @@ from ..transforms.decode.inputs import Decoder, TorchvisionDecoder
 from .dataset_spec import DatasetSpec, column_of, integer_labels, kind_of
 from .provenance import Unfusable, require_own_functions, require_own_methods
 from .readers.columns import Column, RecordLabels, python_numbers
-from .readers.members import ImageFiles
+from .readers.members import Fields, ImageFiles
 from .readers.pipeline import Kind
 from .registration import equivalent_of, is_registered, misregistered
 from .segments.check import require_like_decoding
@@ -59,7 +67,9 @@ def description_of(dataset: Any) -> DatasetSpec | SubsetOf | MapOf | Concatenati
         described: DatasetSpec | Description | None = describe(dataset)
         if described is None:
             raise Unfusable(_why_unknown(type(dataset)))
-        return _spec_of(described) if isinstance(described, LabelledImages | Arrays) else described
+        if isinstance(described, LabelledImages | ImagesWithFields | Arrays):
+            return _spec_of(described)
+        return described
     except Unfusable:
         raise
     except Exception as error:  # A new release of its library may have changed anything.
@@ -90,12 +100,20 @@ def _as_registered(dataset: Any) -> DatasetSpec | SameAs | Reader:
     raise misregistered(dataset, "a dataset, a Reader, a dict of files and labels, or None", equivalent)
 
 
-def _spec_of(described: LabelledImages | Arrays) -> DatasetSpec:
+def _spec_of(described: LabelledImages | ImagesWithFields | Arrays) -> DatasetSpec:
     if isinstance(described, Arrays):
         if not described.arrays:
             raise Unfusable("it has no arrays")
         first, *others = (column_of(values, "values") for values in described.arrays)
         return DatasetSpec(first, tuple(others), kind_of(first), bare=described.unwraps and not others)
+    if isinstance(described, ImagesWithFields):
+        decoder, fields = (
+            Decoder(exif_rotation=described.exif_rotation),
+            Fields(described.key, described.fields),
+        )
+        return DatasetSpec(
+            ImageFiles(described.images, decoder, fields=fields), (), Kind.ARRAY, described.transform
+        )
     source = described.images
     if isinstance(source, WholeFiles) and type(source.paths) is not PathTable:
         raise Unfusable("its files have been replaced by another type")

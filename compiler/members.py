@@ -39,6 +39,8 @@ class MemberCompiler:
     def compile(self, spec: DatasetSpec, maps: Maps) -> tuple[Reader, list[Note]]:
         # A map of bare images may return a tuple, which the next map takes for a sample's fields.
         on_image = maps[:1] if spec.bare else tuple(takewhile(lambda each: each.first_only, maps))
+        if isinstance(spec.first, ImageFiles) and spec.first.fields:
+            on_image = ()  # A dict has no first field, so every map takes all of it.
         later = maps[len(on_image) :]
         transforms = [] if spec.transform is None else [spec.transform]
         transforms += [each.function for each in on_image]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,13 +35,25 @@ _PLAIN_ATTEMPT = Attempt()
 _UNTRACED = nullcontext()
 
 
+@dataclass(frozen=True)
+class LooseFields:
+    """What follows the stacked images in a reader's batch of dicts: the other fields, not yet collated."""
+
+    key: str  # Where the images belong.
+    samples: list[dict[str, Any]]
+
+
 def adopt_arrays(
-    framework: str, arrays: Sequence[Any], *, for_device: bool = False, allocate: Allocate = aligned_empty
-) -> list[Any]:
+    framework: str, arrays: Any, *, for_device: bool = False, allocate: Allocate = aligned_empty
+) -> Any:
     """Convert a fused batch's NumPy arrays to the loader's array type, finishing any `Deferred` field.
 
-    A field that a GPU has yet to decode stays as it is. With `for_device`, so does a `Deferred`.
+    The batch is a list or a dict. A field that a GPU has yet to decode stays as it is. With `for_device`, so
+    does a `Deferred`.
     """
+    if isinstance(arrays, dict):
+        fields = adopt_arrays(framework, arrays.values(), for_device=for_device, allocate=allocate)
+        return dict(zip(arrays, fields, strict=True))
     adopt = frameworks.get(framework).adopt
     if not for_device:
         arrays = [part.finish(allocate) if isinstance(part, Deferred) else part for part in arrays]
@@ -151,6 +164,8 @@ class BatchMaker:
     def _collate(self, loaded: Any, request: BatchRequest, allocate: Allocate | None) -> Fetched:
         job = self._job
         if self._stacks_natively:
+            if isinstance(loaded, list) and isinstance(loaded[-1], LooseFields):
+                loaded = self._as_dict(loaded[0], loaded[-1], request, allocate)
             if job.batch_transform is None:
                 return ARRAYS, loaded
             return VALUE, adopt_arrays(job.framework, loaded)
@@ -160,6 +175,20 @@ class BatchMaker:
                 return VALUE, job.collate_fn(samples)
         framework = frameworks.get(job.framework)
         return VALUE, framework.collate(samples, allocate) if job.batched else framework.convert(samples)
+
+    def _as_dict(
+        self, images: Any, loose: LooseFields, request: BatchRequest, allocate: Allocate | None
+    ) -> dict[str, Any]:
+        collate, batch = frameworks.get(self._job.framework).collate, {}
+        for key in loose.samples[0]:
+            try:
+                values = [sample[key] for sample in loose.samples]
+                batch[key] = images if key == loose.key else collate(values, allocate)
+            except Exception as error:
+                samples = describe_indices(self._job, request.indices)
+                blame_on(error, f"{samples}, whose field {key!r} needs a collate function of your own")
+                raise
+        return batch
 
     def _transform(self, transform: Callable[[Any], Any], batch: Any, request: BatchRequest) -> Any:
         job, key, position = self._job, request.key, request.position

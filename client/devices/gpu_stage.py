@@ -9,7 +9,7 @@ from typing import Any
 
 from ...gpu.batch_transform import transform_on_gpu
 from ...gpu.stage import Stage
-from ...job import frameworks
+from ...job.batch_maker import adopt_arrays
 from ...job.blame import note_culprit
 from ...job.spec import BatchRequest, Job
 from ...protocol.messages import Report
@@ -38,10 +38,8 @@ class TrainerStage:
             )
         if not report.gpu_decoded:
             return Chained(None, lambda _: deliver(batch))
-        images, *others = batch
-        adopt = frameworks.get(self._job.framework).adopt
-        queued = self._stage.start_for_host(images, self._recycler.allocate)
-        return Chained(queued, lambda made: deliver([adopt(made), *others]))
+        queued = self._stage.start_for_host(batch, self._recycler.allocate)
+        return Chained(queued, lambda made: deliver(adopt_arrays(self._job.framework, made)))
 
     def _transform(self, request: BatchRequest, report: Report, batch: Any) -> Any:
         try:

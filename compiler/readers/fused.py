@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ...job.batch_maker import LooseFields
 from ...job.blame import take_culprit
 from ...job.reader import Output, Reader, RowSelection, StageSettings
 from ...protocol import messages as m
@@ -54,6 +55,10 @@ class FusedDataset(Reader):
             return len(self.members) == 1 or len(set(map(_form_of, self.members))) == 1
         except (TypeError, ValueError):  # A step does not fit its images, which loading them will say.
             return False
+
+    @property
+    def has_loose_fields(self) -> bool:
+        return any(isinstance(one, ImageReader) and one.key is not None for one in self.members)
 
     @cached_property
     def draws_in_turn(self) -> bool:
@@ -158,7 +163,7 @@ def _are_blocks(indices: Sequence[Any]) -> bool:
 def _form_of(member: Reader) -> tuple[Any, ...]:
     """The shapes and dtypes of a member's fields, which must match for members to share a batch."""
     fields = member.batch(RowSelection.whole(np.empty(0, np.int64), 0, ()), Output())
-    return tuple((field.shape, field.dtype) for field in fields)
+    return tuple(one.key if isinstance(one, LooseFields) else (one.shape, one.dtype) for one in fields)
 
 
 def _plan_for_gpu(gpu: StageSettings, shares: Shares, draws: Draws, allocate: Allocate) -> list[Any] | None:

@@ -6,20 +6,21 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ...compat.torchvision.array_steps import ArrayConversion, yielded
 from ...job import progress
+from ...job.batch_maker import LooseFields
 from ...job.blame import blame
 from ...job.reader import Output, Reader, RowSelection
 from ...job.scopes import DrawScope
-from ...protocol.memory import aligned_empty
+from ...protocol.memory import Allocate, aligned_empty
 from ...sources.dataset import map_sample
 from ...sources.storage.base import LocalStorage
-from ...sources.storage.byte_source import ByteSource, WholeFiles
+from ...sources.storage.byte_source import ByteSource, Read, Rows, WholeFiles
 from ...transforms.backends.choice import open_images
 from ...transforms.compose import Transform
 from ...transforms.core.deferred import stack_deferred
@@ -45,6 +46,23 @@ class SampleMap:
         return map_sample(self.function, sample, first_only=self.first_only)
 
 
+class Fields(NamedTuple):
+    """The rest of each sample, where that is a dict with its image under `key`."""
+
+    key: str
+    read: Callable[[Rows], Sequence[Callable[[], dict[str, Any]]]]
+
+
+class _ReadWithFields(NamedTuple):
+    """The read of an image, which carries that of its sample's other fields."""
+
+    image: Read
+    fields: Callable[[], dict[str, Any]]
+
+    def __call__(self) -> bytes | memoryview:
+        return self.image()
+
+
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
     """A dataset's encoded images, and how to decode them."""
@@ -52,6 +70,7 @@ class ImageFiles:
     source: ByteSource
     decoder: Decoder
     channels: int = 3
+    fields: Fields | None = None
     size = None
 
     def __len__(self) -> int:
@@ -60,11 +79,22 @@ class ImageFiles:
     def started(self, selection: RowSelection) -> RowSelection:
         """`selection` with every read under way, unless native code is to read the files itself."""
         source = self.source
-        if selection.reads is not None or (
-            isinstance(source, WholeFiles) and type(source.storage) is LocalStorage
-        ):
+        is_native = isinstance(source, WholeFiles) and type(source.storage) is LocalStorage
+        if selection.reads is not None or (is_native and self.fields is None):
             return selection
-        return replace(selection, reads=source.read(selection.rows) if len(selection) else ())
+        reads = source.read(selection.rows) if len(selection) else ()
+        if reads and self.fields:  # These come second, so that they can share the images' reads.
+            reads = list(map(_ReadWithFields, reads, self.fields.read(selection.rows)))
+        return replace(selection, reads=reads)
+
+    def dicts(self, selection: RowSelection) -> Iterator[dict[str, Any]]:
+        """Each sample's other fields. They are decoded in turn, as users' code may have to shrink them."""
+        for at, read in enumerate(self.started(selection).reads):
+            try:
+                yield read.fields()
+            except Exception as error:
+                self.blame(error, selection, at)
+                raise
 
     def inputs(self, selection: RowSelection) -> Inputs:
         items: Files | Arriving
@@ -157,7 +187,7 @@ def _made_ahead(reader: ImageReader, selection: RowSelection) -> list[tuple[Any,
 
 @dataclass(frozen=True, eq=False)
 class ImageReader(Reader):
-    """Reads images through a pipeline. A sample is `(image, *columns)`, or with no columns a bare image."""
+    """Reads images through a pipeline. A sample is `(image, *columns)`, a dict, or a bare image."""
 
     images: ImageFiles | ImageArray
     columns: tuple[Column | RecordLabels, ...]
@@ -173,9 +203,14 @@ class ImageReader(Reader):
             self._is_all_fused
             and self.has_one_shape
             and self.pipeline.kind is not Kind.PILLOW
-            and bool(self.columns)
+            and (bool(self.columns) or self.key is not None)
             and all(column.stacks for column in self.columns)
         )
+
+    @property
+    def key(self) -> str | None:
+        """The image's key, if the samples are dicts."""
+        return self.images.fields.key if isinstance(self.images, ImageFiles) and self.images.fields else None
 
     @property
     def sources(self) -> Sequence[ByteSource]:
@@ -207,7 +242,13 @@ class ImageReader(Reader):
 
     def batch(self, selection: RowSelection, output: Output) -> list[Any]:
         images = self.stack(self.images.inputs(selection), Draws(selection.key, selection.positions), output)
-        return [images, *(column.stack(selection.rows, output.allocate) for column in self.columns)]
+        return [images, *self.others(selection, output.allocate)]
+
+    def others(self, selection: RowSelection, allocate: Allocate) -> list[Any]:
+        """The batch's fields after its images."""
+        if isinstance(self.images, ImageFiles) and self.key is not None:
+            return [LooseFields(self.key, list(self.images.dicts(selection)))]
+        return [column.stack(selection.rows, allocate) for column in self.columns]
 
     def stack(self, inputs: Inputs, draws: Draws, output: Output) -> Any:
         plan, size = self.pipeline.plan, self.images.size
@@ -226,9 +267,11 @@ class ImageReader(Reader):
         return [self.samples(one)[0] for one in selection.one_by_one()]
 
     def _finished(self, selection: RowSelection, images: Iterable[Any], draws: Draws) -> list[Any]:
-        fields = [column.items(selection.rows) for column in self.columns]
+        fields: list[Iterable[Any]] = [column.items(selection.rows) for column in self.columns]
         images = map(yielded, images) if self.gives_arrays else images
-        if self._is_all_fused:
+        if isinstance(self.images, ImageFiles) and self.key is not None:
+            fields = [self.images.dicts(selection)]
+        elif self._is_all_fused:
             return list(zip(images, *fields, strict=True)) if fields else list(images)
         samples, begin_sample = [], progress.begin_sample.get()
         for at, (image, *others) in enumerate(zip(images, *fields, strict=True)):
@@ -249,6 +292,8 @@ class ImageReader(Reader):
         if self.target_transform is not None:
             others[0] = self.target_transform(others[0])
         sample = (image, *others) if others else image
+        if self.key is not None:
+            sample = {**others[0], self.key: image}
         for function in self.maps:
             sample = function(sample)
         return yielded(sample) if self.gives_arrays else sample

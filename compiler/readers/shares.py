@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ...job.batch_maker import LooseFields
 from ...job.reader import Reader, RowSelection
 from ...protocol.codec import SMALL_BYTES
 from ...protocol.memory import aligned_empty
@@ -70,19 +71,20 @@ def columns_of(shares: ImageShares, positions: Sequence[int], allocate: Allocate
     """The batch's fields after its images."""
     if len(shares) == 1:
         member, selection = shares[0]
-        return [column.stack(selection.rows, allocate) for column in member.columns]
-    pieces = [
-        [column.stack(selection.rows, aligned_empty) for column in one.columns] for one, selection in shares
-    ]
+        return member.others(selection, allocate)
+    pieces = [member.others(selection, aligned_empty) for member, selection in shares]
     slots = [selection.slots for _, selection in shares]
     return [merge(field, slots, positions, allocate) for field in zip(*pieces, strict=True)]
 
 
 def merge(
     pieces: Sequence[Any], slots: Sequence[Sequence[int]], positions: Sequence[int], allocate: Allocate
-) -> Array | Deferred:
+) -> Array | Deferred | LooseFields:
     """One field of a batch, from each member's share of it."""
     first = pieces[0]
+    if isinstance(first, LooseFields):
+        samples = [sample for piece in pieces for sample in piece.samples]
+        return replace(first, samples=[samples[at] for at in np.argsort(np.concatenate(slots)).tolist()])
     if all(isinstance(piece, Deferred) and _finish_alike(first, piece) for piece in pieces):
         pixels = _scatter([piece.pixels for piece in pieces], slots, allocate)
         deferred: Deferred = first
