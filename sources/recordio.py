@@ -40,6 +40,8 @@ class RecordIO(EncodedDataset):
             records spread over the dataset has a fraction.
         classes: The names of the labels. By default those that `feedline pack` noted, or their numbers.
         exif_rotation: Turn each image as its EXIF data says.
+        shuffle_blocks: Read a few hundred records at a time, and have `shuffle=True` keep to a few such
+            blocks at once. It saves nearly all the requests to a remote file, and gives another order.
         storage_options: For fsspec, such as credentials or an endpoint.
 
     Attributes:
@@ -56,6 +58,7 @@ class RecordIO(EncodedDataset):
         label_type: type[int] | type[float] | None = None,
         classes: Iterable[str] | None = None,
         exif_rotation: bool = False,
+        shuffle_blocks: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         if label_type not in (None, int, float):
@@ -81,12 +84,17 @@ class RecordIO(EncodedDataset):
         sizes = np.concatenate([each.sizes for each in indexes])
         records = Records(storage, self.files, packed_bounds(counts), offsets, sizes)
         self._records = records.fitted(label_type, first_only=label_type is not None)
+        if shuffle_blocks:
+            self._records = self._records.in_blocks(self._infos)
         self._integer_labels = self._records.form.number is int and self._records.form.shape == ()
         self._named_classes = _noted_classes(found) if classes is None else checked_classes(classes)
 
     @property
     def _encoded(self) -> Records:
         return self._records
+
+    def _blocks(self) -> NDArray[np.int64] | None:
+        return self._records.blocks.bounds if self._records.blocks else None
 
     @cached_property
     def labels(self) -> NDArray[Any]:  # type: ignore[override]

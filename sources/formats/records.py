@@ -84,12 +84,12 @@ class Records(PackedSamples):
     _noted: dict[int, Label] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Records, tuple(getattr(self, each.name) for each in fields(self) if each.init)
+        arguments = (getattr(self, each.name) for each in fields(self) if each.init and not each.kw_only)
+        return Records, tuple(arguments), {"blocks": self.blocks}
 
     def read(self, rows: Rows) -> Sequence[Read]:
         self._forget_old_labels()
-        ranges = self._ranges(rows)
-        reads = zip(rows.tolist(), ranges, self.storage.read_ranges(ranges), strict=True)
+        reads = zip(rows.tolist(), self._ranges(rows), self._read(rows), strict=True)
         return [partial(self._image, *each) for each in reads]
 
     def place(self, row: int) -> str:

@@ -67,6 +67,19 @@ class Storage(ABC):
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         return self.read_ranges([(name, offset, size)])[0]()
 
+    def read_together(self, name: str, spans: Sequence[Sequence[int]], gap: int) -> list[memoryview]:
+        """Read parts of a file, by offset and size. Those at most `gap` bytes apart share one request."""
+        runs: list[list[int]] = []
+        run_of = {}
+        for offset, size in sorted((offset, size) for offset, size in spans if size):
+            if not runs or offset > runs[-1][1] + gap:
+                runs.append([offset, offset])
+            runs[-1][1] = max(runs[-1][1], offset + size)
+            run_of[offset] = len(runs) - 1
+        reads = self.read_ranges([(name, start, end - start) for start, end in runs])
+        data = [memoryview(read()) for read in reads]
+        return [data[run_of[at]][at - runs[run_of[at]][0] :][:size] if size else memoryview(b'') for at, size in spans]
+
     def with_versions(self, infos: Mapping[str, FileInfo]) -> Storage:
         """A storage in which these remote files count as missing, and fail to be read, once they change."""
         return self

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ..paths import absolute_root
-from .base import FileInfo, Found, LocalStorage, Storage
+from .base import FileInfo, Found, Listing, LocalStorage, Storage
 from .redaction import redacted
 
 Location = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
+# Takes a folder and its listing. It gives the names of the files that the folder stands for, in order.
+ChooseFiles = Callable[[Storage, str, Listing], list[str]]
 
 _SCHEME = re.compile(r"((?:\w+::)*[A-Za-z][\w+.-]*)://")
 _BRACES = re.compile(r"\{((\d+)\.\.(\d+)|[^{}]*,[^{}]*)\}")
@@ -79,10 +81,10 @@ def as_root(storage: Storage, name: str) -> Path | str:
     return Path(name) if isinstance(storage, LocalStorage) else name
 
 
-def find_files(patterns: Location | Iterable[Location], suffix: str, options: StorageOptions) -> Found:
+def find_files(patterns: Location | Iterable[Location], suffix: str, options: StorageOptions, choose: ChooseFiles | None = None) -> Found:
     """The files named, in the order of the patterns and their braces, and each glob's matches sorted.
 
-    A folder stands for the files in it that end in `suffix`.
+    A folder stands for the files in it that end in `suffix`, or for those that `choose` gives.
     """
     given = list(map(os.fsdecode, [patterns] if isinstance(patterns, str | os.PathLike) else patterns))
     if not given:
@@ -95,7 +97,7 @@ def find_files(patterns: Location | Iterable[Location], suffix: str, options: St
         if len(names) > _MAX_FILES:
             raise ValueError(f"{pattern} stands for more than {_MAX_FILES:,} files")
         for name, info in zip(names, storage.look_up(names), strict=True):
-            matches = {name: info} if info else _matches(storage, name, suffix)
+            matches = {name: info} if info else _matches(storage, name, suffix, choose)
             files += matches.keys()
             infos += matches.values()
     if first := next((file for file, info in zip(files, infos, strict=True) if info.size), None):
@@ -103,11 +105,15 @@ def find_files(patterns: Location | Iterable[Location], suffix: str, options: St
     return Found(storage.with_versions(dict(zip(files, infos, strict=True))), tuple(files), infos)
 
 
-def _matches(storage: Storage, name: str, suffix: str) -> dict[str, FileInfo]:
+def _matches(storage: Storage, name: str, suffix: str, choose: ChooseFiles | None) -> dict[str, FileInfo]:
     is_pattern = storage.is_pattern(name)
-    [(_, files)] = storage.list_folders([storage.join(name, "")])
-    names = [storage.join(name, file) for file in files if file.lower().endswith(suffix) and file[0] != "."]
-    names = sorted(set(names or (storage.glob(name) if is_pattern else ())))
+    [listing] = storage.list_folders([storage.join(name, "")])
+    if choose:
+        names = choose(storage, name, listing)
+    else:
+        files = {file for file in listing[1] if file.lower().endswith(suffix) and file[0] != "."}
+        names = sorted(storage.join(name, file) for file in files)
+    names = names or sorted(set(storage.glob(name) if is_pattern else ()))
     infos = storage.look_up(names)
     matches = {each: info for each, info in zip(names, infos, strict=True) if info}
     if broken := next((each for each in names if each not in matches and os.path.islink(each)), None):

@@ -1,0 +1,96 @@
+"""What a table's columns hold, and how their cells become the values in a row.
+
+A column's kind is plain JSON, so that a stored index can keep it. It is `[kind]` for lists, `{name: kind}`
+for structs, or a word: "int", "float", "number" (some of each), "bool", "text", "bytes", "json" (text that is
+to be parsed), "null" (nothing but nulls), "any" (values that have been parsed already) or "other".
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+Kind = Any
+Decode = Callable[[Any], Any]  # It is never given None. It raises ValueError for a bad cell.
+
+_NUMBERS = ("int", "float", "number")
+_WORDS = {
+    **dict.fromkeys(["string", "large_string", "string_view"], "text"),
+    **dict.fromkeys(["binary", "large_binary", "binary_view", "fixed_size_binary"], "bytes"),
+    **dict.fromkeys(["halffloat", "float", "double"], "float"),
+    **{f"{sign}int{bits}": "int" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "bool": "bool",
+    "null": "null",
+}
+
+
+def decoder_for(kind: Kind) -> Decode | None:
+    """The function that turns a stored cell into a row's value, or None if the cell is the value.
+
+    Every cell of every format passes through here, except the encoded image that a `Table` is told of.
+    """
+    if isinstance(kind, list):
+        decode = decoder_for(kind[0])
+        return decode and partial(_decode_items, decode)
+    if isinstance(kind, dict):
+        decoders = {name: decode for name, each in kind.items() if (decode := decoder_for(each))}
+        return partial(_decode_fields, decoders) if decoders else None
+    return {"json": parse_json, "number": float}.get(kind)  # type: ignore[return-value]
+
+
+def _decode_items(decode: Decode, items: list[Any]) -> list[Any]:
+    return [None if item is None else decode(item) for item in items]
+
+
+def _decode_fields(decoders: dict[str, Decode], fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {name: decode(fields[name]) for name, decode in decoders.items() if fields.get(name) is not None}
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        pass
+    try:
+        return json.loads(text)  # It also takes a byte order mark, and the NaN that Python writes.
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON in UTF-8 ({getattr(error, 'msg', error)}): {text[:60]!r}") from None
+
+
+def kinds_in(fields: Any) -> dict[str, Kind]:
+    """The kind of each field of an Arrow schema or struct."""
+    return {field.name: _kind_of(field) for field in fields}
+
+
+def _kind_of(field: Any) -> Kind:
+    stored = field.type
+    # An extension that this release of pyarrow does not know is named only in the field's metadata.
+    named = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+    if getattr(stored, "extension_name", named) == "arrow.json":
+        return "json"
+    stored = getattr(stored, "storage_type", stored)
+    if hasattr(stored, "index_type"):  # It is dictionary-encoded.
+        stored = stored.value_type
+    if hasattr(stored, "value_field"):
+        return [_kind_of(stored.value_field)]
+    name = str(stored).partition("<")[0].partition("[")[0]
+    return kinds_in(stored) if name == "struct" else _WORDS.get(name, "other")
+
+
+def common_kind(one: Kind, other: Kind) -> Kind:
+    """The kind of a column that has cells of both kinds. Raises TypeError if they cannot be alike."""
+    if one == other or "null" in (one, other):
+        return other if one == "null" else one
+    if "any" in (one, other):
+        return "any"
+    if one in _NUMBERS and other in _NUMBERS:
+        return "number"
+    if isinstance(one, list) and isinstance(other, list):
+        return [common_kind(one[0], other[0])]
+    if isinstance(one, dict) and isinstance(other, dict):
+        return {name: common_kind(one.get(name, "null"), other.get(name, "null")) for name in one | other}
+    raise TypeError(f"{one} and {other}")

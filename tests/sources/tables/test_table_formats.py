@@ -1,0 +1,289 @@
+"""A Table gives the rows that its files hold, and names the file or the row that it cannot read."""
+
+import codecs
+import datetime
+import json
+import math
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from storage_servers import Answer, web_server
+from stored_images import IMAGES
+from table_files import FORMATS, ROWS, lines_of, pa, pq, write_arrow, write_every_format, write_parquet
+
+from feedline import DataLoader
+from feedline.sources import Table
+from feedline.sources.storage.base import FileChangedError
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return write_every_format(tmp_path_factory.mktemp("tables"))
+
+
+def loaded(table, **options):
+    with DataLoader(table, batch_size=16, collate_fn=list, **options) as loader:
+        return [row for batch in loader for row in batch]
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_rows(root, name, is_remote):
+    pytest.importorskip("aiohttp")
+    with web_server(root) as server:
+        location = f"{server.url}/{name}" if is_remote else root / name
+        table = Table(location)
+        assert list(table) == loaded(table) == ROWS
+        assert [table[at] for at in (200, 3, -1, np.int64(77))] == [ROWS[at] for at in (200, 3, -1, 77)]
+        assert pickle.loads(pickle.dumps(table))[31] == ROWS[31]
+        with pytest.raises(IndexError):
+            table[240]
+        some = Table(location, columns=["ids", "id"])
+        assert [list(row.items()) for row in some] == [[("ids", row["ids"]), ("id", row["id"])] for row in ROWS]
+        for column in ("ids", "text"):
+            assert table._lengths(column).tolist() == [len(row[column]) for row in ROWS]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_blocks_depend_on_the_files_alone(root, name, small_blocks):
+    pytest.importorskip("aiohttp")
+    expected = [0, 240] if name.endswith(".gz") else list(range(0, 241, 10))
+    with web_server(root) as server:
+        for table in (Table(root / name), Table(f"{server.url}/{name}", columns=["id"])):
+            assert table._blocks().tolist() == expected
+            assert [row["id"] for row in table] == list(range(240))
+
+
+def test_small_row_groups_are_joined_within_each_file(root):
+    assert Table([root / "rows.parquet", root / "stream.arrow"])._blocks().tolist() == [0, 240, 480]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_only_the_wanted_columns_are_fetched(tmp_path, name):
+    pytest.importorskip("aiohttp")
+    noise = np.random.default_rng(0)
+    rows = [{"id": n, "id.large": noise.bytes(20_000)} for n in range(20)]
+    write_parquet(tmp_path / "a.parquet", [{"id": row["id"], "large": row["id.large"]} for row in rows])
+    write_arrow(tmp_path / "a.arrow", rows, new="new_file")
+    with web_server(tmp_path) as server:
+        assert list(Table(f"{server.url}/{name}", columns=["id"])) == [{"id": n} for n in range(20)]
+        spans = [wanted.removeprefix("bytes=").split("-") for _, _, wanted in server.requests]
+    assert sum(int(last) - int(first) for first, last in spans) < 20_000
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lines_of(end="\r\n").encode(),
+        lines_of(end="\r").encode(),
+        codecs.BOM_UTF8 + lines_of().encode(),
+        codecs.BOM_UTF8 + b"\r\n" + lines_of(end=" \n\n \t\r\n").encode(),
+        b"".join(codecs.BOM_UTF8 + lines_of([row]).encode() for row in ROWS),
+        lines_of().encode()[:-1],
+        lines_of(end="\r\n").encode("utf-16"),
+        pa.compress(lines_of().encode(), "zstd", asbytes=True),
+    ],
+    ids=["CRLF", "CR", "BOM", "blank lines", "joined files", "no last newline", "UTF-16", "zstd"],
+)
+def test_json_lines_read_as_clean_ones_do(tmp_path, data, monkeypatch):
+    monkeypatch.setattr("feedline.sources.tables.json_lines._CHUNK_BYTES", 101)
+    (tmp_path / "a.jsonl").write_bytes(data)
+    assert list(Table(tmp_path / "a.jsonl")) == ROWS
+
+
+def test_json_rows_all_have_every_key_and_numbers_have_one_type(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": 1, "b": "x"}\n{"c": NaN, "a": 0.5}\n{"b": 2}\n')
+    first, second, third = Table(tmp_path / "a.jsonl")
+    assert repr(first) == "{'a': 1.0, 'b': 'x', 'c': None}"
+    assert math.isnan(second["c"])
+    assert third == {"a": None, "b": 2, "c": None}
+
+
+@pytest.mark.parametrize("line", [b'{"id": 1', b"[1]", b'{"id": "\xe9"}'])
+def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, line):
+    (tmp_path / "a.jsonl").write_text('{"id": 0}\n')
+    (tmp_path / "b.jsonl").write_bytes(b'{"id": 1}\r\n\r\n' + line + b'\r\n{"id": 3}')
+    table = Table(tmp_path)
+    for read in (lambda: table[2], lambda: loaded(table)):
+        with pytest.raises(OSError, match=r"b\.jsonl, row 1 \(line 3\): it is not"):
+            read()
+    assert loaded(table, on_error="skip") == [{"id": 0}, {"id": 1}, {"id": 3}]
+
+
+def test_a_damaged_row_group_costs_only_its_own_rows(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet")
+    data, start = bytearray(path.read_bytes()), pq.read_metadata(path).row_group(2).column(1).data_page_offset
+    data[start : start + 12] = b"\xff" * 12
+    path.write_bytes(data)
+    with pytest.raises(OSError, match=r"a\.parquet, row 23: its row group, number 2, is damaged"):
+        Table(path)[23]
+    assert loaded(Table(path), on_error="skip") == ROWS[:20] + ROWS[30:]
+
+
+def test_a_bad_cell_costs_only_its_own_row(tmp_path):
+    texts = pa.array([b"a", b"\xff", b"c"]).view(pa.string())
+    table = Table(write_arrow(tmp_path / "a.arrow", pa.table({"text": texts})))
+    with pytest.raises(OSError, match=r"a\.arrow, row 1: .*utf-8"):
+        loaded(table)
+    assert loaded(table, on_error="skip") == [{"text": "a"}, {"text": "c"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("rows.parquet", lambda data: data[:-100], "truncated"),
+        ("rows.parquet", lambda data: b"", "empty"),
+        ("rows.parquet", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("rows.parquet", lambda data: IMAGES[1], "not Parquet, Arrow or JSON Lines"),
+        ("stream.arrow", lambda data: data[:-100], "cannot read"),
+        ("stream.arrow", lambda data: data * 2, "something else follows"),
+        ("file.arrow", lambda data: data[:-100], "cannot read"),
+        ("rows.jsonl.gz", lambda data: data[:-100], "cannot read"),
+        ("rows.jsonl", lambda data: json.dumps(ROWS).encode(), "JSON array"),
+        ("rows.jsonl", lambda data: json.dumps({"rows": [{}, *ROWS]}, indent=1).encode(), "one object on each line"),
+        ("rows.jsonl", lambda data: b"id,text\n1,a\n", "line 1"),
+        ("rows.jsonl", lambda data: b"\n", "no rows"),
+    ],
+)
+def test_a_file_that_is_no_table_is_refused_by_name(root, tmp_path, name, change, complaint):
+    (tmp_path / name).write_bytes(change((root / name).read_bytes()))
+    with pytest.raises(ValueError, match=complaint) as caught:
+        Table(tmp_path / name)
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "complaint"),
+    [
+        ({"columns": ["txt"]}, ValueError, r"no column 'txt' .* are \['id', 'text'"),
+        ({"columns": []}, ValueError, "empty"),
+        ({"columns": [0]}, TypeError, "list of names"),
+        ({"image": "photo"}, ValueError, "no column 'photo'"),
+        ({"image": "ids"}, ValueError, "needs one encoded image"),
+        ({"transform": ["text"]}, TypeError, "callable"),
+    ],
+)
+def test_wrong_arguments_are_refused(root, options, error, complaint):
+    with pytest.raises(error, match=complaint):
+        Table(root / "rows.parquet", **options)
+
+
+def test_files_whose_schemas_differ(tmp_path, caplog):
+    write_parquet(tmp_path / "0.parquet", [{"a": 1, "b": [1], "c": None}])
+    pq.write_table(pa.table({"z": pa.array([], pa.int8())}), tmp_path / "1.parquet")
+    write_parquet(tmp_path / "2.parquet", [{"d": "new", "c": "x", "b": [0.5], "a": 2}])
+    expected = [{"a": 1, "b": [1.0], "c": None, "d": None}, {"a": 2, "b": [0.5], "c": "x", "d": "new"}]
+    assert repr(list(Table(tmp_path))) == repr(expected)
+    assert "no column 'd' in" in caplog.text
+    assert list(Table(tmp_path, columns="d")) == [{"d": None}, {"d": "new"}]
+    write_parquet(tmp_path / "3.parquet", [{"a": "three", "c": "y"}])
+    with pytest.raises(ValueError, match=r"'a' holds int in .*0\.parquet, but text in .*3\.parquet"):
+        Table(tmp_path)
+    assert len(Table(tmp_path, columns=["c"])) == 3
+
+
+def test_dictionaries_are_looked_up(tmp_path, small_blocks):
+    words = [["a", "b"], ["a", "b"], ["c", "d"], ["c", "d"]]
+    table = pa.table({"word": pa.chunked_array([pa.array(each).dictionary_encode() for each in words])})
+    write_arrow(tmp_path / "plain.arrow", table)
+    write_arrow(tmp_path / "zstd.arrow", table, compression="zstd")
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    for path in tmp_path.iterdir():
+        assert "".join(Table(path)[at]["word"] for at in reversed(range(8))) == "dcdcbaba"
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_file_that_changes_is_noticed(tmp_path, name):
+    table = Table(write_every_format(tmp_path) / name)
+    assert table[0] == ROWS[0]
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:200])
+    with pytest.raises(FileChangedError, match=name):
+        loaded(table, on_error="skip")
+
+
+def test_a_folder_stands_for_its_tables_but_never_for_several_splits(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (tmp_path / "README.md").write_text("A repository")
+    (data / "_common.parquet").touch()
+    (data / "about.json").write_text("{}")
+    write_parquet(data / "train-00001-of-00002.parquet", ROWS[100:])
+    write_parquet(data / "train-00000-of-00002.parquet", ROWS[:100])
+    assert list(Table(tmp_path)) == ROWS
+    write_parquet(data / "test-00000-of-00001.parquet")
+    with pytest.raises(ValueError, match="several splits"):
+        Table(tmp_path)
+    assert len(Table(data / "train-*")) == 240
+
+
+def test_what_datasets_saves_gives_the_rows_that_it_gives(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = {
+        "label": datasets.ClassLabel(names=["a", "b"]),
+        "when": datasets.Value("timestamp[us]"),
+        "half": datasets.Value("float32"),
+        "grid": datasets.Array2D((1, 2), "int32"),
+        "turns": [{"role": datasets.Value("string"), "extra": datasets.Json()}],
+    }
+    turns = [{"role": "user", "extra": {"k": [1]}}, {"role": None, "extra": None}]
+    rows = [
+        {"label": n % 2, "when": datetime.datetime(2020, 1, n + 1), "half": n / 3, "grid": [[n, 1]], "turns": turns}
+        for n in range(12)
+    ]
+    saved = datasets.Dataset.from_list(rows, datasets.Features(features))
+    splits = datasets.DatasetDict(train=saved, test=saved.select([3]))
+    splits.save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
+    splits.save_to_disk(tmp_path, num_shards={"train": 11, "test": 1})  # The first two shards stay behind.
+    saved.to_parquet(tmp_path / "a.parquet", batch_size=5)
+    assert repr(list(Table(tmp_path / "train"))) == repr(list(Table(tmp_path / "a.parquet"))) == repr(list(saved))
+    assert len(Table(tmp_path / "{train,test}")) == 13
+    with pytest.raises(ValueError, match=r"splits \['train', 'test'\]: name the folder of one"):
+        Table(tmp_path)
+    (tmp_path / "train/data-00003-of-00011.arrow").unlink()
+    with pytest.raises(FileNotFoundError, match="lacks data-00003-of-00011"):
+        Table(tmp_path / "train")
+
+
+def test_the_hub(tmp_path, monkeypatch):
+    settings = pytest.importorskip("huggingface_hub.constants")
+    # For its telemetry, the library would ask the real Hub for a list, whatever the file system's endpoint.
+    monkeypatch.setattr(settings, "HF_HUB_DISABLE_TELEMETRY", True)
+    (data := tmp_path / "datasets/a/b/resolve/main/data").mkdir(parents=True)
+    write_parquet(data / "train-0.parquet", ROWS[:100])
+    write_parquet(data / "train-1.parquet", ROWS[100:])
+    files = [{"type": "file", "path": f"data/{each.name}", "size": 1, "oid": "0"} for each in data.iterdir()]
+
+    def answer(request):
+        path = request.path.partition("?")[0].rstrip("/")
+        if not path.startswith("/api/"):
+            return None
+        listings = {"main": [{"type": "directory", "path": "data", "oid": "0"}], "data": files}
+        body = listings.get(path.rpartition("/")[2]) if "/tree/" in path else {"id": "a/b"}
+        if body is None:
+            return Answer(404, {"X-Error-Code": "EntryNotFound"})
+        return Answer(200, {}, json.dumps(body).encode())
+
+    with web_server(tmp_path) as server:
+        server.interfere = answer
+        for pattern in ("hf://datasets/a/b/data/train-*.parquet", "hf://datasets/a/b"):
+            assert list(Table(pattern, storage_options={"endpoint": server.url, "token": "test"})) == ROWS
+
+
+def test_a_secret_in_a_url_stays_out_of_messages(tmp_path):
+    pytest.importorskip("aiohttp")
+    (tmp_path / "a.jsonl").write_text('{"a": 1}\nbad\n')
+    with web_server(tmp_path) as server:
+        url = f"{server.url}/a.jsonl?token=hush"
+        for fail in (lambda: Table(url)[1], lambda: Table(url, columns=["b"])):
+            with pytest.raises((OSError, ValueError), match=r"token=\*\*\*") as caught:
+                fail()
+            assert "hush" not in f"{caught.value} {Table(url)}"
+
+
+def test_only_json_lines_can_do_without_pyarrow(tmp_path, monkeypatch):
+    write_every_format(tmp_path)
+    monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
+    assert list(Table(tmp_path / "rows.jsonl")) == ROWS
+    with pytest.raises(ImportError, match="`tables` extra"):
+        Table(tmp_path / "rows.parquet")
