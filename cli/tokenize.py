@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..sources.text.tokenizer import DocumentEncoder
 
 # A thread encodes this much at a time, which takes a moment. So Ctrl-C is obeyed soon.
-_CHARACTERS_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 1 << 12
+_BYTES_AT_ONCE, _ROWS_AT_ONCE = 1 << 17, 1 << 12
 
 
 def tokenize(
@@ -89,16 +89,19 @@ def tokenize(
 
 def _chunks(table: Table, column: str) -> Iterator[list[str | None]]:
     chunk: list[str | None] = []
-    characters = 0
+    size = 0
     for row, sample in enumerate(table):
         text = sample[column]
-        if not isinstance(text, str | None):
-            raise ValueError(f"{column!r} of row {row} is {type(text).__name__}, and not text")
+        try:
+            if not isinstance(text, str | None):
+                raise ValueError(f"it is {type(text).__name__}, and not text")
+            size += len((text or "").encode())  # JSON can hold half a surrogate pair, and UTF-8 cannot.
+        except ValueError as error:
+            raise ValueError(f"cannot tokenize {column!r} of {table._rows.name(row)}: {error}") from None
         chunk.append(text)
-        characters += len(text or "")
-        if characters >= _CHARACTERS_AT_ONCE or len(chunk) == _ROWS_AT_ONCE:
+        if size >= _BYTES_AT_ONCE or len(chunk) == _ROWS_AT_ONCE:
             yield chunk
-            chunk, characters = [], 0
+            chunk, size = [], 0
     if chunk:
         yield chunk
 

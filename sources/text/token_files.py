@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.base import FileChangedError, FileInfo, Found, LocalStorage
+from ..storage.base import FileChangedError, FileInfo, Found, Listing, LocalStorage, Storage
 from ..storage.byte_source import Rows, packed_bounds
 from ..storage.index_store import index_each
 from ..storage.locations import Location, StorageOptions, find_files
@@ -49,13 +50,19 @@ def find_token_files(pattern: Location | Iterable[Location], options: StorageOpt
 def _find_with_prefixes(pattern: Location | Iterable[Location], options: StorageOptions) -> Found:
     """Megatron's tools name a pair of files by the part before the suffix."""
     given = list(map(os.fsdecode, [pattern] if isinstance(pattern, str | os.PathLike) else pattern))
+    find = partial(find_files, suffix=".bin or .npy", options=options, choose=_files_in)
     try:
-        return find_files(given, _SUFFIXES, options)
+        return find(given)
     except FileNotFoundError:
         completed = [each if each.endswith(_SUFFIXES) else f"{each}.bin" for each in given]
         with suppress(FileNotFoundError):
-            return find_files(completed, _SUFFIXES, options)
+            return find(completed)
         raise
+
+
+def _files_in(storage: Storage, folder: str, listing: Listing) -> list[str]:
+    files = {file for file in listing[1] if file.lower().endswith(_SUFFIXES) and file[0] != "."}
+    return sorted(storage.join(folder, file) for file in files)
 
 
 class TokenFiles:
