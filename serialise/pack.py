@@ -156,7 +156,8 @@ def _dump(job: Job, pickler: JobPickler, private: bool) -> list[Any]:
     """Write the pickles that `unpack.load` reads, and return the code that they carry by value."""
     pickler.dump(job)
     _dump_bindings(pickler)
-    if not job.stacks_natively or job.batch_transform is not None:  # Workers need the framework itself.
+    collates = not job.stacks_natively or getattr(job.dataset, "has_loose_fields", False)
+    if collates or job.batch_transform is not None:  # Workers need the framework itself.
         pickler.modules.add(job.framework)
         if trainers_rank() is not None:
             pickler.modules.add("torch")

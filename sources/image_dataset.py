@@ -6,6 +6,7 @@ import copy
 import inspect
 import operator
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, SupportsIndex
 
@@ -18,6 +19,7 @@ from ..transforms.decode.images import decode_image
 from .dataset import Dataset
 from .description import Description, LabelledImages
 from .gluon_blocks import for_numpy_samples
+from .image_sizes import image_sizes
 from .storage.byte_source import ByteSource
 from .storage.redaction import redacted
 
@@ -91,6 +93,11 @@ class InMemoryImages(ImageDataset):
     def __len__(self) -> int:
         return len(self.images)
 
+    @property
+    def image_sizes(self) -> NDArray[np.int64]:
+        """Each image's height and width, before the transform."""
+        return np.broadcast_to(np.array(self.images.shape[1:3], np.int64), (len(self), 2))
+
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, int]:
         position = operator.index(index)
         image = self.images[position].copy()  # A transform may work in place.
@@ -116,15 +123,30 @@ class EncodedDataset(ImageDataset):
     def __len__(self) -> int:
         return len(self._encoded)
 
+    @cached_property
+    def image_sizes(self) -> NDArray[np.int64]:
+        """Each image's height and width, before the transform. The first use on a machine reads headers."""
+        return image_sizes(self._encoded, exif_rotation=bool(self.exif_rotation))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("files", "exif_rotation"):
+            vars(self).pop("image_sizes", None)
+        super().__setattr__(name, value)
+
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
+        row = self._row_of(index)
+        data = bytes(self._encoded.read(np.array([row]))[0]())
+        return yielded(self._image_of(row, data)), self._stored_label(row)
+
+    def _row_of(self, index: SupportsIndex) -> int:
         row, count = operator.index(index), len(self)
         if not -count <= row < count:
             raise IndexError(f"index {row} is out of range for {count} images")
-        row %= count
-        data = bytes(self._encoded.read(np.array([row]))[0]())
+        return row % count
+
+    def _image_of(self, row: int, data: bytes) -> Any:
         with ArrayConversion():
-            image = _load(self, row, data)
-        return yielded(image), self._stored_label(row)
+            return _load(self, row, data)
 
     def _stored_label(self, row: int) -> Any:
         label = self.labels[row]

@@ -4,65 +4,58 @@ from __future__ import annotations
 
 import ctypes
 import json
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .formats.labels import checked_classes, labels_from_text
-from .formats.tar import BLOCK, header_crc
+from ..compat.torchvision.array_steps import yielded
+from ..job.blame import blame
+from ..job.reader import Reader, RowSelection
+from .description import Description, ImagesWithFields
+from .formats.fields import SAMPLE_KEY, Field, checked_fields, kind_of, parse_name
+from .formats.labels import caption_among, checked_classes, labels_from_text
 from .formats.tar_index import Fields, index_shard
+from .formats.tar_members import TarMembers, TarSamples
 from .image_dataset import EncodedDataset, ImageTransform
 from .paths import PathTable
-from .storage.base import FileChangedError, FileInfo, Found
-from .storage.byte_source import PackedSamples, Read, Rows, packed_bounds
+from .storage.base import FileInfo, Found
+from .storage.byte_source import ByteSource, Rows, packed_bounds
 from .storage.file_changes import watched
 from .storage.index_store import Arrays, cached_scan, index_each
 from .storage.locations import Location, StorageOptions, as_root, find_files
 from .storage.redaction import redacted, redacting_errors
 
+_IMAGE, _LABEL = "image", "label"  # Their keys in a dict.
+_FIELDS_INDEX_VERSION = 1
 
-@dataclass(frozen=True, eq=False)
-class TarMembers(PackedSamples):
-    """The images in tar shards. Each read includes the member's header, to check it against the index."""
 
-    marks: NDArray[np.uint32]  # The CRC of each member's header.
-    names: PathTable
+class _Default(str):
+    """A default that can be told from the same text when a user passes it."""
 
-    def read(self, rows: Rows) -> Sequence[Read]:
-        reads = zip(rows.tolist(), self.storage.read_ranges(self._ranges(rows)), strict=True)
-        return [partial(self._image, *each) for each in reads]
 
-    def place(self, row: int) -> str:
-        return f"{self._file_of(row)}, the member {self.names[row]}"
-
-    def select(self, rows: Rows) -> TarMembers:
-        """The members in `rows`, which must be in ascending order."""
-        bounds, names = np.searchsorted(rows, self.bounds), self.names.select(rows)
-        columns = self.offsets[rows], self.sizes[rows], self.marks[rows]
-        return TarMembers(self.storage, self.files, bounds, *columns, names)
-
-    def _image(self, row: int, read: Callable[[], bytes]) -> memoryview:
-        data = memoryview(read())
-        if len(data) != self.sizes[row] or header_crc(data) != self.marks[row]:
-            raise FileChangedError(redacted(self._file_of(row)))
-        return data[BLOCK:]
+_CLS = _Default("cls")
 
 
 class TarShards(EncodedDataset):
-    """The samples in WebDataset shards, as `(image, label)`. The image is HWC uint8 RGB before the transform.
+    """The samples in WebDataset shards, as `(image, label)`, or with `fields` as dicts.
 
     Each shard is scanned once, and its index is kept for later runs. Members whose names are alike up to
-    the first dot make one sample, and what follows that dot is the name of their field.
+    the first dot make one sample, and what follows that dot is the name of their field. The image is HWC
+    uint8 RGB before the transform.
 
     Args:
         pattern: A file or URL, a glob or brace pattern such as `train-{000..146}.tar`, a folder, or a list.
         transform: Applied to each image. It is kept as `image_transform`.
+        fields: The fields to yield beside `"image"`, such as `["txt", "json"]`. Each is text, parsed JSON, an
+            image or bytes, by its extension. `"json:KEY"` takes one value of a JSON object. A mapping says
+            how to decode each, as in `{"json": "text"}`. The shards then need no images.
         image: The image's field, or several to try in turn, as in `"jpg;png"`. By default the only image.
         label: The label's field, which holds a number or a class's name as text. `"json:KEY"` takes it from
-            a JSON object. With None, every label is -1.
+            a JSON object. With None, every label is -1. Dicts have a `"label"` only if this is passed.
         classes: The names in label order. Samples labelled with another name are left out.
         exif_rotation: Turn each image as its EXIF data says.
         storage_options: For fsspec, such as credentials or an endpoint.
@@ -72,30 +65,42 @@ class TarShards(EncodedDataset):
         labels: The label of each image. Also called `targets`.
     """
 
+    _yields_labels = False  # Whether a sample that is a dict has its label.
+
     @redacting_errors()
     def __init__(
         self,
         pattern: Location | Iterable[Location],
         transform: ImageTransform | None = None,
         *,
+        fields: Iterable[str] | Mapping[str, str | None] | None = None,
         image: str | None = None,
-        label: str | None = "cls",
+        label: str | None = _CLS,
         classes: Iterable[str] | None = None,
         exif_rotation: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        fields, names = _fields(image, label), None if classes is None else checked_classes(classes)
+        names = None if classes is None else checked_classes(classes)
+        others = None if fields is None else checked_fields(fields)
+        wanted = _wanted(image, None if others is not None and label is _CLS and not names else label, others)
+        purpose = ("tar", wanted) if others is None else ("tar", wanted, wanted.others, _FIELDS_INDEX_VERSION)
         found = watched(find_files(pattern, ".tar", storage_options))
 
         def index(name: str, info: FileInfo) -> Arrays:
-            scan = partial(index_shard, found.storage, name, info.size, fields)
-            return cached_scan(("tar", fields), name, info, scan)
+            scan = partial(index_shard, found.storage, name, info.size, wanted)
+            return cached_scan(purpose, name, info, scan)
 
         indexes = index_each(found, index)
         members = _joined(found, indexes)
         if not len(members):
             raise ValueError(f"there are no samples in {', '.join(found.files[:3])}")
-        labels, names, kept = labels_from_text(*_label_texts(indexes), names, members.name)
+        if others is not None:
+            members = _with_fields(members, indexes, others, wanted, needs_images=bool(image or transform))
+            self._yields_labels = wanted.label is not None
+        texts, codes = _label_texts(indexes)
+        if names is None:
+            _refuse_captions(texts, codes, members, wanted)
+        labels, names, kept = labels_from_text(texts, codes, names, members.name)
         del indexes
         _return_freed_memory()
         self._members = members if kept is None else members.select(kept)
@@ -107,9 +112,79 @@ class TarShards(EncodedDataset):
     def _encoded(self) -> TarMembers:
         return self._members
 
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        if not isinstance(self._members, TarSamples):
+            return super().__getitem__(index)
+        row = self._row_of(index)
+        [read], [fields] = self._members.read(np.array([row])), self._dicts(self._members)(np.array([row]))
+        data, sample = bytes(read()), fields()
+        return yielded({**sample, _IMAGE: self._image_of(row, data)}) if self._members.has_images else sample
+
+    def _dicts(self, samples: TarSamples) -> _Dicts:
+        return _Dicts(samples, self.labels if self._yields_labels else None)
+
+    def _describe(self) -> Description:
+        samples = self._members
+        if not isinstance(samples, TarSamples):
+            return super()._describe()
+        if not samples.has_images:
+            return _FieldsReader(samples, self._dicts(samples))
+        rotates = bool(self.exif_rotation)
+        return ImagesWithFields(samples, _IMAGE, self._dicts(samples), self.image_transform, rotates)
+
+    def _yields_array_images(self) -> bool:
+        return not isinstance(self._members, TarSamples) and super()._yields_array_images()
+
     def __repr__(self) -> str:
         first = redacted(str(self.root))
-        return f"<TarShards of {len(self)} images in {len(self.files)} shards, from {first}>"
+        noun = "samples" if isinstance(self._members, TarSamples) else "images"
+        return f"<TarShards of {len(self)} {noun} in {len(self.files)} shards, from {first}>"
+
+
+@dataclass(frozen=True, eq=False)
+class _Dicts:
+    """Starts reading samples as dicts, in which None holds the image's place."""
+
+    samples: TarSamples
+    labels: NDArray[Any] | None
+
+    def __call__(self, rows: Rows) -> list[Callable[[], dict[str, Any]]]:
+        reads = zip(rows.tolist(), self.samples.read_fields(rows), strict=True)
+        return [partial(self._dict_of, *each) for each in reads]
+
+    def _dict_of(self, row: int, fields: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        image = {_IMAGE: None} if self.samples.has_images else {}
+        return image | fields() | ({} if self.labels is None else {_LABEL: self.labels[row].tolist()})
+
+
+@dataclass(frozen=True, eq=False)
+class _FieldsReader(Reader):
+    """Reads shards that have no images. Reading from `source` is what fetches and caches the fields."""
+
+    source: ByteSource
+    dicts: _Dicts
+
+    @property
+    def sources(self) -> Sequence[ByteSource]:
+        return [self.source]
+
+    def with_sources(self, wrap: Callable[[Any, Any], Any]) -> Reader:
+        return replace(self, source=wrap(self.source, None))
+
+    def started(self, selection: RowSelection) -> RowSelection:
+        reads = zip(self.source.read(selection.rows), self.dicts(selection.rows), strict=True)
+        return replace(selection, reads=list(reads))
+
+    def samples(self, selection: RowSelection) -> list[dict[str, Any]]:
+        samples = []
+        for at, (fetch, decode) in enumerate(selection.reads):
+            try:
+                fetch()
+                samples.append(decode())
+            except Exception as error:
+                blame(error, selection.index(at), self.source.name(int(selection.rows[at])))
+                raise
+        return samples
 
 
 def _return_freed_memory() -> None:
@@ -118,16 +193,15 @@ def _return_freed_memory() -> None:
         malloc_trim(0)
 
 
-def _fields(image: str | None, label: str | None) -> Fields:
+def _wanted(image: str | None, label: str | None, others: tuple[Field, ...] | None) -> Fields:
     if not isinstance(image, str | None) or not isinstance(label, str | None):
         raise TypeError(
             f'image and label name fields, as "jpg" and "cls" do, but got {image!r} and {label!r}'
         )
     images = tuple(each.strip(". ").lower() for each in image.split(";")) if image else ()
-    if label is None:
-        return Fields(images, None, None)
-    field, _, key = label.partition(":")
-    return Fields(images, field.strip(". ").lower(), key or None)
+    names = None if others is None else tuple(sorted({each.name for each in others} - {SAMPLE_KEY}))
+    label_name, label_key = (None, None) if label is None else parse_name(label)
+    return Fields(images, label_name, label_key, names)
 
 
 def _joined(found: Found, indexes: list[Arrays]) -> TarMembers:
@@ -138,6 +212,55 @@ def _joined(found: Found, indexes: list[Arrays]) -> TarMembers:
     bounds = packed_bounds([len(each["offsets"]) for each in indexes])
     paths = PathTable.of(names, name_sizes)
     return TarMembers(found.storage, found.files, bounds, offsets, sizes, crcs, paths)
+
+
+def _with_fields(
+    images: TarMembers,
+    indexes: list[Arrays],
+    fields: tuple[Field, ...],
+    wanted: Fields,
+    *,
+    needs_images: bool,
+) -> TarSamples:
+    names, members = wanted.others or (), np.concatenate([each["others"] for each in indexes])
+
+    def refusal(fault: str, fix: str) -> ValueError:
+        found = sorted({name for each in indexes for name in json.loads(each["field_names"].tobytes())})
+        return ValueError(f"no sample in {', '.join(images.files[:3])} has {fault}, only {found}: {fix}")
+
+    for name, sizes in zip(names, members[..., 1].T, strict=True):
+        if not sizes.any():
+            raise refusal(f"the field {name!r}", 'correct fields. The image is yielded as "image" unasked')
+    listed_images = [at for at, name in enumerate(names) if kind_of(name) == "image"]
+    if not images.sizes.any() and not wanted.image and len(listed_images) == 1:  # It is the only image.
+        offsets, sizes, marks = members[:, listed_images[0]].T
+        images = replace(
+            images, offsets=offsets, sizes=sizes.astype(np.uint32), marks=marks.astype(np.uint32)
+        )
+    has_images = bool(images.sizes.any())
+    if needs_images and not has_images:
+        raise refusal(
+            "an image to transform", 'name its field with image="...", or use dataset.transform(fn)'
+        )
+    taken = [_IMAGE] * has_images + [_LABEL] * (wanted.label is not None)
+    if clash := next((each.key for each in fields if each.key in taken), None):
+        raise ValueError(
+            f"the key {clash!r} is that of the sample's own {clash}: write the field as '.{clash}'"
+        )
+    return TarSamples(
+        **vars(images), fields=fields, member_names=names, members=members, has_images=has_images
+    )
+
+
+def _refuse_captions(texts: list[str], codes: NDArray[np.int32], members: TarMembers, wanted: Fields) -> None:
+    is_likely = kind_of((wanted.label_key or wanted.label or "").lower()) == "text"
+    if caption := caption_among(texts, len(codes), is_likely=is_likely):
+        where = members.name(int(np.argmax(codes == texts.index(caption))))
+        field = f"{wanted.label}:{wanted.label_key}" if wanted.label_key else wanted.label
+        raise ValueError(
+            f"{where}: the label {caption[:200]!r} seems to be a caption, and not a class: "
+            f'pass fields=["{field}"] in place of label, or classes=[...] if the labels are names'
+        )
 
 
 def _label_texts(indexes: list[Arrays]) -> tuple[list[str], NDArray[np.int32]]:

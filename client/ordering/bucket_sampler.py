@@ -1,2 +1,199 @@
+"""A batch sampler that groups like lengths or aspect ratios.
+
+An epoch shuffles the steps, and the samples within each bucket. That second shuffle is computed and not
+stored, so a pass can begin at any step at once.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ...job.seeding import derive
+from ...transforms.steps.buckets import SHAPES, checked_buckets
+from .buckets import by_length, by_shape
+from .ranks import Ranks, check_ranks, resolve_ranks
+
+_SAMPLES_AT_ONCE = 1 << 14
+_ROUNDS = 6
+
+
+class GlobalStep(NamedTuple):
+    """One batch for all ranks. `start` counts the samples of the epoch that come before it."""
+
+    start: int
+    indices: list[int]
+    bucket: int
+
+
 class BucketSampler:
-    pass
+    """Yields batches of indices whose samples have like lengths, or like aspect ratios.
+
+    Each epoch has every sample once, in an order that depends only on `seed` and the epoch's number. Each
+    pass is the next epoch, unless `set_epoch` says otherwise. `batch_size` and `max_total` are limits on the
+    global batch, which the ranks then share.
+
+    Args:
+        sizes: Each sample's length, or its (height, width).
+        batch_size: The most samples in a batch.
+        max_total: The most that a batch may hold once it is padded: its count times its longest length, or
+            for images, times its greatest height and width.
+        seed: The same on every rank.
+        buckets: The (height, width) of each aspect bucket, if `ResizeToBucket` is given such a list.
+        rank, world_size: For torch's own loader, which cannot divide batches. `rank` may be `"auto"`.
+    """
+
+    def __init__(
+        self,
+        sizes: ArrayLike,
+        batch_size: int | None = None,
+        max_total: float | None = None,
+        seed: int = 0,
+        *,
+        buckets: Sequence[Sequence[int]] | None = None,
+        rank: int | str | None = None,
+        world_size: int | str | None = None,
+    ) -> None:
+        values, limits = _checked_sizes(sizes), _checked_limits(batch_size, max_total)
+        self.seed, self.epoch = operator.index(seed), 0
+        check_ranks(rank, world_size, "pad", seed=self.seed, stream=False, samplers=())
+        self._given_ranks = rank, world_size
+        if values.ndim == 2:
+            self._order, found = by_shape(
+                values, SHAPES if buckets is None else checked_buckets(buckets), *limits
+            )
+        elif buckets is None:
+            self._order, found = by_length(values, *limits)
+        else:
+            raise ValueError(
+                "buckets are aspect ratios, so sizes must have a (height, width) for each sample"
+            )
+        self._starts, ends, self._batch_sizes = np.array(found, np.int64).T
+        self._counts = ends - self._starts
+        self._step_counts = -(-self._counts // self._batch_sizes)
+
+    def __len__(self) -> int:
+        return int(self._step_counts.sum())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # As a generator, it counts no pass until the first pull. torch's loader calls `iter()` twice.
+        epoch, self.epoch = self.epoch, self.epoch + 1
+        for step in self.steps(epoch):
+            yield self.share_of(step)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Give the next pass the order of this epoch."""
+        self.epoch = operator.index(epoch)
+
+    @property
+    def _ranks(self) -> Ranks | None:
+        return resolve_ranks(*self._given_ranks, "pad")
+
+    @property
+    def rank(self) -> int | None:
+        return None if self._ranks is None else self._ranks.rank
+
+    @property
+    def world_size(self) -> int | None:
+        return None if self._ranks is None else self._ranks.world_size
+
+    def share_of(self, step: GlobalStep) -> list[int]:
+        """This rank's indices. A batch with fewer samples than there are ranks repeats some."""
+        ranks, whole = self._ranks, step.indices
+        return (
+            whole
+            if ranks is None
+            else [whole[at % len(whole)] for at in ranks.share(len(whole), equal=False)]
+        )
+
+    def steps(self, epoch: int, position: int = 0) -> Iterator[GlobalStep]:
+        """An epoch's steps, from the one that holds the sample at `position`."""
+        key = derive(self.seed, epoch, "buckets")
+        # NumPy promises that RandomState's stream never changes.
+        shuffled = np.random.RandomState([key & 0xFFFFFFFF, key >> 32]).permutation(len(self))
+        buckets = np.repeat(np.arange(len(self._counts)), self._step_counts)[shuffled]
+        first_steps = np.cumsum(self._step_counts) - self._step_counts
+        offsets = (shuffled - first_steps[buckets]) * self._batch_sizes[buckets]
+        counts = np.minimum(self._batch_sizes[buckets], self._counts[buckets] - offsets)
+        ends = np.cumsum(counts)
+        at = int(np.searchsorted(ends, position, "right"))
+        while at < len(ends):
+            some = slice(at, int(np.searchsorted(ends, ends[at] + _SAMPLES_AT_ONCE, "right")))
+            starts, bucket = ends[some] - counts[some], buckets[some].repeat(counts[some])
+            places = np.arange(starts[0], ends[some][-1]) + (offsets[some] - starts).repeat(counts[some])
+            places = _shuffled(places, self._counts[bucket], bucket + (key >> 1))
+            indices = self._order[self._starts[bucket] + places].tolist()
+            first = int(starts[0])
+            for start, end, number in zip(
+                starts.tolist(), ends[some].tolist(), buckets[some].tolist(), strict=True
+            ):
+                yield GlobalStep(start, indices[start - first : end - first], number)
+            at = some.stop
+
+    def spares_for(self, step: GlobalStep, count: int) -> list[int]:
+        """Samples that may replace a bad one, and leave the batch of one shape and within its budget."""
+        bucket = step.bucket if self._counts[step.bucket] > 1 else self._counts.argmax()
+        places = (step.start + np.arange(min(count, self._counts[bucket]))) % self._counts[bucket]
+        spares: list[int] = self._order[self._starts[bucket] + places].tolist()
+        return spares
+
+
+def _shuffled(
+    places: NDArray[np.int64], counts: NDArray[np.int64], keys: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    """Where each place goes in the permutation of `range(count)` that its key stands for.
+
+    A Feistel network permutes the numbers of an even count of bits. It is repeated on results out of range.
+    """
+    places, all_bits = places.copy(), (np.frexp(counts)[1].astype(np.uint64) + 1) // 2
+    salts, pending = _mixed(keys.astype(np.uint64)), np.arange(len(places))
+    while len(pending):
+        values, bits, salt = places[pending].astype(np.uint64), all_bits[pending], salts[pending]
+        mask = (1 << bits) - 1
+        high, low = values >> bits, values & mask
+        for turn in range(_ROUNDS):
+            high, low = low, (high + _mixed(low + salt + (turn << 32))) & mask
+        places[pending] = high << bits | low
+        pending = pending[places[pending] >= counts[pending]]
+    return places
+
+
+def _mixed(values: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's finaliser."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
+
+
+def _checked_sizes(sizes: ArrayLike) -> NDArray[Any]:
+    wanted = "sizes must have a length or a (height, width) for each sample, as dataset.image_sizes has"
+    # NumPy would load every sample of a dataset that is passed by mistake.
+    if not isinstance(sizes, Sequence) and not hasattr(sizes, "__array__"):
+        raise TypeError(f"{wanted}, but it is a {type(sizes).__name__}")
+    values = np.asarray(sizes)
+    if values.dtype.kind not in "iuf" or not values.ndim or values.shape[1:] not in ((), (2,)):
+        raise TypeError(f"{wanted}, but it is {values.dtype} of shape {values.shape}")
+    if not 0 < len(values) <= 2**32:
+        raise ValueError(f"BucketSampler takes from 1 to {2**32:,} samples, but sizes has {len(values):,}")
+    if not 0 <= values.min() <= values.max() < 2.0**63:
+        odd = np.argwhere(~((values >= 0) & (values < 2.0**63)))[0, 0]
+        raise ValueError(f"sizes must be finite and not negative, but that of sample {odd} is {values[odd]}")
+    return values
+
+
+def _checked_limits(batch_size: Any, max_total: Any) -> tuple[int | None, float | None]:
+    if batch_size is None and max_total is None:
+        raise ValueError("BucketSampler needs batch_size, max_total or both")
+    if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and int(batch_size) > 0):
+        raise ValueError(f"batch_size must be a positive integer, not {batch_size!r}")
+    if max_total is not None and not (
+        isinstance(max_total, numbers.Real) and 0 < float(max_total) < math.inf
+    ):
+        raise ValueError(f"max_total must be a positive number, not {max_total!r}")
+    return batch_size and int(batch_size), max_total and np.asarray(max_total).item()

@@ -49,7 +49,7 @@ class FusedDataset(Reader):
 
     @cached_property
     def stacks(self) -> bool:
-        if not all(member.stacks for member in self.members):
+        if not all(member.stacks for member in self.members) or (self._has_buckets and not self.has_one_plan):
             return False
         try:
             return len(self.members) == 1 or len(set(map(_form_of, self.members))) == 1
@@ -64,6 +64,10 @@ class FusedDataset(Reader):
     def draws_in_turn(self) -> bool:
         """Whether any fused step draws from the global generators."""
         return any(isinstance(one, ImageReader) and one.pipeline.plan.draws_in_turn for one in self.members)
+
+    @cached_property
+    def _has_buckets(self) -> bool:
+        return any(isinstance(one, ImageReader) and one.buckets is not None for one in self.members)
 
     @cached_property
     def has_one_plan(self) -> bool:
@@ -102,9 +106,9 @@ class FusedDataset(Reader):
                 return planned
         if len(shares) == 1:
             return shares[0][0].batch(shares[0][1], output)
-        if self.draws_in_turn and self.has_one_plan:
+        if (self.draws_in_turn or self._has_buckets) and self.has_one_plan:
             parts = cast("ImageShares", shares)
-            images = parts[0][0].stack(inputs_of(parts), Draws(None, positions), output)
+            images = parts[0][0].stack(inputs_of(parts), Draws(parts[0][1].key, positions), output)
             return [images, *columns_of(parts, positions, output.allocate)]
         shares = in_batch_order(shares) if self.draws_in_turn else shares
         pieces = [member.batch(part, Output(defer=output.defer)) for member, part in shares]
@@ -184,7 +188,8 @@ def _plan_batch(gpu: StageSettings, parts: ImageShares, draws: Draws, allocate: 
 
     plan = plan_decoding_to_pixels if gpu.sends_uint8 else plan_decoding
     try:
-        images = plan(parts[0][0].pipeline.plan, inputs_of(parts), draws, allocate)
+        inputs = inputs_of(parts)
+        images = plan(parts[0][0].plan_for(inputs), inputs, draws, allocate)
     except Exception as error:
         # An earlier file may have damage that only decoding shows, and the CPU names the first.
         if is_samples_fault(error) and take_culprit(error):

@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +26,13 @@ from ...transforms.backends.choice import open_images
 from ...transforms.compose import Transform
 from ...transforms.core.deferred import stack_deferred
 from ...transforms.core.drawn import Rewind
-from ...transforms.core.plan import with_info
+from ...transforms.core.plan import Plan, with_info
 from ...transforms.core.program import Size
 from ...transforms.core.randomness import Draws, current_draws
 from ...transforms.decode.inputs import Arriving, Decoder, Files, Gathered, Inputs, TorchvisionDecoder
 from ...transforms.decode.pillow_decode import open_as_torchvision
 from ...transforms.decode.pillow_source import pillow_image_of
+from .bucket_plans import BucketPlans
 from .columns import Column, RecordLabels
 from .pipeline import WRAPS, Kind, Pipeline
 
@@ -201,7 +203,7 @@ class ImageReader(Reader):
     def stacks(self) -> bool:
         return (
             self._is_all_fused
-            and self.has_one_shape
+            and self._gives_one_shape(self.plan_for(None))
             and self.pipeline.kind is not Kind.PILLOW
             and (bool(self.columns) or self.key is not None)
             and all(column.stacks for column in self.columns)
@@ -231,8 +233,19 @@ class ImageReader(Reader):
 
     @property
     def has_one_shape(self) -> bool:
-        plan, images = self.pipeline.plan, self.images
+        return self._gives_one_shape(self.pipeline.plan)
+
+    def _gives_one_shape(self, plan: Plan) -> bool:
+        images = self.images
         return plan.output_size(images.size) is not None and plan.output_channels(images.channels) is not None
+
+    @cached_property
+    def buckets(self) -> BucketPlans | None:
+        return BucketPlans.of(self.pipeline.plan) if isinstance(self.images, ImageFiles) else None
+
+    def plan_for(self, inputs: Inputs | None) -> Plan:
+        """The plan that stacks these images. With None, one that is like the plan of any batch."""
+        return self.pipeline.plan if self.buckets is None else self.buckets.for_batch(inputs)
 
     @property
     def hands_on_file_info(self) -> bool:
@@ -251,7 +264,7 @@ class ImageReader(Reader):
         return [column.stack(selection.rows, allocate) for column in self.columns]
 
     def stack(self, inputs: Inputs, draws: Draws, output: Output) -> Any:
-        plan, size = self.pipeline.plan, self.images.size
+        plan, size = self.plan_for(inputs), self.images.size
         if output.defer:
             return stack_deferred(plan, inputs, draws, output.allocate, size)
         return plan.stack(inputs, draws, output.allocate, size)

@@ -25,6 +25,8 @@ _LABEL_SEPARATORS = re.compile(r"[\s,;|]+")
 _WRITTEN_AS_A_LIST = re.compile(r"""\[.*\]|\{.*\}|\(.*[,'"].*\)|.+[;|].+""")
 _FILE_EXTENSIONS = (*IMAGE_EXTENSIONS, ".gif", ".npy", ".npz", ".mat", ".nii", ".gz", ".json", ".xml", ".txt")
 _WORDS_OF_A_CAPTION = 4
+_FEW_CLASSES, _ROWS_OF_A_CLASS = 8, 6  # Some sets have five images for a caption.
+_UNSPACED_SENTENCE = re.compile("[\u0e00-\u0e7f\u3001-\u9fff]{6}")  # In Thai, Japanese or Chinese.
 _NAMES_COMPARED = 500  # The search for tags compares this many names, each with every other.
 # What spreadsheets, pandas, R and databases write where there is no value, in lower case.
 _MISSING = frozenset({"nan", "na", "n/a", "#n/a", "<na>", "null", "\\n", "?", "-"})
@@ -146,6 +148,18 @@ def _describes_one_image(texts: Sequence[str], row_count: int) -> str | None:
     files = [text for text in texts if text.lower().endswith(_FILE_EXTENSIONS)]
     if 2 * len(files) > len(texts):
         return files[0]
+    return caption_among(texts, row_count)
+
+
+def caption_among(texts: Sequence[str], row_count: int, *, is_likely: bool = False) -> str | None:
+    """Find a caption, if that is what these distinct labels are.
+
+    If they come from where captions are usually kept, `is_likely` lets them be shorter and repeat more.
+    """
+    if is_likely and len(texts) > _FEW_CLASSES and _ROWS_OF_A_CLASS * len(texts) > row_count:
+        phrases = [text for text in texts if len(text.split()) > 2 or _UNSPACED_SENTENCE.search(text)]
+        if 2 * len(phrases) > len(texts):
+            return phrases[0]
     captions = [text for text in texts if len(text.partition(",")[0].split()) >= _WORDS_OF_A_CAPTION]
     return captions[0] if len(captions) > 2 and 2 * len(captions) > row_count else None
 

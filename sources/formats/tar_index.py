@@ -1,4 +1,4 @@
-"""Groups a shard's members into samples, as WebDataset does, and notes each one's image and label."""
+"""Groups a shard's members into samples, as WebDataset does, and notes where each one's fields lie."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 
 import numpy as np
 
@@ -18,8 +19,10 @@ from .tar import BLOCK, MalformedTar, Member, members
 _IMAGE_FIELDS = frozenset(extension[1:].encode() for extension in IMAGE_EXTENSIONS)
 _HIDDEN_FOLDER = re.compile(rb"(^|/)\.(?!\.?/)")
 _MAX_LABEL_BYTES = 1 << 20
+_MAX_NAMES_KEPT = 32  # They serve only an error message.
 _MAX_IMAGE_BYTES = 2**32 - 1 - BLOCK
-_TEXT_HINT = "write labels as text or JSON"
+_TEXT_HINT = "write labels as text or JSON, or read it with fields=[...]"
+_ABSENT = Member(b"", BLOCK, -BLOCK, 0, None)  # With its header, it has the offset 0 and the size 0.
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Fields:
     image: tuple[str, ...]  # In order of preference. Empty for the only one that is named like an image.
     label: str | None
     label_key: str | None  # The label's key, if its member is JSON.
+    # The other fields, if samples are dicts. The keys of stored indexes hold the repr, so it leaves them out.
+    others: tuple[str, ...] | None = dataclass_field(default=None, repr=False)
 
 
 @dataclass(slots=True)
@@ -47,14 +52,28 @@ def index_shard(storage: Storage, name: str, size: int, fields: Fields) -> Array
     except MalformedTar as error:
         raise ValueError(f"cannot index {name}: {error}") from None
     codes = {text: code for code, text in enumerate(dict.fromkeys(labels))}
-    return {
+    names = [image.name for image in images] if fields.others is None else [each.key for each in samples]
+    return _others_of(samples, fields) | {
         "offsets": np.array([image.offset - BLOCK for image in images], np.int64),
         "sizes": np.array([image.size + BLOCK for image in images], np.uint32),
         "marks": np.array([image.crc for image in images], np.uint32),  # Stored indexes use this key.
-        "names": np.frombuffer(b"".join(image.name for image in images), np.uint8),
-        "name_sizes": np.array([len(image.name) for image in images], np.int32),
+        "names": np.frombuffer(b"".join(names), np.uint8),
+        "name_sizes": np.array(list(map(len, names)), np.int32),
         "label_codes": np.array([codes[label] for label in labels], np.int32),
         "label_texts": np.frombuffer(json.dumps(list(codes)).encode(), np.uint8),
+    }
+
+
+def _others_of(samples: list[_Sample], fields: Fields) -> Arrays:
+    if fields.others is None:
+        return {}
+    wanted = list(map(os.fsencode, fields.others))
+    found = (sample.members.get(name, _ABSENT) for sample in samples for name in wanted)
+    places = np.array([(each.offset - BLOCK, each.size + BLOCK, each.crc) for each in found], np.int64)
+    present = sorted(map(os.fsdecode, {name for sample in samples for name in sample.members}))
+    return {
+        "others": places.reshape(len(samples), len(wanted), 3),
+        "field_names": np.frombuffer(json.dumps(present[:_MAX_NAMES_KEPT]).encode(), np.uint8),
     }
 
 
@@ -81,7 +100,7 @@ def _group(found: Iterable[Member], read_at: ReadAt, fields: Fields) -> list[_Sa
         sample.members[field] = member
         if field == label_field and member.link is None:
             if member.size > _MAX_LABEL_BYTES:
-                raise MalformedTar(f"{os.fsdecode(member.name)} is too large to be a label")
+                raise MalformedTar(f"{os.fsdecode(member.name)} is too large to be a label: use fields=[...]")
             sample.label = read_at(member.offset, member.size)
     # A shard may have been made from inside a hidden folder, such as ~/.cache.
     samples = [sample for sample in samples if not _HIDDEN_FOLDER.search(sample.key)] or samples
@@ -89,7 +108,7 @@ def _group(found: Iterable[Member], read_at: ReadAt, fields: Fields) -> list[_Sa
 
 
 def _holds_data(sample: _Sample, fields: Fields) -> bool:
-    """Whether a sample has more than stray links. Raises if its image or label is a link with no data."""
+    """Whether a sample has more than stray links. Raises if a field that is wanted is a link with no data."""
     links = {field: member for field, member in sample.members.items() if member.link is not None}
     if not links:
         return True
@@ -97,7 +116,7 @@ def _holds_data(sample: _Sample, fields: Fields) -> bool:
     if len(links) == len(sample.members) and label_field not in (None, *links):
         return False
     for field, member in links.items():
-        if field == label_field or field in _image_fields(sample, fields):
+        if field in (label_field, *_image_fields(sample, fields), *map(os.fsencode, fields.others or ())):
             raise MalformedTar(
                 f"{os.fsdecode(member.name)} is a link, and has no data of its own: "
                 "write the shard with tar's --dereference"
@@ -113,14 +132,20 @@ def _is_metadata(name: bytes) -> bool:
 def _image_fields(sample: _Sample, fields: Fields) -> list[bytes]:
     if fields.image:
         return [field for field in map(os.fsencode, fields.image) if field in sample.members][:1]
-    found = [field for field in sample.members if field in _IMAGE_FIELDS]
-    return found or [field for field in sample.members if field.rpartition(b".")[2] in _IMAGE_FIELDS]
+    spare = [
+        field for field in sample.members if not fields.others or os.fsdecode(field) not in fields.others
+    ]
+    found = [field for field in spare if field in _IMAGE_FIELDS]
+    return found or [field for field in spare if field.rpartition(b".")[2] in _IMAGE_FIELDS]
 
 
 def _image_of(sample: _Sample, fields: Fields) -> Member:
     found = _image_fields(sample, fields)
+    if not found and fields.others is not None:
+        return _ABSENT
     if len(found) != 1:
-        raise _refusal(sample, "several images" if found else "no image", 'name its field with image="..."')
+        fix = 'name its field with image="...", or list what else to read in fields=[...]'
+        raise _refusal(sample, "several images" if found else "no image", fix)
     image = sample.members[found[0]]
     if image.size > _MAX_IMAGE_BYTES:
         raise MalformedTar(f"{os.fsdecode(image.name)} is too large to be an image")
@@ -131,7 +156,8 @@ def _label_of(sample: _Sample, fields: Fields) -> str:
     if fields.label is None:
         return "-1"
     if sample.label is None:
-        raise _refusal(sample, f"no {fields.label!r}", 'name its field with label="...", or pass None')
+        fix = 'name its field with label="...", or pass None. For captions, pass fields=["txt"]'
+        raise _refusal(sample, f"no {fields.label!r}", fix)
     try:
         text = sample.label.decode("utf-8-sig").strip()
     except UnicodeDecodeError:
@@ -140,7 +166,8 @@ def _label_of(sample: _Sample, fields: Fields) -> str:
         if "\0" in text:  # The bytes of a number would pass for a class's name.
             raise _refusal(sample, f"a binary {fields.label!r}", _TEXT_HINT)
         if text.startswith("{"):
-            raise _refusal(sample, "JSON for a label", f'name the key with label="{fields.label}:KEY"')
+            fix = f'name the key with label="{fields.label}:KEY", or pass fields=["{fields.label}"]'
+            raise _refusal(sample, "JSON for a label", fix)
         return text
     try:
         value = json.loads(text)[fields.label_key]

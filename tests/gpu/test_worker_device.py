@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+import tarfile
 import threading
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from torchvision import datasets
 from torchvision import transforms as tv
 
 import feedline.torch
-from feedline import DataLoader, sources, transforms
+from feedline import BucketSampler, DataLoader, sources, transforms
 
 ON_GPU = {"num_workers": 2, "worker_device": "cuda"}
 
@@ -76,6 +77,35 @@ def test_joined_folders_and_records_are_decoded_on_the_gpu(gpu, folder, tmp_path
         with feedline.torch.DataLoader(dataset, **OPTIONS, **ON_GPU, device="cuda", cache=cache) as loader:
             assert_same_batches(loader, feedline.torch.DataLoader(dataset, **OPTIONS))
             assert loader.stats()["gpu_decoded"] >= 9
+
+
+@pytest.mark.parametrize(
+    ("device", "batch_transform", "on_service"),
+    [("cuda", None, False), (None, None, False), (None, dict, False), (None, None, True)],
+)
+def test_captioned_images_in_buckets_are_decoded_on_the_gpu(
+    gpu, folder, tmp_path, cluster, device, batch_transform, on_service
+):
+    with tarfile.open(tmp_path / "a.tar", "w") as shard:
+        for number, path in enumerate(sorted(folder.rglob("*.jpg"))):
+            (caption := tmp_path / "caption").write_text(str(number))
+            for source, field in ((path, "jpg"), (caption, "txt"), (caption, "cls")):
+                shard.add(source, f"{number}.{field}")
+    steps = [transforms.ResizeToBucket(32, multiple=4), transforms.ToTensor()]
+    dataset = sources.TarShards(tmp_path / "a.tar", transforms.Compose(steps), fields=["txt", "cls"])
+    options = {"batch_sampler": list(BucketSampler(dataset.image_sizes, 5)), "seed": 3}
+    expected = list(feedline.torch.DataLoader(dataset, **options, fuse=False))
+    if on_service:
+        cluster.serve("--device", "cuda:0", workers=1)
+        options |= cluster.arguments
+    options |= {"device": device, "batch_transform": batch_transform, **ON_GPU}
+    with feedline.torch.DataLoader(dataset, **options) as loader:
+        assert on_service or "on the GPU: decoding, ResizeToBucket" in loader.explain()
+        batches = list(loader)
+        assert loader.stats()["gpu_decoded"] == 9
+    assert [batch.pop("txt") for batch in batches] == [batch.pop("txt") for batch in expected]
+    assert {type(one) for batch in batches for one in batch.values()} == {torch.Tensor}
+    assert_same_batches(map(dict.values, batches), map(dict.values, expected))
 
 
 def test_only_the_trainers_thread_calls_cuda_and_no_pixels_come_back(stand_in, tmp_path):
