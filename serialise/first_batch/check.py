@@ -135,7 +135,7 @@ class FirstBatchCheck:
         batch, samples = arrival.as_made(), report.samples if job.batched else None
         if arrival.kind == m.ARRAYS:
             batch = adopt_arrays(job.framework, batch)
-            is_divisible = not job.runs_user_code and not job.stream
+            is_divisible = not job.runs_user_code and not job.stream and isinstance(batch, list)
             if is_divisible and request._replace(spares=None, resume=None).holds_only_integers():
                 request = request._replace(indices=request.indices[:_FUSED_SAMPLES])
                 batch, samples = [part[:_FUSED_SAMPLES] for part in batch], len(request.indices)
