@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,20 @@ from numpy.typing import NDArray
 
 from ...compat.torch.datasets import DATASETS as TORCH_DATASETS
 from ...job.blame import blame_on, note_culprit
+from ...job.order.mix_epoch import in_epoch
 from ...system.faults import NotSamplesFault
 from ..dataset import Selection
-from ..description import Concatenation, SubsetOf
+from ..description import Concatenation, Mixture, SubsetOf
+from ..mix import Mix
+from ..ordering.interleaving import each_value
 from ..storage.byte_source import Rows
+from ..tables.table import Table
 from .layout import Int64s
 from .packing import Pieces
 from .tokens import Tokens
 
 _USUAL_COLUMN = "input_ids"
+_FOLLOWED_AT_ONCE = 1 << 20
 
 
 class LengthChangedError(ValueError, NotSamplesFault):
@@ -28,7 +34,8 @@ class LengthChangedError(ValueError, NotSamplesFault):
 class Documents:
     """A dataset's documents, followed through its views to their holders: the datasets that store them.
 
-    The views are followed only once, so a later change to one of them changes nothing here.
+    The views are followed only once, so a later change to one of them changes nothing here. A Mix always
+    gives the documents of its first epoch.
     """
 
     def __init__(self, dataset: Any, column: str | None) -> None:
@@ -38,24 +45,23 @@ class Documents:
         if type(dataset) is Tokens:  # It has the lengths already, and keeps them out of pickles.
             return
         count = len(dataset)
-        shares: dict[int, list[tuple[Any, Rows, Rows]]] = {}
-        for share in _shares(dataset, np.arange(count), np.arange(count)):
-            shares.setdefault(id(share[0]), []).append(share)
-        self._holders = [each[0][0] for each in shares.values()]
-        numbers = np.empty(count, np.min_scalar_type(len(shares)))
-        places = np.empty(count, np.min_scalar_type(max(map(len, self._holders), default=0)))
-        self._places, self._starts = (numbers, places), np.zeros(count + 1, np.int64)
-        for number, each in enumerate(shares.values()):
-            for _, documents, rows in each:
-                numbers[documents], places[documents] = number, rows
-            documents = np.concatenate([share[1] for share in each])
-            try:
-                self._starts[1:][documents] = self._lengths(
-                    self._holders[number], documents, places[documents]
-                )
-            except Exception as error:
-                note_culprit(error)
-                raise
+        numbers, rows = np.empty(count, np.int32), np.empty(count, np.int64)
+        holders: dict[int, tuple[int, Any]] = {}
+        views: dict[int, object] = {}
+        for first in range(0, count, _FOLLOWED_AT_ONCE):
+            some = np.arange(first, min(first + _FOLLOWED_AT_ONCE, count))
+            for holder, documents, its_rows in _shares(dataset, some, some, views):
+                numbers[documents] = holders.setdefault(id(holder), (len(holders), holder))[0]
+                rows[documents] = its_rows
+        self._holders = [self._narrowed(holder) for _, holder in holders.values()]
+        numbers, rows = (each.astype(np.min_scalar_type(each.max(initial=0))) for each in (numbers, rows))
+        self._places, self._starts = (numbers, rows), np.zeros(count + 1, np.int64)
+        try:
+            for number, documents in each_value(numbers):
+                self._starts[1:][documents] = self._lengths(self._holders[number], documents, rows[documents])
+        except Exception as error:
+            note_culprit(error)
+            raise
         np.cumsum(self._starts, out=self._starts)
 
     @property
@@ -72,6 +78,8 @@ class Documents:
         [(holder, _, rows)] = self._held(np.array([document]))
         if type(holder) is Tokens:
             return f"document {document} ({holder._tokens.name(rows[0])})"
+        if type(holder) is Table:
+            return f"document {document} ({holder._rows.name(rows[0])})"
         return f"document {document} (sample {rows[0]} of the {type(holder).__name__})"
 
     def copy(self, pieces: Pieces, out: Int64s) -> None:
@@ -98,11 +106,27 @@ class Documents:
         for number in np.unique(numbers).tolist():
             yield self._holders[number], numbers == number, rows[numbers == number]
 
-    def _lengths(self, holder: Any, documents: Rows, rows: Rows) -> NDArray[Any]:
+    def _narrowed(self, holder: Any) -> Any:
+        """The holder or, if it is a table that gives its rows as they are stored, its column of tokens."""
+        if not _is_plain_table(holder):
+            return holder
+        table = copy(holder)
+        table._rows = holder._rows.only(self._column_among(holder.columns, "the Table"))
+        return table
+
+    def _column_among(self, keys: list[Any], owner: str) -> Any:
+        column = self._column or (keys[0] if len(keys) == 1 else _USUAL_COLUMN)
+        if column not in keys:
+            raise ValueError(f"{owner} has no {column!r}, but {keys}: name the one with tokens as column=")
+        return column
+
+    def _lengths(self, holder: Any, documents: Rows, rows: NDArray[Any]) -> NDArray[Any]:
         if type(holder) is Tokens:
             return holder.lengths[rows]
         # A dataset's own `lengths` may count something else, or a subclass may add tokens, so some are tried.
-        stated = getattr(holder, "lengths", None)
+        stated = (
+            holder._lengths(*holder.columns) if _is_plain_table(holder) else getattr(holder, "lengths", None)
+        )
         stated = np.asarray(stated if isinstance(stated, list | tuple) or hasattr(stated, "dtype") else ())
         if stated.shape == (len(holder),) and stated.dtype.kind in "iu":
             lengths = stated[rows]
@@ -116,7 +140,8 @@ class Documents:
     def _read(self, holder: Any, documents: Rows, rows: Rows) -> Iterator[NDArray[Any]]:
         for document, row in zip(documents, rows, strict=True):
             try:
-                tokens = self._tokens_in(holder[int(row)], document)
+                with in_epoch(0):
+                    tokens = self._tokens_in(holder[int(row)], document)
             except Exception as error:
                 blame_on(error, self.name(document))
                 if isinstance(error, StopIteration):
@@ -126,12 +151,7 @@ class Documents:
 
     def _tokens_in(self, sample: Any, document: int) -> NDArray[Any]:
         if isinstance(sample, Mapping):
-            column = self._column or (next(iter(sample)) if len(sample) == 1 else _USUAL_COLUMN)
-            if column not in sample:
-                raise ValueError(
-                    f"{self.name(document)} has no {column!r}, but {list(sample)}: pass the tokens' column="
-                )
-            sample = sample[column]
+            sample = sample[self._column_among(list(sample), f"document {document}")]
         if isinstance(sample, str):
             raise TypeError(f"{self.name(document)} is text: write its tokens with `feedline tokenize` first")
         tokens = np.asarray(() if sample is None else memoryview(sample) if type(sample) is bytes else sample)
@@ -143,34 +163,49 @@ class Documents:
         return tokens
 
 
-def _shares(dataset: Any, documents: Rows, rows: Rows) -> Iterator[tuple[Any, Rows, Rows]]:
-    """Each holder of some of the dataset's `rows`, with the `documents` that it holds and their rows."""
-    if not len(rows):
+def _is_plain_table(dataset: Any) -> bool:
+    return type(dataset) is Table and dataset.row_transform is None and dataset._images is None
+
+
+def _shares(
+    dataset: Any, documents: Rows, positions: Rows, views: dict[int, object]
+) -> Iterator[tuple[Any, Rows, Rows]]:
+    """Each holder of some of these documents, with those that it holds and their rows in it.
+
+    Positions count on through all passes of the dataset, as a Mix inside it goes on from pass to pass.
+    `views` keeps the descriptions, whose indices may be slow to convert.
+    """
+    if not len(positions):
         return
-    match _view_of(dataset):
+    passes, rows = np.divmod(positions, len(dataset))
+    if id(dataset) not in views:
+        views[id(dataset)] = _view_of(dataset)
+    match views[id(dataset)]:
         case SubsetOf(base, indices):
-            chosen = np.asarray(indices).astype(np.int64, casting="same_kind", copy=False)[rows]
+            chosen = indices[rows]
             if (outside := chosen[(chosen < -len(base)) | (chosen >= len(base))]).size:
                 raise IndexError(f"a subset's index {outside[0]} is out of range for {len(base)} samples")
-            yield from _shares(base, documents, chosen % len(base))
+            yield from _shares(base, documents, passes * len(base) + chosen % len(base), views)
+            return
+        case Mixture(pieces, turns=turns):
+            owners, positions = turns.locate(positions)
         case Concatenation(pieces, ends):
             bounds = np.array([0, *ends])
             owners = bounds.searchsorted(rows, "right") - 1
-            yield from _among(pieces, documents, owners, rows - bounds[owners])
+            positions = passes * np.diff(bounds)[owners] + rows - bounds[owners]
         case _:
             yield dataset, documents, rows
-
-
-def _among(datasets: Any, documents: Rows, owners: Rows, rows: Rows) -> Iterator[tuple[Any, Rows, Rows]]:
-    order = np.argsort(owners.astype(np.min_scalar_type(len(datasets))), kind="stable")
-    ends = np.cumsum(np.bincount(owners, minlength=len(datasets)))
-    for dataset, chosen in zip(datasets, np.split(order, ends[:-1]), strict=True):
-        yield from _shares(dataset, documents[chosen], rows[chosen])
+            return
+    for owner, places in each_value(owners):
+        yield from _shares(pieces[owner], documents[places], positions[places], views)
 
 
 def _view_of(dataset: Any) -> object:
     """The description of a view. A subclass may read in another way, so only the class itself counts."""
     kind = type(dataset)
     if describe := TORCH_DATASETS.get(f"{kind.__module__}.{kind.__qualname__}"):
-        return describe(dataset)
-    return dataset._describe() if kind is Selection else None
+        view = describe(dataset)
+        if isinstance(view, SubsetOf):
+            return SubsetOf(view.base, np.asarray(view.indices).astype(np.int64, casting="same_kind"))
+        return view
+    return dataset._describe() if kind in (Selection, Mix) else None

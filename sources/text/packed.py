@@ -15,6 +15,7 @@ from ...job.reader import Reader, RowSelection
 from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
 from ..dataset import Dataset
+from ..ordering.views import blocks_of
 from ..storage.byte_source import Rows
 from .documents import Documents
 from .layout import Int64s
@@ -95,8 +96,7 @@ class Packed(Dataset):
             raise ValueError(f"there are no tokens to pack in the {type(dataset).__name__}")
         if not split:
             _require_short(documents, length)
-        blocks = dataset._blocks() if isinstance(dataset, Dataset) else None
-        plan = (Cut if split else Fitted).of(documents.starts, length, blocks)
+        plan = (Cut if split else Fitted).of(documents.starts, length, blocks_of(dataset))
         self._reader = PackedReader(documents, plan, pad_id)
 
     @property

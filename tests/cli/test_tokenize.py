@@ -42,7 +42,9 @@ def _small_chunks(monkeypatch):
 def tokenizer():
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Whitespace()
-    trained.train_from_iterator(TEXTS, trainers.BpeTrainer(special_tokens=["</s>", "<s>"], show_progress=False))
+    trained.train_from_iterator(
+        TEXTS, trainers.BpeTrainer(special_tokens=["</s>", "<s>"], show_progress=False)
+    )
     return trained
 
 

@@ -17,7 +17,9 @@ def test_the_example_learns_and_goes_on_with_another_number_of_ranks(tmp_path, m
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.path.exists("/sys/class/net/lo") else "lo0")
     for first, name in ((1, "a"), (11, "b")):
         lengths = np.random.default_rng(first).integers(2, 10, 40)
-        np.concatenate([first + np.arange(each) for each in lengths]).astype("<u2").tofile(tmp_path / f"{name}.bin")
+        np.concatenate([first + np.arange(each) for each in lengths]).astype("<u2").tofile(
+            tmp_path / f"{name}.bin"
+        )
         with open(tmp_path / f"{name}.idx", "wb") as index:
             write_index(index, np.dtype("<u2"), [lengths])
     source = f"""

@@ -1,4 +1,5 @@
 import itertools
+import json
 import zlib
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 import feedline.torch
 from feedline import DataLoader
-from feedline.sources import ArrayDataset, Packed, Tokens
+from feedline.sources import ArrayDataset, Mix, Packed, Table, Tokens
 from feedline.sources.text import packing
 from feedline.sources.text.megatron import write_index
 
@@ -117,6 +118,53 @@ def test_any_dataset_of_the_same_documents_packs_alike(tokens, documents, split)
     ):
         assert listed(Packed(dataset, 20, split)) == expected
     assert listed(Packed([{"a": each, "b": [0]} for each in documents], 20, split, column="a")) == expected
+
+
+@both_ways
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_tables_column_is_packed(tmp_path, documents, suffix, split):
+    import pyarrow.parquet
+
+    rows = [{"text": "x", "input_ids": each.tolist() or None} for each in documents]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet", row_group_size=7)
+    table = Table(tmp_path / f"a.{suffix}")
+    assert listed(Packed(table, 20, split)) == listed(Packed(documents, 20, split))
+    assert table.columns == ["text", "input_ids"]
+    longer = Table(table.files, lambda row: [*(row["input_ids"] or ()), 1])
+    assert listed(Packed(longer.take(9), 20, split)) == listed(Packed(list(longer)[:9], 20, split))
+    with pytest.raises(TypeError, match=rf"a\.{suffix}, row 0.* is text"):
+        Packed(table, 20, split, column="text")
+
+
+@both_ways
+def test_a_mix_of_documents_is_packed_as_its_first_epoch_is(tokens, split):
+    inner = Mix([tokens.take(7), tokens.shard(3, 1)], [1, 2], length=10)
+    mix = Mix([inner.take(8), torch.utils.data.ConcatDataset([inner, tokens.shard(3, 2)])], [3, 2], length=90)
+    expected = listed(Packed(list(mix), 20, split))
+    mix.set_epoch(3)
+    for dataset in (mix, mix.transform(list)):
+        loader = DataLoader(Packed(dataset, 20, split), None)
+        assert listed(loader) == listed(loader) == expected
+
+
+def test_a_mix_of_packed_sources_resumes_on_other_ranks(tmp_path, tokens):
+    other = stored(tmp_path / "b", documents_of([9, 3, 12] * 20, first=1000))
+    mix = Mix([Packed(tokens, 16), Packed(other, 16, split=False)], [2, 1], length=72)
+
+    def loaders(ranks):
+        settings = {"shuffle": True, "seed": 1, "world_size": ranks}
+        return [DataLoader(mix, 12 // ranks, rank=rank, **settings) for rank in range(ranks)]
+
+    state, steps = None, []
+    for ranks in (4, 3, 6):
+        group = loaders(ranks)
+        for loader in group if state else ():
+            loader.load_state_dict(state)
+        for batches in itertools.islice(zip(*group, strict=True), 2):
+            steps.append({key: np.concatenate([each[key] for each in batches]) for key in batches[0]})
+        state = group[-1].state_dict()
+    assert listed(steps) == listed(loaders(1)[0])
 
 
 def test_a_datasets_own_lengths_save_reading_it_unless_they_are_wrong(documents):
