@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ...job.batch_maker import LooseFields
 from ...job.blame import take_culprit
 from ...job.reader import Output, Reader, RowSelection, StageSettings
 from ...protocol import messages as m
@@ -48,17 +49,25 @@ class FusedDataset(Reader):
 
     @cached_property
     def stacks(self) -> bool:
-        if not all(member.stacks for member in self.members):
+        if not all(member.stacks for member in self.members) or (self._has_buckets and not self.has_one_plan):
             return False
         try:
             return len(self.members) == 1 or len(set(map(_form_of, self.members))) == 1
         except (TypeError, ValueError):  # A step does not fit its images, which loading them will say.
             return False
 
+    @property
+    def has_loose_fields(self) -> bool:
+        return any(isinstance(one, ImageReader) and one.key is not None for one in self.members)
+
     @cached_property
     def draws_in_turn(self) -> bool:
         """Whether any fused step draws from the global generators."""
         return any(isinstance(one, ImageReader) and one.pipeline.plan.draws_in_turn for one in self.members)
+
+    @cached_property
+    def _has_buckets(self) -> bool:
+        return any(isinstance(one, ImageReader) and one.buckets is not None for one in self.members)
 
     @cached_property
     def has_one_plan(self) -> bool:
@@ -97,9 +106,9 @@ class FusedDataset(Reader):
                 return planned
         if len(shares) == 1:
             return shares[0][0].batch(shares[0][1], output)
-        if self.draws_in_turn and self.has_one_plan:
+        if (self.draws_in_turn or self._has_buckets) and self.has_one_plan:
             parts = cast("ImageShares", shares)
-            images = parts[0][0].stack(inputs_of(parts), Draws(None, positions), output)
+            images = parts[0][0].stack(inputs_of(parts), Draws(parts[0][1].key, positions), output)
             return [images, *columns_of(parts, positions, output.allocate)]
         shares = in_batch_order(shares) if self.draws_in_turn else shares
         pieces = [member.batch(part, Output(defer=output.defer)) for member, part in shares]
@@ -158,7 +167,7 @@ def _are_blocks(indices: Sequence[Any]) -> bool:
 def _form_of(member: Reader) -> tuple[Any, ...]:
     """The shapes and dtypes of a member's fields, which must match for members to share a batch."""
     fields = member.batch(RowSelection.whole(np.empty(0, np.int64), 0, ()), Output())
-    return tuple((field.shape, field.dtype) for field in fields)
+    return tuple(one.key if isinstance(one, LooseFields) else (one.shape, one.dtype) for one in fields)
 
 
 def _plan_for_gpu(gpu: StageSettings, shares: Shares, draws: Draws, allocate: Allocate) -> list[Any] | None:
@@ -179,7 +188,8 @@ def _plan_batch(gpu: StageSettings, parts: ImageShares, draws: Draws, allocate: 
 
     plan = plan_decoding_to_pixels if gpu.sends_uint8 else plan_decoding
     try:
-        images = plan(parts[0][0].pipeline.plan, inputs_of(parts), draws, allocate)
+        inputs = inputs_of(parts)
+        images = plan(parts[0][0].plan_for(inputs), inputs, draws, allocate)
     except Exception as error:
         # An earlier file may have damage that only decoding shows, and the CPU names the first.
         if is_samples_fault(error) and take_culprit(error):
