@@ -166,7 +166,7 @@ def _why_on_cpu(job: Job) -> str | None:
         return "the dataset is not recognised as image files"
     if not job.dataset.has_one_plan:
         return "the parts of the dataset do not all read image files with the same steps"
-    if reason := why_no_kernels(first.pipeline.plan, None, first.images.channels):
+    if reason := why_no_kernels(first.plan_for(None), None, first.images.channels):
         return reason
     if not job.stacks_natively:
         return "the samples go through code that runs as written before they are a batch"

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..job.blame import blame_on
-from ..job.order.mix_epoch import MixEpoch, in_epoch
+from ..job.order.mix_epoch import MixEpoch, in_epoch, mixes_in
 from .dataset import Dataset
 from .description import Mixture
-from .ordering.interleaving import ABSOLUTE, LARGEST_RATIO, Interleaving
+from .ordering.interleaving import ABSOLUTE, LARGEST_RATIO, Interleaving, each_value
 from .ordering.layouts import Layout, Mixed, Plain
 from .ordering.views import blocks_of, layout_or_plain
 from .storage.byte_source import Rows
@@ -75,6 +75,33 @@ class Mix(Dataset):
             raise IndexError(f"index {outside[0]} is out of range for {self._length} samples")
         sources, counts = self._describe().locate(np.where(rows < 0, rows + self._length, rows))
         return sources, counts % np.array(self._sizes)[sources]
+
+    @property
+    def lengths(self) -> NDArray[Any]:
+        """The `lengths` of this epoch's samples, if all the datasets have them."""
+        return self._gathered("lengths")
+
+    @property
+    def durations(self) -> NDArray[Any]:
+        """The `durations` of this epoch's samples, if all the datasets have them."""
+        return self._gathered("durations")
+
+    @property
+    def image_sizes(self) -> NDArray[Any]:
+        """The `image_sizes` of this epoch's samples, if all the datasets have them."""
+        return self._gathered("image_sizes")
+
+    def _gathered(self, name: str) -> NDArray[Any]:
+        sources, counts = self._describe().locate(np.arange(self._length))
+        places, values = [], []
+        for source, its_own in each_value(sources):
+            dataset = self.datasets[source]
+            passes, rows = np.divmod(counts[its_own], self._sizes[source])
+            for epoch, some in each_value(passes * bool(mixes_in(dataset))):
+                with in_epoch(epoch):
+                    values.append(np.asarray(getattr(dataset, name))[rows[some]])
+                places.append(its_own[some])
+        return np.concatenate(values)[np.argsort(np.concatenate(places), kind="stable")]
 
     def _describe(self) -> Mixture:
         return Mixture(
@@ -146,7 +173,7 @@ def _checked_weights(weights: Any, sizes: list[int]) -> list[Fraction]:
 
 
 def _exact(weight: Any, number: int) -> Fraction:
-    if not hasattr(weight, "__float__") or getattr(weight, "ndim", 0):
+    if not hasattr(weight, "__float__") or getattr(weight, "shape", ()) != ():
         raise TypeError(f"Mix's weights must be numbers, but weight {number} is {weight!r}")
     if not 0 <= float(weight) < math.inf:
         raise ValueError(f"Mix's weights must be finite and not negative, but weight {number} is {weight}")

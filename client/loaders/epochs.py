@@ -14,10 +14,12 @@ from ...state.generators import States, global_generators, states_of
 from ...streams.checkpoints import WorkerCheckpoint
 from ...streams.origin import StreamOrigin
 from ..ordering.assignment import AnyWorker, Assignment, StatefulWorkers
+from ..ordering.bucket_cursor import cursor_class
+from ..ordering.bucket_sampler import BucketSampler
 from ..ordering.checkpoint import FORMAT, Checkpoint, Identity
 from ..ordering.epoch import Epoch, LatestEpoch, Seeds
 from ..ordering.ranks import launched_as, shard_of
-from ..ordering.sampler_cursor import Keys, SamplerCursor
+from ..ordering.sampler_cursor import Keys
 from ..ordering.sampler_state import SamplerParts, nested_samplers, tell_epoch
 from ..ordering.sampling import SAMPLER, SHUFFLE, STREAM, Sampling, shuffles_freely
 from ..ordering.shuffles import EpochShuffle, MixPlace, Shuffle
@@ -152,7 +154,7 @@ class Epochs:
         in_mid_epoch = loaded is not None and loaded.progress is not None
         if loaded is not None and in_mid_epoch:
             parts.restore(loaded.samplers)
-        mix_epoch = None if sampling.kind == STREAM else self._mix_epoch(front, number, in_mid_epoch)
+        mix_epoch = self._mix_epoch(front, sampling, number, in_mid_epoch)
         keys = None if seed is None else Keys(derive(seed, number, "order"), front.epoch_key(seed, number))
         on_error = front.options.on_error
         needs_spares = on_error != "raise" and not sampling.covers(identity.dataset_length)
@@ -162,8 +164,10 @@ class Epochs:
         if loaded is not None and not in_mid_epoch:
             saved = replace(loaded.samplers, generators=self._generators_to_borrow(loaded))
         key = None if seed is None or shuffle is None else shuffle.key_from(seed, number)
-        order = shuffle and EpochShuffle(shuffle, key, sampling.sampler, self.mix_place, number)
-        cursor = SamplerCursor(parts, keys, saved, order, needs_spares=needs_spares)
+        order = (
+            None if shuffle is None else EpochShuffle(shuffle, key, sampling.sampler, self.mix_place, number)
+        )
+        cursor = cursor_class(sampling)(parts, keys, saved, order, needs_spares=needs_spares)
         if seed is not None and keys is not None:
             seeds = Seeds(keys.draws, keys.draws, front.shared_seed(seed, number))
             if not in_mid_epoch:
@@ -211,12 +215,15 @@ class Epochs:
                 )
         return None
 
-    def _mix_epoch(self, front: FrontEnd, number: int, in_mid_epoch: bool) -> int | None:
+    def _mix_epoch(self, front: FrontEnd, sampling: Sampling, number: int, in_mid_epoch: bool) -> int | None:
         """The epoch that any Mix in the dataset is in during the loader's epoch `number`."""
+        if sampling.kind == STREAM:  # A stream that reads a Mix sets its epoch itself.
+            return None
         dataset, place = front.job().dataset, self.mix_place
-        if front.is_adopted:  # As under the framework's own loader, only `set_epoch` moves a Mix on.
+        samplers = nested_samplers(sampling.source).values()
+        # An adopted loader must give the framework's batches, and a BucketSampler has one epoch's sizes.
+        if front.is_adopted or any(isinstance(each, BucketSampler) for each in samplers):
             told = last_told(dataset)
-            place.overrule(dataset, (told.epoch if told else 0) - number)
             return None if told is None else told.epoch
         if in_mid_epoch:
             place.overrule(dataset, place.lead)

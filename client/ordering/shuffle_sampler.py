@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...job.order.mix_epoch import last_told, tell_mixes
+from ...job.order.mix_epoch import Told, last_told, tell_mixes
 from ...job.order.permutations import subkeys
 from .ranks import check_ranks, resolve_ranks
 from .shuffles import Shuffle, in_pieces
@@ -28,20 +28,24 @@ class ShuffleSampler:
         self.dataset, self.seed, self.epoch = dataset, operator.index(seed), 0
         check_ranks(rank, world_size, "pad", seed=self.seed, stream=False, samplers=())
         ranks = resolve_ranks(rank, world_size, "pad")
-        self.rank, self.world_size = (ranks.rank, ranks.world_size) if ranks else (None, None)
+        self.rank = None if ranks is None else ranks.rank
+        self.world_size = None if ranks is None else ranks.world_size
+        self._overruled: Told | None = None  # A call of a Mix's own `set_epoch` that came before this one's.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, for any Mix in the dataset too."""
         self.epoch = operator.index(epoch)
         tell_mixes(self.dataset, self.epoch)
+        self._overruled = last_told(self.dataset)
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // (self.world_size or 1))
 
     def __iter__(self) -> Iterator[int]:
         shuffle, told = Shuffle.of(self.dataset, len(self.dataset)), last_told(self.dataset)
-        key = shuffle.key_from(self.seed, self.epoch)
-        order = shuffle.order(key, self.epoch if told is None else told.epoch)
+        epoch = self.epoch if told is None or told == self._overruled else told.epoch
+        key = shuffle.key_from(self.seed, epoch)
+        order = shuffle.order(key, epoch)
         rank, ranks = self.rank or 0, self.world_size or 1
 
         def share(steps: NDArray[np.int64]) -> NDArray[Any]:

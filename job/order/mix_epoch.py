@@ -36,7 +36,7 @@ class in_epoch:
 
 
 class Told(NamedTuple):
-    """A call of `set_epoch` that the program made itself."""
+    """A call of a Mix's `set_epoch`."""
 
     at_ns: int
     epoch: int
@@ -60,11 +60,11 @@ class MixEpoch:
         return int(self._shared.value) if epoch is None else epoch
 
     def set(self, epoch: int) -> None:
+        if _being_read.get() is not None:
+            return  # A loader or an outer Mix is passing its own number on. It will send that when it reads.
         if self._owner != os.getpid():  # Ranks that one process has started must not move each other on.
             self._share(epoch)
-        self._shared.value = epoch
-        # A loader passes its own number on inside `in_epoch`, and that is no order to other loaders.
-        self.told = Told(time.monotonic_ns(), epoch) if _being_read.get() is None else None
+        self._shared.value, self.told = epoch, Told(time.monotonic_ns(), epoch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.context import get_spawning_popen
@@ -75,7 +75,8 @@ class MixEpoch:
 
 def mixes_in(dataset: Any) -> list[Any]:
     """The outermost Mixes in a dataset, found by way of any attributes that hold datasets."""
-    mixes, seen, waiting = [], set(), [dataset] if _alive else []
+    seen: set[int] = set()
+    mixes, waiting = [], [dataset] if _alive else []
     while waiting and len(seen) < _MOST_SEARCHED:
         value = waiting.pop()
         if id(value) in seen:

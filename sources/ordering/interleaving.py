@@ -5,8 +5,10 @@ from __future__ import annotations
 import heapq
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..storage.byte_source import Rows
 
@@ -78,7 +80,7 @@ def _scaled(values: Rows, factor: Rows, offset: Rows, divisor: Rows) -> tuple[Ro
     return guess + correction, rest
 
 
-def each_value(values: Rows) -> list[tuple[int, Rows]]:
+def each_value(values: NDArray[Any]) -> list[tuple[int, Rows]]:
     """Each distinct value, in ascending order, with the places that hold it."""
     places = np.argsort(values, kind="stable")
     groups = np.split(places, np.flatnonzero(np.diff(values[places])) + 1)

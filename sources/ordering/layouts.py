@@ -75,7 +75,8 @@ class Plain(Layout):
 
 def _permuted_in_passes(positions: Rows, lengths: Rows | int, keys: np.typing.ArrayLike) -> Rows:
     passes, rows = np.divmod(positions, lengths)
-    return positions - rows + permute(rows, lengths, subkeys(keys, passes))
+    permuted: Rows = positions - rows + permute(rows, lengths, subkeys(keys, passes))
+    return permuted
 
 
 class _PreparedForEachPass(Layout):
@@ -94,7 +95,7 @@ class _PreparedForEachPass(Layout):
             if self._latest is None or self._latest[0] != its_key:
                 self._latest = its_key, self._prepare(its_key, number)
             rows[places] = self._latest[1](rows[places])
-        return passes * self.length + rows
+        return np.asarray(passes * self.length + rows)
 
 
 class Blocks(_PreparedForEachPass):
@@ -123,7 +124,7 @@ class Blocks(_PreparedForEachPass):
             first, size = windows[window], windows[window + 1] - windows[window]
             steps = first + permute(steps - first, size, subkeys(key, window))
             block = _holders(starts, steps)
-            return first_rows[block] + steps - starts[block]
+            return np.asarray(first_rows[block] + steps - starts[block])
 
         return rows_at
 
@@ -250,7 +251,7 @@ class Joined(Layout):
             inner = side.shuffled(wanted, derive(key, "side", number)) % side.length
             part = _holders(there, inner)
             rows[places] = here[part] + inner - there[part]
-        return passes * self.length + rows
+        return np.asarray(passes * self.length + rows)
 
     def strands(self, positions: Rows) -> Iterator[Strand]:
         passes, rows = np.divmod(positions, self.length)

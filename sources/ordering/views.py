@@ -22,7 +22,7 @@ def layout_of(dataset: Any) -> Layout | None:
 def blocks_of(dataset: Any) -> Rows | None:
     """What `Dataset._blocks` gives, for a view or a Mix too. It is for a dataset that reads one in order."""
     layout = layout_of(dataset)
-    return layout and layout.bounds()
+    return None if layout is None else layout.bounds()
 
 
 def layout_or_plain(dataset: Any, length: int) -> Layout:

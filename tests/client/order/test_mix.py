@@ -14,8 +14,8 @@ from order_datasets import APART, InBlocks, Numbers, Wrapper, block_reads, flat,
 from torch.utils import data
 
 import feedline.torch
-from feedline import DataLoader, ShuffleSampler, transforms
-from feedline.sources import ArrayDataset, Mix
+from feedline import BucketSampler, DataLoader, ShuffleSampler, transforms
+from feedline.sources import ArrayDataset, Mix, Packed
 
 SIZES = 7, 100, 45
 
@@ -227,9 +227,60 @@ def test_either_set_epoch_chooses_the_next_epoch_and_the_loader_counts_on():
     assert flat(loader) == expected[4]
     loader.set_epoch(1)
     assert epochs_of(loader, 2) == expected[1:3]
-    DataLoader(mix).set_epoch(7)
-    assert list(mix) == expected[7]
+    DataLoader(mix := three()).set_epoch(7)
     assert flat(DataLoader(mix, 20)) == expected[0]
+
+
+def test_the_sampler_obeys_the_latest_set_epoch():
+    expected, mix = epochs_of(DataLoader(three(), 20, shuffle=True, seed=0), 3), three()
+    loader = DataLoader(mix, 20, sampler=ShuffleSampler(mix))
+    for epoch, owner in enumerate((loader.sampler, mix, loader)):
+        owner.set_epoch(epoch)
+        assert flat(loader) == expected[epoch]
+
+
+class Texts(list):
+    lengths = property(lambda self: list(map(len, self)))
+
+
+@pytest.mark.parametrize("epoch", [0, 3])
+def test_under_a_bucket_sampler_a_mix_keeps_to_the_epoch_of_its_sizes(epoch):
+    short, long = (Texts("x" * size for size in range(1, end)) for end in (8, 40))
+    mix = Mix([Mix([short, long], [1, 1], 9), long], [2, 1], 50)
+    mix.set_epoch(epoch)
+    assert mix.lengths.tolist() == list(map(len, mix))
+    assert not hasattr(mix, "durations")
+    loader = DataLoader(mix, batch_sampler=BucketSampler(mix.lengths, max_total=60))
+    for number in range(3):
+        loader.set_epoch(number)
+        assert max(len(batch) * max(map(len, batch)) for batch in loader) <= 60
+
+
+@pytest.mark.parametrize("is_mixed_first", [False, True])
+def test_four_ranks_go_on_as_three_and_then_six_with_the_very_same_batches(is_mixed_first):
+    def ranks_of(world_size, state=None):
+        generator = np.random.default_rng(0)
+        texts = [[generator.integers(1, 999, 1 + n % 13) for n in range(count)] for count in (900, 70)]
+        if is_mixed_first:
+            dataset = Packed(Mix(texts, [3, 1]), 16)
+        else:
+            dataset = Mix([Packed(texts[0], 16), Packed(texts[1], 16, split=False)], [3, 1], 500)
+        options = {"shuffle": True, "drop_last": True, "seed": 7, "world_size": world_size}
+        loaders = [DataLoader(dataset, 12 // world_size, rank=rank, **options) for rank in range(world_size)]
+        return [resumed(loader, state) for loader in loaders] if state else loaders
+
+    def steps(loaders, count):
+        endless = [itertools.chain.from_iterable(itertools.repeat(loader)) for loader in loaders]
+        joined = itertools.islice(zip(*endless, strict=True), count)
+        return [{key: flat_list(one[key].tolist() for one in step) for key in step[0]} for step in joined]
+
+    broken, state = [], None
+    for world_size, count in ((4, 30), (3, 45), (6, 55)):
+        loaders = ranks_of(world_size, state)
+        broken += steps(loaders, count)
+        state = loaders[-1].state_dict()
+    assert state["epoch"] >= 2
+    assert broken == steps(ranks_of(4), 130) == steps(ranks_of(1), 130)
 
 
 @pytest.mark.parametrize("view", ["take", "mix"])

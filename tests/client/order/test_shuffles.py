@@ -235,3 +235,11 @@ def test_a_vast_order_starts_and_resumes_in_little_memory(dataset, shuffle, on_e
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
+
+
+def test_seeking_keeps_the_batches_that_were_overtaken():
+    expected = list(DataLoader(InBlocks(900), 30, True, seed=1))
+    next(iter(first := DataLoader(InBlocks(900), 30, True, seed=1)))
+    state = first.state_dict()
+    state["progress"] |= {"position": 600, "overtaken": [480, 540]}
+    assert flat(resumed(first, state)) == flat([expected[16], expected[18], *expected[20:]])

@@ -8,6 +8,7 @@ import pytest
 from gluon_batches import numbers
 
 from feedline.gluon import DataLoader
+from feedline.sources import Mix
 
 ROWS = list(range(11))
 PLACES = {
@@ -60,3 +61,17 @@ def test_ranks_join_into_the_global_batch_and_resume_on_one(last_batch):
     alone = make(4)
     alone.load_state_dict(saved(ranks[1]))
     assert [numbers(alone), numbers(alone)] == [numbers(whole)[1:], numbers(whole)]
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+def test_a_shuffled_mix_seeks_past_what_was_rolled_over(seed):
+    def make():
+        mix = Mix([range(900), range(1000, 1050)], [3, 1], 700)
+        return DataLoader(mix, 90, shuffle=True, last_batch="rollover", seed=seed)
+
+    first, second = make(), make()
+    numbers(first)
+    batches = iter(first)
+    numbers(itertools.islice(batches, 5))
+    second.load_state_dict(saved(first))
+    assert [numbers(second), numbers(second)] == [numbers(batches), numbers(first)]
