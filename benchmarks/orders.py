@@ -6,7 +6,7 @@ Each measurement has a fresh interpreter. The tokens are random, as only their o
 from __future__ import annotations
 
 import json
-import resource
+import re
 import statistics
 import subprocess
 import sys
@@ -67,7 +67,8 @@ def measure(case: str, folder: Path, workers: int) -> list[float]:
 
 
 def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    """Not from `getrusage`, whose peak starts at that of the parent process."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 def main() -> None:

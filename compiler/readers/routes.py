@@ -31,7 +31,9 @@ class Whole:
         return self.length
 
     def locate(self, rows: Rows) -> Located:
-        return self.member, _within(rows, self.length)
+        if isinstance(rows, np.ndarray) and rows.size and rows.max() >= ABSOLUTE:  # Only a Mix takes these.
+            raise IndexError(f"index {rows.max()} is out of range for {self.length} samples")
+        return self.member, rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -145,10 +145,23 @@ class Mixed(Layout):
         return ABSOLUTE + self.shuffled(steps + epoch * self.length, key)
 
     def bounds(self) -> Rows | None:
-        # In order, a Mix reads each dataset in order. So a span is to be as long as any block lasts.
-        shares = zip(self._parts, self._turns.shares, strict=True)
-        spans = [int(part.length / share / part.block_count) for part, share in shares if part.block_count]
-        return _spans(self.length, max(spans)) if spans else None
+        """In the first epoch, where each block begins of the dataset whose blocks go by fastest.
+
+        So no range holds much more than a block of any dataset. Those that fit in a window are left out.
+        """
+        paces = [
+            (part.length / share / (len(bounds) - 1), source, bounds[:-1])
+            for source, (part, share) in enumerate(zip(self._parts, self._turns.shares, strict=True))
+            if part.block_count > WINDOW and (bounds := part.bounds()) is not None
+        ]
+        if not paces:
+            return None
+        pace, source, starts = min(paces)
+        count = int(self.length / pace) + len(starts)
+        passes, blocks = np.divmod(np.arange(1, count, count // _MOST_SPANS + 1), len(starts))
+        counts = passes * self._parts[source].length + starts[blocks]
+        turns = self._turns.turns_of(np.full(len(counts), source), counts)
+        return np.concatenate([[0], turns[turns < self.length], [self.length]])
 
     def shuffled(self, positions: Rows, key: int) -> Rows:
         sources, counts = self._turns.locate(positions)
@@ -184,7 +197,9 @@ class Picked(_PreparedForEachPass):
         return np.unique(np.searchsorted(rows, bounds)) if (rows[1:] >= rows[:-1]).all() else None
 
     def _prepare(self, key: int, number: int) -> Callable[[Rows], Rows]:
-        if self.length > LONGEST_STORED and ((bounds := self.bounds()) is not None or not self.block_count):
+        if self.length > LONGEST_STORED and (
+            (bounds := self.bounds()) is not None or self.block_count <= WINDOW
+        ):
             coarse = Plain(self.length) if bounds is None else Blocks(bounds)
             return lambda steps: coarse.shuffled(steps, key)
         strands = self.strands(np.arange(self.length) + number * self.length)

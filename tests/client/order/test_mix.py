@@ -173,6 +173,14 @@ def test_datasets_with_blocks_keep_to_them(view):
     assert [block_reads(rows_of(samples, number)) for number in (0, 1)] == [1, 1]
 
 
+def test_packing_a_mix_keeps_to_a_few_blocks_of_each_dataset():
+    mix = Mix([InBlocks(2000), InBlocks(1000, 1), InBlocks(9, 2)], [8, 1, 1], 4000)
+    batches = DataLoader(Packed(mix.transform(lambda n: [n]), 1), 500, shuffle=True, seed=0)
+    samples = flat(batch["input_ids"][:, 0] for batch in batches)
+    assert block_reads(rows_of(samples, 0)) <= 1.6  # It makes 1.6 passes.
+    assert block_reads(rows_of(samples, 1)) <= 9
+
+
 def images(size, number):
     pixels = np.random.default_rng(number).integers(0, 256, (size, 8, 8, 3), np.uint8)
     steps = transforms.Compose([transforms.RandomResizedCrop(4), transforms.ToTensor()])
@@ -314,3 +322,8 @@ def test_a_bad_sample_is_named_by_its_dataset_and_row():
     loader = DataLoader(mix, 4, shuffle=True, seed=0, on_error="replace")
     assert len(flat(loader)) == 12
     assert [bad["sample"] for bad in loader.stats()["bad_samples"]] == ["sample 2 of the Mix's dataset 1"]
+
+
+def test_only_a_mix_takes_the_indices_of_its_shuffle():
+    with pytest.raises(IndexError, match="out of range for 5 samples"):
+        list(DataLoader(images(5, 0), sampler=[10**18]))
