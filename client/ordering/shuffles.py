@@ -60,7 +60,7 @@ class Shuffle:
         if self.spans_epochs:
             yield "Shuffles each dataset of a Mix by itself, and keeps their shares evenly spread."
         if self.layout is not None and self.keeps_to_blocks:
-            yield f"Shuffles {self.layout.block_count:,} blocks, and the samples within each {WINDOW} of them."
+            yield f"Shuffles {self.layout.block_count:,} blocks, and samples in windows of up to {WINDOW}."
 
     def key_from(self, seed: int, epoch: int) -> int:
         return derive(seed, "order") if self.spans_epochs else derive(seed, epoch, "order")
