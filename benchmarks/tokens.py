@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -48,7 +47,6 @@ def stored(prefix: Path, tokens: np.ndarray, lengths: np.ndarray, copies: int) -
 
 def litdata_loader(folder: Path, packed: Packed, tokens_file: str, dtype: Any, batch_size: int) -> Any:
     """The same sequences in LitData's chunks of 64 MB, but for the last, as LitData does not pad."""
-    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
     from litdata.streaming import Cache
 

@@ -7,6 +7,7 @@ import tarfile
 from contextlib import closing
 
 import numpy as np
+from docs.manual_text import write_text_files
 from PIL import Image
 
 from feedline.cli.sample_images import write_sample_folder
@@ -28,6 +29,8 @@ def write_example_files(root):
         database.execute("CREATE TABLE images (data, class)")
         images = [(path.read_bytes(), path.parent.name) for path in photographs]
         database.executemany("INSERT INTO images VALUES (?, ?)", images)
+
+    write_text_files(root)
 
     (root / "signals").mkdir()
     for number in range(4):

@@ -23,9 +23,8 @@ def test_the_example_learns_and_goes_on_with_another_number_of_ranks(tmp_path, m
         with open(tmp_path / f"{name}.idx", "wb") as index:
             write_index(index, np.dtype("<u2"), [lengths])
     source = f"""
-        import os, runpy
+        import runpy
 
-        os.chdir({str(tmp_path)!r})
         main = runpy.run_path({str(EXAMPLE)!r})["main"]
         shared = "a b --weights 2 1 --vocabulary 20 --length 16 --batch-size 6 --steps 8 --workers 0"
         for flags in ("--ranks 1 --checkpoint unbroken", "--ranks 2 --stop-after 3", "--ranks 3"):

@@ -227,10 +227,10 @@ def test_sequences_keep_to_the_blocks_of_their_documents(split):
         assert np.ptp(ids[ids > 0]) < 960  # The tokens of two blocks.
 
 
-@both_ways
-def test_every_loader_gives_torchs_batches(tokens, documents, split, anywhere):
-    packed = Packed(tokens, 20, split)
-    for dataset in (packed, torch.utils.data.ConcatDataset([packed.take(5), Packed(documents, 20)])):
+def test_every_loader_gives_torchs_batches(tokens, documents, anywhere):
+    packed = Packed(tokens, 20)
+    for other in (Packed(tokens, 20, split=False), Packed(documents, 20)):
+        dataset = torch.utils.data.ConcatDataset([packed.take(5), other])
         expected = listed(torch.utils.data.DataLoader(dataset, 4))
         with feedline.torch.DataLoader(dataset, 4, **anywhere) as loader:
             batches = list(loader)

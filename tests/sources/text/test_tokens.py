@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from storage_servers import web_server
 
 from feedline import DataLoader
 from feedline.sources import Packed, Tokens
@@ -179,13 +180,13 @@ def test_a_loader_gives_the_documents(tmp_path, anywhere):
         assert [listed(batch) for batch in loader] == [SEQUENCES[:3], SEQUENCES[3:]]
 
 
-def test_remote_files_read_as_local_ones_do(tmp_path):
-    import fsspec
-
+def test_remote_files_read_as_local_ones_do(tmp_path, on_workers):
     write_megatron(tmp_path / "a")
-    store = fsspec.filesystem("memory")
-    store.put(f"{tmp_path}/", f"/{tmp_path.name}", recursive=True)
-    try:
-        assert listed(Tokens(f"memory://{tmp_path.name}/a")) == SEQUENCES
-    finally:
-        store.rm(f"/{tmp_path.name}", recursive=True)
+    with web_server(tmp_path) as server:
+        tokens = Tokens(f"{server.url}/a.bin")
+        assert listed(tokens) == SEQUENCES
+        with DataLoader(Packed(tokens, 5), 2, **on_workers) as loader:
+            assert [batch["input_ids"].ravel().tolist() for batch in loader] == [list(range(1, 11))]
+        with pytest.raises(FileNotFoundError) as raised:
+            Tokens(f"{server.url}/missing.bin?token=hunter2hunter2")
+        assert "hunter2" not in str(raised.value)
