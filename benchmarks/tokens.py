@@ -81,7 +81,8 @@ def main() -> None:
         folder = Path(temporary)
         once = stored(folder / "once", tokens, lengths, 1)
         repeated = stored(folder / "repeated", tokens, lengths, max(round(options.tokens / len(tokens)), 1))
-        print(f"| Documents | Sequences of {LENGTH:,}, split=False | Padding | CPU s to plan |\n|--:|--:|--:|--:|")
+        print(f"| Documents | Sequences of {LENGTH:,}, split=False | Padding | CPU s to plan |")
+        print("|--:|--:|--:|--:|")
         for documents in (once, repeated):
             began = time.process_time()
             whole = Packed(documents, LENGTH, split=False)

@@ -46,12 +46,12 @@ def record_files(path: Path, classes: Sequence[str]) -> Iterator[RecordWriter]:
 
 
 def token_paths(destination: str) -> list[Path]:
-    """The `.bin` and the `.idx` that `destination` stands for, with or without either suffix."""
+    """The `.bin` and the `.idx` for `destination`, which is a folder, their prefix or the name of either."""
     path = Path(destination).expanduser()
     if scheme_of(destination):
         raise ValueError("DEST must be on this machine: write the files here, and copy them")
     if path.is_dir() or destination.endswith(os.sep):
-        raise IsADirectoryError(f"{path} is a folder: name the files in it, as in {path / 'corpus'}")
+        path /= "tokens"
     stem = path.stem if path.suffix in (".bin", ".idx") else path.name
     return [path.with_name(f"{stem}.bin"), path.with_name(f"{stem}.idx")]
 

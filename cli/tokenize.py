@@ -29,7 +29,7 @@ def tokenize(
         str,
         typer.Argument(metavar="SRC", help="Parquet, Arrow or JSON Lines: a file, folder, pattern or URL."),
     ],
-    destination: Annotated[str, typer.Argument(metavar="DEST", help="DEST.bin and DEST.idx are written.")],
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="The prefix of the .bin and the .idx.")],
     tokenizer: Annotated[
         str,
         typer.Option(metavar="NAME", help="A name on the Hugging Face Hub, a folder or a tokenizer.json."),

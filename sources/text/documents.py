@@ -57,7 +57,7 @@ class Documents:
         numbers, rows = (each.astype(np.min_scalar_type(each.max(initial=0))) for each in (numbers, rows))
         self._places, self._starts = (numbers, rows), np.zeros(count + 1, np.int64)
         try:
-            for number, documents in each_value(numbers):
+            for number, documents in each_value(numbers.astype(np.int64)):
                 self._starts[1:][documents] = self._lengths(self._holders[number], documents, rows[documents])
         except Exception as error:
             note_culprit(error)
@@ -120,7 +120,7 @@ class Documents:
             raise ValueError(f"{owner} has no {column!r}, but {keys}: name the one with tokens as column=")
         return column
 
-    def _lengths(self, holder: Any, documents: Rows, rows: NDArray[Any]) -> NDArray[Any]:
+    def _lengths(self, holder: Any, documents: Rows, rows: NDArray[Any]) -> Any:
         if type(holder) is Tokens:
             return holder.lengths[rows]
         # A dataset's own `lengths` may count something else, or a subclass may add tokens, so some are tried.

@@ -14,6 +14,7 @@ from ..storage.base import Storage
 Int64s = NDArray[np.int64]
 
 _HEAD_BYTES = 1 << 14  # More than the longest header that NumPy itself reads.
+_LFS_POINTER = b"version https://git-lfs"
 # llm.c's header is 256 int32 values, of which the first are a magic number, a version and the token count.
 _LLM_C_START, _LLM_C_BYTES = struct.Struct("<3i"), 1024
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -35,6 +36,8 @@ def flat_layout(storage: Storage, name: str, size: int, dtype: np.dtype[Any] | N
         dtype, header_bytes, count = _numpy_header(name, head)
     elif head.startswith(_LLM_C_MAGICS):
         dtype, header_bytes, count = _llm_c_header(name, head)
+    elif head.startswith(_LFS_POINTER):
+        raise ValueError(f"{name} only points to a file in Git LFS: fetch that with `git lfs pull`")
     elif dtype is None:
         raise ValueError(
             f"{name} has no header and no .idx beside it, so the type of its tokens is unknown: pass the "

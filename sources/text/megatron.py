@@ -78,7 +78,7 @@ def indexed_layout(storage: Storage, name: str, size: int) -> Layout:
 def write_index(file: BinaryIO, dtype: np.dtype[Any], lengths: list[Int64s]) -> None:
     """Write the index of documents with these lengths, which come in parts. An empty one has no sequence."""
     code = next(code for code, name in _DTYPES.items() if np.dtype(name) == dtype)
-    sequences = sum(map(np.count_nonzero, lengths))
+    sequences = sum(int(np.count_nonzero(part)) for part in lengths)
     file.write(_HEADER.pack(_MAGIC, _VERSION, code, sequences, sum(map(len, lengths)) + 1))
     for part in lengths:
         file.write(part[part > 0].astype("<i4").tobytes())
@@ -91,4 +91,4 @@ def write_index(file: BinaryIO, dtype: np.dtype[Any], lengths: list[Int64s]) -> 
     sequences = 0
     for part in lengths:
         file.write((sequences + np.cumsum(part > 0)).astype("<i8").tobytes())
-        sequences += np.count_nonzero(part)
+        sequences += int(np.count_nonzero(part))

@@ -20,16 +20,18 @@ from .layout import Int64s, Layout, flat_layout, require_size
 from .megatron import indexed_layout
 
 _SUFFIXES = (".bin", ".idx", ".npy")
+_UNFINISHED = (".partial", ".replaced")  # `feedline tokenize` has these while it runs, or once it is killed.
 _LARGEST_COPY_BYTES = 1 << 22
 
 
 def find_token_files(pattern: Location | Iterable[Location], options: StorageOptions) -> Found:
     """The files of tokens, and after them the `.idx` of each `.bin` that has one."""
-    storage, names, infos = _find_with_prefixes(pattern, options)
+    storage, matched, infos = _find_with_prefixes(pattern, options)
+    names = [name for name in matched if not name.endswith(_UNFINISHED)] or matched
     parts = list(map(storage.split_suffix, names))
     if odd := [name for name, part in zip(names, parts, strict=True) if part[1].lower() not in _SUFFIXES]:
         raise ValueError(f"{odd[0]} is not a .bin, .idx or .npy file: name only the files of tokens")
-    known = dict(zip(names, infos, strict=True))
+    known = dict(zip(matched, infos, strict=True))
     pairs = [(f"{stem}.bin{rest}", f"{stem}.idx{rest}") for stem, end, rest in parts if end.lower() != ".npy"]
     others = [name for pair in pairs for name in pair if name not in known]
     found = zip(others, storage.look_up_optional(others), strict=True)

@@ -126,7 +126,12 @@ def test_parquet_is_read_and_the_tokenizer_may_be_one_file(tmp_path, folder, tok
     pyarrow.parquet.write_table(pyarrow.table({"body": TEXTS}), tmp_path / "a.parquet", row_group_size=7)
     flags = "--tokenizer", folder / "tokenizer.json", "--column", "body"
     run_tokenize(tmp_path / "*.parquet", tmp_path / "b.bin", *flags)
-    assert listed(tmp_path / "b") == [tokenizer.encode(text).ids for text in TEXTS]
+    run_tokenize(tmp_path / "a.parquet", f"{tmp_path}/c/", *flags)
+    assert (
+        listed(tmp_path / "b")
+        == listed(tmp_path / "c/tokens")
+        == [tokenizer.encode(text).ids for text in TEXTS]
+    )
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def test_a_document_is_all_its_sequences(tmp_path, options, expected):
 def test_pairs_are_read_once_however_they_are_named(tmp_path, name):
     write_megatron(tmp_path / "a")
     write_megatron(tmp_path / "b", [[70_000]], "int32")
+    (tmp_path / "a.bin.partial").touch()
     assert listed(Tokens(tmp_path / name)) == [*SEQUENCES, [70_000]]
 
 
@@ -91,6 +92,7 @@ def test_what_is_not_known_to_be_tokens_is_refused(tmp_path):
     np.save(tmp_path / "rows.npy", np.zeros((3, 2), int))
     (tmp_path / "meta.pkl").touch()
     (tmp_path / "none.bin").touch()
+    (tmp_path / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1")
     write_megatron(tmp_path / "lone").unlink()
     for pattern, dtype, cause in [
         (flat, None, "flat.bin has no header.*dtype"),
@@ -100,6 +102,7 @@ def test_what_is_not_known_to_be_tokens_is_refused(tmp_path):
         (tmp_path / "rows.npy", None, r"shape \(3, 2\)"),
         (tmp_path / "*", "uint16", "meta.pkl is not a .bin"),
         (tmp_path / "none.bin", "uint16", "no tokens"),
+        (tmp_path / "pointer.bin", "uint16", "Git LFS"),
         (tmp_path / "lone.idx", None, "lone.bin, are missing"),
         (tmp_path / "nowhere", None, "nowhere is neither"),
         (write_llm_c(tmp_path / "new.bin", [1], version=2), None, "version 2"),
