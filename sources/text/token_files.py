@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.base import FileChangedError, FileInfo, Found, Listing, LocalStorage, Storage
+from ..storage.base import FileChangedError, FileInfo, Found, Listing, LocalStorage, Range, Storage
 from ..storage.byte_source import Rows, packed_bounds
 from ..storage.index_store import index_each
 from ..storage.locations import Location, StorageOptions, find_files
@@ -77,11 +77,14 @@ class TokenFiles:
     @redacting_errors()
     def __init__(self, found: Found, dtype: np.dtype[Any] | None) -> None:
         self._arguments, self._storage = (found, dtype), found.storage
+        self._is_local = isinstance(found.storage, LocalStorage)
         self._infos = dict(zip(found.files, found.infos, strict=True))
         split = found.storage.split_suffix
         self.names = tuple(name for name in found.files if split(name)[1] != ".idx")
         layouts = index_each(Found(found.storage, self.names, found.infos[: len(self.names)]), self._layout)
-        self._forms = [(each.dtype, each.header_bytes) for each in layouts]
+        self._dtypes = [each.dtype for each in layouts]
+        self._widths = np.array([each.dtype.itemsize for each in layouts])
+        self._header_bytes = np.array([each.header_bytes for each in layouts])
         common = np.result_type(*{each.dtype.newbyteorder("=") for each in layouts})
         self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
 
@@ -123,7 +126,7 @@ class TokenFiles:
         starts = self.starts[rows]
         counts = self.starts[rows + 1] - starts
         is_long = counts * self.dtype.itemsize > _LARGEST_COPY_BYTES
-        is_mapped = is_long & isinstance(self._storage, LocalStorage)
+        is_mapped = is_long & self._is_local
         is_read = (counts > 0) & ~is_mapped
         read = self._read(starts[is_read], counts[is_read])
         return [
@@ -149,25 +152,36 @@ class TokenFiles:
     def _files_at(self, starts: Int64s) -> Int64s:
         return np.searchsorted(self._first_tokens, starts, "right") - 1
 
-    def _places(self, starts: Int64s) -> Iterator[tuple[str, int, np.dtype[Any]]]:
-        """The file, the byte offset and the dtype of each of these tokens."""
+    def _ranges(self, starts: Int64s, counts: Int64s) -> tuple[list[Range], list[np.dtype[Any]]]:
+        """Where these runs of tokens are stored, and as which types."""
         files = self._files_at(starts)
-        for file, start in zip(files.tolist(), (starts - self._first_tokens[files]).tolist(), strict=True):
-            dtype, header_bytes = self._forms[file]
-            yield self.names[file], header_bytes + start * dtype.itemsize, dtype
+        offsets = self._header_bytes[files] + (starts - self._first_tokens[files]) * self._widths[files]
+        numbers, sizes = files.tolist(), counts * self._widths[files]
+        ranges = zip([self.names[each] for each in numbers], offsets.tolist(), sizes.tolist(), strict=True)
+        return list(ranges), [self._dtypes[each] for each in numbers]
 
     def _read(self, starts: Int64s, counts: Int64s) -> Iterator[NDArray[Any]]:
-        runs = list(zip(self._places(starts), counts.tolist(), strict=True))
-        ranges = [(name, offset, count * dtype.itemsize) for (name, offset, dtype), count in runs]
-        for ((name, _, dtype), count), read in zip(runs, self._storage.read_ranges(ranges), strict=True):
-            data = read()
-            if len(data) != count * dtype.itemsize:
+        ranges, dtypes = self._ranges(starts, counts)
+        # A batch may take hundreds of small reads, so local files are checked once, after all of them.
+        storage = LocalStorage() if self._is_local else self._storage
+        with self._checking({name for name, _, _ in ranges} if self._is_local else ()):
+            runs = [read() for read in storage.read_ranges(ranges)]
+        for (name, _, size), run in zip(ranges, runs, strict=True):
+            if len(run) != size:
                 raise FileChangedError(redacted(name))
-            yield np.frombuffer(data, dtype)
+        return map(np.frombuffer, runs, dtypes)
 
     def _mapped(self, start: int, count: int) -> NDArray[Any]:
-        [(name, offset, dtype)] = self._places(np.array([start]))
-        with open(name, "rb") as file:
-            if self._storage.look_up([name]) == [None]:  # That is how a file that has changed is reported.
-                raise FileChangedError(name)
-            return np.asarray(np.memmap(file, dtype, "r", offset, count))
+        [(name, offset, _)], [dtype] = self._ranges(np.array([start]), np.array([count]))
+        with self._checking([name]):
+            return np.asarray(np.memmap(name, dtype, "r", offset, count))
+
+    @contextmanager
+    def _checking(self, names: Iterable[str]) -> Iterator[None]:
+        """At the end, raise if a file has changed or gone. That is then the cause of any other error too."""
+        try:
+            yield
+        finally:
+            for name in names:
+                if self._storage.look_up([name]) == [None]:
+                    raise FileChangedError(name)

@@ -138,13 +138,15 @@ def test_an_index_whose_offsets_are_wrong_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("count", [10, 3 << 20], ids=["read", "mapped"])
-@pytest.mark.parametrize("change", ["cut", "replaced"])
+@pytest.mark.parametrize("change", ["cut", "removed", "replaced"])
 def test_a_file_that_changes_is_an_error_that_is_never_skipped(tmp_path, count, change):
     np.ones(count, "uint16").tofile(path := tmp_path / "a.bin")
     tokens = Tokens(path, "uint16")
     assert tokens[0][-1] == 1
     if change == "cut":
         os.truncate(path, 2)
+    elif change == "removed":
+        path.unlink()
     else:
         np.zeros(count, "uint16").tofile(tmp_path / "new")
         os.replace(tmp_path / "new", path)
