@@ -15,12 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...job.order.permutations import LONGEST_STORED, permute, stored_permutation, subkeys
+from ...job.order.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation, subkeys
 from ...job.seeding import derive
 from ..storage.byte_source import Rows
 from .interleaving import ABSOLUTE, Interleaving, each_value
 
-WINDOW = 8  # The most blocks whose samples are shuffled together.
 _MOST_SPANS = 1 << 20
 
 
@@ -76,7 +75,8 @@ class Plain(Layout):
 
 def _permuted_in_passes(positions: Rows, lengths: Rows | int, keys: np.typing.ArrayLike) -> Rows:
     passes, rows = np.divmod(positions, lengths)
-    return positions - rows + permute(rows, lengths, subkeys(keys, passes))
+    permuted: Rows = positions - rows + permute(rows, lengths, subkeys(keys, passes))
+    return permuted
 
 
 class _PreparedForEachPass(Layout):
@@ -95,7 +95,7 @@ class _PreparedForEachPass(Layout):
             if self._latest is None or self._latest[0] != its_key:
                 self._latest = its_key, self._prepare(its_key, number)
             rows[places] = self._latest[1](rows[places])
-        return passes * self.length + rows
+        return np.asarray(passes * self.length + rows)
 
 
 class Blocks(_PreparedForEachPass):
@@ -109,6 +109,11 @@ class Blocks(_PreparedForEachPass):
     def bounds(self) -> Rows:
         return self._bounds
 
+    def shuffled(self, positions: Rows, key: int) -> Rows:
+        if self.block_count <= WINDOW:  # A Mix may make thousands of passes through so small a dataset.
+            return _permuted_in_passes(positions, self.length, key)
+        return super().shuffled(positions, key)
+
     def _prepare(self, key: int, number: int) -> Callable[[Rows], Rows]:
         order = stored_permutation(self.block_count, key)
         first_rows, starts = self._bounds[order], _starts(np.diff(self._bounds)[order])
@@ -119,7 +124,7 @@ class Blocks(_PreparedForEachPass):
             first, size = windows[window], windows[window + 1] - windows[window]
             steps = first + permute(steps - first, size, subkeys(key, window))
             block = _holders(starts, steps)
-            return first_rows[block] + steps - starts[block]
+            return np.asarray(first_rows[block] + steps - starts[block])
 
         return rows_at
 
@@ -246,7 +251,7 @@ class Joined(Layout):
             inner = side.shuffled(wanted, derive(key, "side", number)) % side.length
             part = _holders(there, inner)
             rows[places] = here[part] + inner - there[part]
-        return passes * self.length + rows
+        return np.asarray(passes * self.length + rows)
 
     def strands(self, positions: Rows) -> Iterator[Strand]:
         passes, rows = np.divmod(positions, self.length)
