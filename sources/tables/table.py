@@ -98,6 +98,9 @@ class Table(EncodedDataset):
             for row in self._rows.in_order(0, len(self)):
                 yield self._transformed(row)
 
+    def _row_of(self, index: SupportsIndex) -> int:
+        return range(len(self))[index]
+
     def _transformed(self, row: Row) -> Any:
         return row if self.row_transform is None else self.row_transform(row)
 
