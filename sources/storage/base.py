@@ -78,7 +78,10 @@ class Storage(ABC):
             run_of[offset] = len(runs) - 1
         reads = self.read_ranges([(name, start, end - start) for start, end in runs])
         data = [memoryview(read()) for read in reads]
-        return [data[run_of[at]][at - runs[run_of[at]][0] :][:size] if size else memoryview(b'') for at, size in spans]
+        return [
+            data[run_of[at]][at - runs[run_of[at]][0] :][:size] if size else memoryview(b"")
+            for at, size in spans
+        ]
 
     def with_versions(self, infos: Mapping[str, FileInfo]) -> Storage:
         """A storage in which these remote files count as missing, and fail to be read, once they change."""

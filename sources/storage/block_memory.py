@@ -10,20 +10,26 @@ being read from its file.
 
 from __future__ import annotations
 
+import logging
 import mmap
 import os
 import struct
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...protocol.memory import align
-from ...system import caches, shared_memory
+from ...system import caches
 from ...transforms.decode.memory import usable_memory
+
+log = logging.getLogger("feedline")
+
+WINDOW_BLOCKS = 8  # A shuffle draws from this many blocks at a time.
 
 _LAYOUT_VERSION = 1  # Part of the memory's name, as other releases may run on the machine.
 _LOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`.
@@ -153,7 +159,8 @@ class BlockMemory:
 
     def _reserve(self, locks: Locks, number: int, size: int) -> int | None:
         """Find and lock room for a block, and evict the blocks that lie there."""
-        if self._start + size > shared_memory.size_of(locks.descriptor):
+        if self._start + size > len(self._memory):
+            _warn_of_large_blocks()
             return None
         if not locks.hold(0, 1, _COPY_PATIENCE_S):
             return None
@@ -179,7 +186,9 @@ class BlockMemory:
             ends = np.append(self._offsets[in_order], len(self._memory))
             if len(fits := np.flatnonzero(ends - starts >= size)):
                 return int(starts[fits[0]])
-            kept = kept[: len(kept) * 7 // 8]
+            kept, lost = kept[: len(kept) * 7 // 8], kept[-1]
+            if len(kept) < WINDOW_BLOCKS - 1 and self._served[lost] < self._rows[lost]:
+                _warn_of_large_blocks()
 
     def _worth_keeping(self) -> NDArray[np.intp]:
         """The blocks that may well be asked for again, the latest first."""
@@ -193,6 +202,16 @@ class BlockMemory:
         for_random_access = usable_memory() * _SHARE_FOR_RANDOM_ACCESS / len(_opened)
         is_kept = is_among(*_KEPT_IF_USED_UP) | (share < 1) & is_among(*_KEPT_IF_IN_USE)
         return held[is_kept | (share < _BARELY_USED) & is_among(0, for_random_access)]
+
+
+@cache
+def _warn_of_large_blocks() -> None:
+    log.warning(
+        "A shuffle needs %d row groups or compressed files in memory at once, and these do not fit in %d MB, "
+        "so they are read many times. Choose fewer columns, or write the table with a smaller row_group_size.",
+        WINDOW_BLOCKS,
+        room_for_blocks() >> 20,
+    )
 
 
 def own_block(parts: Sequence[Any]) -> Block:

@@ -17,14 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .base import FileChangedError, LocalStorage, Storage
-from .block_memory import BlockMemory, own_block, room_for_blocks
+from .block_memory import WINDOW_BLOCKS, BlockMemory, own_block, room_for_blocks
 
 _Numbers = NDArray[np.int64]
 # Takes a block's number and rows that are counted from its start. It gives each row's value or its error.
 Take = Callable[[int, list[int]], Sequence[Any]]
 
 BLOCK_BYTES = 4 << 20  # A smaller block would cost more in requests and bookkeeping than in reading.
-WINDOW_BLOCKS = 8  # A shuffle draws from this many blocks at a time.
 _MAX_BLOCK_BYTES = 128 << 20
 _MAX_OPENED_BLOCKS = 1024
 

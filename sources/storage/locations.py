@@ -81,7 +81,12 @@ def as_root(storage: Storage, name: str) -> Path | str:
     return Path(name) if isinstance(storage, LocalStorage) else name
 
 
-def find_files(patterns: Location | Iterable[Location], suffix: str, options: StorageOptions, choose: ChooseFiles | None = None) -> Found:
+def find_files(
+    patterns: Location | Iterable[Location],
+    suffix: str,
+    options: StorageOptions,
+    choose: ChooseFiles | None = None,
+) -> Found:
     """The files named, in the order of the patterns and their braces, and each glob's matches sorted.
 
     A folder stands for the files in it that end in `suffix`, or for those that `choose` gives.

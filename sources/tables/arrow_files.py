@@ -23,6 +23,7 @@ ReadGroup = Callable[[], Any]  # Gives a group's table or record batch, which ma
 
 _GAP_BYTES = 1024  # Writers put a few bytes of metadata between the columns.
 _PARQUET_TRAILER_BYTES = 8
+_PIECE_BYTES = 16 << 20
 
 
 def arrow() -> Any:
@@ -30,7 +31,9 @@ def arrow() -> Any:
     try:
         import pyarrow.ipc
     except ImportError as error:
-        raise ImportError(f"cannot read this table: {error}: install Feedline with its `tables` extra") from error
+        raise ImportError(
+            f"cannot read this table: {error}: install Feedline with its `tables` extra"
+        ) from error
     return pyarrow
 
 
@@ -105,7 +108,9 @@ class ParquetFile(GroupedFile):
         footer_size = int.from_bytes(trailer[:4], "little") + _PARQUET_TRAILER_BYTES
         if trailer[4:] != b"PAR1" or footer_size > size:
             raise ValueError("it does not end as Parquet does, so it is truncated or still being written")
-        file = _parquet().ParquetFile(arrow().BufferReader(storage.read_range(name, size - footer_size, footer_size)))
+        file = _parquet().ParquetFile(
+            arrow().BufferReader(storage.read_range(name, size - footer_size, footer_size))
+        )
         groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
         rows, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
         return file.schema_arrow, _index(rows, sizes, footer_size=footer_size)
@@ -124,7 +129,15 @@ class ParquetFile(GroupedFile):
         file = _parquet().ParquetFile(
             as_file(read_at, self.size), metadata=metadata, pre_buffer=False, page_checksum_verification=True
         )
-        return [partial(file.read_row_group, number, columns, use_threads=False) for number in numbers]
+        return [partial(self._read_group, file, number, columns) for number in numbers]
+
+    def _read_group(self, file: Any, number: int, columns: Sequence[str]) -> Any:
+        """Read a group in pieces, as pyarrow cannot give over 2 GiB of a nested column at once."""
+        rows, size = int(self.index["rows"][number]), int(self.index["sizes"][number])
+        batch_size = -(-rows // (size // _PIECE_BYTES + 1))
+        return arrow().Table.from_batches(
+            list(file.iter_batches(batch_size, [number], columns, use_threads=False))
+        )
 
 
 @lru_cache(maxsize=32)
@@ -153,7 +166,9 @@ class ArrowFile(GroupedFile):
         narrow = [at for at, field in enumerate(whole.schema) if arrow().types.is_primitive(field.type)]
         file = whole if is_mapped else arrow().ipc.open_file(source, options=_options(narrow[:1] or [0]))
         rows = [file.get_batch(number).num_rows for number in range(count)]
-        return whole.schema, _index(rows, [size * each // max(sum(rows), 1) for each in rows], is_mapped=is_mapped)
+        return whole.schema, _index(
+            rows, [size * each // max(sum(rows), 1) for each in rows], is_mapped=is_mapped
+        )
 
     def groups(self, numbers: Sequence[int], columns: Sequence[str]) -> list[ReadGroup]:
         if self.is_mapped:
@@ -189,7 +204,10 @@ class ArrowStream(GroupedFile):
     def groups(self, numbers: Sequence[int], columns: Sequence[str]) -> list[ReadGroup]:
         bounds, needed = self.index["bounds"], self.index["needed"].tolist()
         batches = sorted({*numbers, *(each for each in needed if each < numbers[-1])})
-        spans = [(0, int(bounds[0])), *((int(bounds[at]), int(bounds[at + 1] - bounds[at])) for at in batches)]
+        spans = [
+            (0, int(bounds[0])),
+            *((int(bounds[at]), int(bounds[at + 1] - bounds[at])) for at in batches),
+        ]
         if self.is_mapped:
             schema, *messages = (memoryview(_mapping_of(self))[offset:][:size] for offset, size in spans)
         else:
@@ -242,4 +260,6 @@ def _options(fields: list[int] | None = None) -> Any:
 
 
 def _index(rows: Iterable[int], sizes: Iterable[int], **more: Any) -> Arrays:
-    return {name: np.array(values, np.int64) for name, values in {"rows": rows, "sizes": sizes, **more}.items()}
+    return {
+        name: np.array(values, np.int64) for name, values in {"rows": rows, "sizes": sizes, **more}.items()
+    }

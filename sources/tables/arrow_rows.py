@@ -42,7 +42,13 @@ class _Opened(NamedTuple):
 class ArrowRows(TableRows):
     """Rows in Parquet or Arrow. They are mapped if all the files allow it, and otherwise read by the block."""
 
-    def __init__(self, found: Found, files: Sequence[GroupedFile], held: Sequence[Iterable[str]], kinds: Mapping[str, Kind]) -> None:
+    def __init__(
+        self,
+        found: Found,
+        files: Sequence[GroupedFile],
+        held: Sequence[Iterable[str]],
+        kinds: Mapping[str, Kind],
+    ) -> None:
         super().__init__(found, [int(file.index["rows"].sum()) for file in files], kinds)
         self._grouped = files
         self._held = [tuple(name for name in names if name in kinds) for names in held]
@@ -51,10 +57,14 @@ class ArrowRows(TableRows):
             for file, columns in zip(files, self._held, strict=True)
             for groups in _merged(file.index["rows"].tolist(), file.index["sizes"].tolist())
         ]
-        self.block_bounds = packed_bounds([part.file.index["rows"][part.groups].sum() for part in self._parts])
+        self.block_bounds = packed_bounds(
+            [part.file.index["rows"][part.groups].sum() for part in self._parts]
+        )
         self._blocks: _ArrowBlocks | None = None
         if all(file.is_mapped for file in files):
-            self._group_bounds = packed_bounds(np.concatenate([file.index["rows"] for file in files]).tolist())
+            self._group_bounds = packed_bounds(
+                np.concatenate([file.index["rows"] for file in files]).tolist()
+            )
             self._first_groups = packed_bounds([len(file.index["rows"]) for file in files])
         else:
             name = name_for(*found, sorted(kinds), self.block_bounds.tobytes())
@@ -74,7 +84,11 @@ class ArrowRows(TableRows):
         return super().lengths(column, block)
 
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
-        return self._blocks.read(rows) if self._blocks else read_by_block(self._group_bounds, rows, self._take_mapped)
+        return (
+            self._blocks.read(rows)
+            if self._blocks
+            else read_by_block(self._group_bounds, rows, self._take_mapped)
+        )
 
     def _take_mapped(self, group: int, rows: list[int]) -> Sequence[Row | Exception]:
         number = int(self._first_groups.searchsorted(group, "right")) - 1
@@ -86,13 +100,17 @@ class ArrowRows(TableRows):
 @lru_cache(maxsize=1024)
 def _open_mapped(part: _Part, names: tuple[str, ...]) -> _Opened:
     tables, faults = _parse(part)
-    return _Opened({name: tables[0][name] if tables and name in part.columns else None for name in names}, faults)
+    return _Opened(
+        {name: tables[0][name] if tables and name in part.columns else None for name in names}, faults
+    )
 
 
 class _ArrowBlocks(Blocks):
     """Blocks that have been decompressed. Each is an Arrow stream, whose schema lists any damaged groups."""
 
-    def __init__(self, name: str, bounds: NDArray[np.int64], parts: Sequence[_Part], names: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, bounds: NDArray[np.int64], parts: Sequence[_Part], names: tuple[str, ...]
+    ) -> None:
         super().__init__(parts[0].file.storage, name, bounds)
         self._parts, self._names = parts, names
 
@@ -155,7 +173,9 @@ def _parse(part: _Part) -> _Parsed:
         except (ValueError, OSError, arrow().ArrowException) as error:
             if getattr(error, "errno", None) or not is_samples_fault(error):
                 raise
-            parsed.faults.append((first, count, f"its row group, number {group}, is damaged: {error}".strip()))
+            parsed.faults.append(
+                (first, count, f"its row group, number {group}, is damaged: {error}".strip())
+            )
         first += count
     return parsed
 
@@ -186,7 +206,11 @@ def _dicts(columns: dict[str, Any], rows: list[int]) -> list[Row]:
         if column is None:
             cells = [None] * len(rows)
         else:
-            cells = column.slice(rows[0], len(rows)).to_pylist() if is_run else [column[row].as_py() for row in rows]
+            cells = (
+                column.slice(rows[0], len(rows)).to_pylist()
+                if is_run
+                else [column[row].as_py() for row in rows]
+            )
         for row, cell in zip(dicts, cells, strict=True):
             row[name] = cell
     return dicts

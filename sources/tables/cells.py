@@ -47,7 +47,9 @@ def _decode_items(decode: Decode, items: list[Any]) -> list[Any]:
 
 
 def _decode_fields(decoders: dict[str, Decode], fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {name: decode(fields[name]) for name, decode in decoders.items() if fields.get(name) is not None}
+    return fields | {
+        name: decode(fields[name]) for name, decode in decoders.items() if fields.get(name) is not None
+    }
 
 
 def parse_json(text: str | bytes) -> Any:

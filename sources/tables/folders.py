@@ -10,7 +10,12 @@ from ..storage.base import Listing, Storage
 SUFFIXES_IN_WORDS = ".parquet, .arrow or .jsonl"
 
 # The first kind of which a folder has a file is the folder's, as JSON beside Parquet is only about it.
-_KINDS = (r"\.(parquet|parq|pq)", r"\.(arrows?|feather|ipc)", r"\.(jsonl|ndjson)(\.gz|\.zstd?)?", r"\.json(\.gz|\.zstd?)?")
+_KINDS = (
+    r"\.(parquet|parq|pq)",
+    r"\.(arrows?|feather|ipc)",
+    r"\.(jsonl|ndjson)(\.gz|\.zstd?)?",
+    r"\.json(\.gz|\.zstd?)?",
+)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 
 
@@ -51,7 +56,9 @@ def _listed(storage: Storage, name: str, key: str) -> list[str]:
     try:
         return [each if isinstance(each, str) else each["filename"] for each in json.loads(data)[key]]
     except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{name} is not as `datasets` saves it ({error!r}): name the files instead") from None
+        raise ValueError(
+            f"{name} is not as `datasets` saves it ({error!r}): name the files instead"
+        ) from None
 
 
 def _require_one_split(folder: str, names: list[str]) -> None:

@@ -21,7 +21,9 @@ class TableImages(ByteSource):
     def __init__(self, rows: TableRows, column: str) -> None:
         self.rows, self.column, self.storage = rows, column, rows.storage
         self._begun: WeakValueDictionary[int, ReadRow] = WeakValueDictionary()  # The reads that batches hold.
-        self._cached: dict[int, bytes] = {}  # The fields that a cache has just served, until they are asked for.
+        self._cached: dict[
+            int, bytes
+        ] = {}  # The fields that a cache has just served, until they are asked for.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TableImages, (self.rows, self.column)
@@ -73,7 +75,9 @@ class TableImages(ByteSource):
             if isinstance(cell, bytes):
                 return lambda: cell
             if not cell or not isinstance(cell, str):
-                raise OSError(f"cannot read {self.name(row)}: its {self.column!r} is no image, but {cell!r:.60}")
+                raise OSError(
+                    f"cannot read {self.name(row)}: its {self.column!r} is no image, but {cell!r:.60}"
+                )
             return partial(self._named, row, self._begin_file(row, cell))
         except Exception as error:
             return partial(_raise, error)

@@ -50,7 +50,9 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     last = b""
     for chunk in chunks:
         if not last and chunk.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-            raise ValueError("it is a JSON array, and JSON Lines has one object on each line: `jq -c .[]` converts it")
+            raise ValueError(
+                "it is a JSON array, and JSON Lines has one object on each line: `jq -c .[]` converts it"
+            )
         if not last and b"\0" in chunk[:64]:
             raise ValueError("it is not Parquet, Arrow or JSON Lines")
         *lines, last = (last + chunk).splitlines(keepends=True)
@@ -81,11 +83,17 @@ def scan_lines(storage: Storage, name: str, size: int, encoding: str) -> tuple[d
             blanks.append(len(offsets))
         offset += len(line)
     if faults and not seen:
-        raise ValueError(f"it is not Parquet, Arrow or JSON Lines, with one object on each line. See {faults[0]}")
+        raise ValueError(
+            f"it is not Parquet, Arrow or JSON Lines, with one object on each line. See {faults[0]}"
+        )
     kinds: dict[str, Kind] = {}
     for column, held in seen:
         kinds[column] = common_kind(kinds.get(column, "null"), _KINDS.get(held, "any"))
-    return kinds, {"offsets": np.array(offsets, np.int64), "sizes": np.array(sizes, np.uint32), "blanks": np.array(blanks, np.int64)}
+    return kinds, {
+        "offsets": np.array(offsets, np.int64),
+        "sizes": np.array(sizes, np.uint32),
+        "blanks": np.array(blanks, np.int64),
+    }
 
 
 def _parse_line(line: bytes) -> Row:
@@ -123,7 +131,9 @@ class _Lines(PackedSamples):
 class JsonRows(TableRows):
     """Rows in JSON Lines. Plain local files are read by the line, as the page cache holds their blocks."""
 
-    def __init__(self, found: Found, indexes: Sequence[Arrays], encodings: Sequence[str], kinds: Mapping[str, Kind]) -> None:
+    def __init__(
+        self, found: Found, indexes: Sequence[Arrays], encodings: Sequence[str], kinds: Mapping[str, Kind]
+    ) -> None:
         super().__init__(found, [len(index["offsets"]) for index in indexes], kinds)
         offsets, sizes = (np.concatenate([index[key] for index in indexes]) for key in ("offsets", "sizes"))
         file_sizes = [info.size for info in self.infos]

@@ -99,11 +99,15 @@ def _common_kinds(files: Sequence[_Indexed], columns: Sequence[str] | None) -> d
     for column in known if columns is None else columns:
         holders = [file for file in files if column in file.kinds]
         if not holders:
-            raise ValueError(f"there is no column {column!r} in {files[0].name}: its columns are {list(known)}")
+            raise ValueError(
+                f"there is no column {column!r} in {files[0].name}: its columns are {list(known)}"
+            )
         kinds[column] = _common_kind(column, holders)
         if lacking := [file.name for file in files if column not in file.kinds]:
             others = f" and {len(lacking) - 1} other files" * (len(lacking) > 1)
-            log.warning("there is no column %r in %s%s, so it is None there", column, redacted(lacking[0]), others)
+            log.warning(
+                "there is no column %r in %s%s, so it is None there", column, redacted(lacking[0]), others
+            )
     if not kinds:
         raise ValueError(f"there are no columns in {files[0].name}")
     return kinds

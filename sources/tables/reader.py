@@ -35,7 +35,9 @@ class RowReader(Reader):
         source, rows = self.source, selection.rows
         if isinstance(source, TableRows):
             return replace(selection, reads=source.start(rows))
-        return replace(selection, reads=[lambda read=read: pickle.loads(read()) for read in source.read(rows)])
+        return replace(
+            selection, reads=[lambda read=read: pickle.loads(read()) for read in source.read(rows)]
+        )
 
     def samples(self, selection: RowSelection) -> list[Any]:
         samples: list[Any] = []

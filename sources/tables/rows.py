@@ -74,7 +74,9 @@ class TableRows(ByteSource):
         lengths: list[int] = []
         for cell in (row[column] for row in self.in_order(start, stop)):
             if not isinstance(cell, list | str | bytes | None):
-                raise TypeError(f"{column!r} has no length in {self.name(start + len(lengths))}: it is {cell!r}")
+                raise TypeError(
+                    f"{column!r} has no length in {self.name(start + len(lengths))}: it is {cell!r}"
+                )
             lengths.append(len(cell or ()))
         return lengths
 
@@ -92,7 +94,9 @@ class TableRows(ByteSource):
 
     def stamps(self, rows: Rows) -> list[bytes | None]:
         numbers = self.bounds.searchsorted(rows, "right") - 1
-        stamps = stamps_at(self.storage, [self.files[each] for each in numbers], (rows - self.bounds[numbers]).tolist())
+        stamps = stamps_at(
+            self.storage, [self.files[each] for each in numbers], (rows - self.bounds[numbers]).tolist()
+        )
         columns = ascii(self.kinds)  # A cache may be shared with a table of other columns.
         return [stamp and digest(stamp, columns) for stamp in stamps]
 

@@ -98,9 +98,6 @@ class Table(EncodedDataset):
             for row in self._rows.in_order(0, len(self)):
                 yield self._transformed(row)
 
-    def _row_of(self, index: SupportsIndex) -> int:
-        return range(len(self))[index]
-
     def _transformed(self, row: Row) -> Any:
         return row if self.row_transform is None else self.row_transform(row)
 
@@ -115,7 +112,9 @@ class Table(EncodedDataset):
     def _describe(self) -> Description:
         if (images := self._images) is None:
             return RowReader(self._rows, self.row_transform)
-        return ImagesWithFields(images, images.column, images.fields, self.image_transform, bool(self.exif_rotation))
+        return ImagesWithFields(
+            images, images.column, images.fields, self.image_transform, bool(self.exif_rotation)
+        )
 
     def _blocks(self) -> NDArray[np.int64]:
         return self._rows.block_bounds
@@ -153,9 +152,13 @@ def _wanted(columns: Iterable[str] | None, image: str | None) -> list[str] | Non
 
 def _images_in(rows: TableRows, column: str) -> TableImages:
     if column not in rows.kinds:
-        raise ValueError(f"there is no column {column!r} in {rows.files[0]}: its columns are {list(rows.kinds)}")
+        raise ValueError(
+            f"there is no column {column!r} in {rows.files[0]}: its columns are {list(rows.kinds)}"
+        )
     kind = rows.kinds[column]
-    if kind not in ("bytes", "text", "any") and not (isinstance(kind, dict) and kind.keys() & {"bytes", "path"}):
+    if kind not in ("bytes", "text", "any") and not (
+        isinstance(kind, dict) and kind.keys() & {"bytes", "path"}
+    ):
         raise ValueError(
             f"the column {column!r} of {rows.files[0]} holds {kind}, but image= needs one encoded image or one "
             "path in each row. Without image=, the transform gets the whole row"

@@ -9,7 +9,12 @@ pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
 
 ROWS = [
-    {"id": n, "text": f"row {n} é\u2028" + "x" * (n % 17), "ids": list(range(n % 5)), "meta": {"odd": n % 2 == 1}}
+    {
+        "id": n,
+        "text": f"row {n} é\u2028" + "x" * (n % 17),
+        "ids": list(range(n % 5)),
+        "meta": {"odd": n % 2 == 1},
+    }
     for n in range(240)
 ]
 
@@ -42,4 +47,12 @@ def write_every_format(root):
     return root
 
 
-FORMATS = ["rows.parquet", "stream.arrow", "stream-zstd.arrow", "file.arrow", "lz4.feather", "rows.jsonl", "rows.jsonl.gz"]
+FORMATS = [
+    "rows.parquet",
+    "stream.arrow",
+    "stream-zstd.arrow",
+    "file.arrow",
+    "lz4.feather",
+    "rows.jsonl",
+    "rows.jsonl.gz",
+]

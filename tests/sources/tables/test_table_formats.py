@@ -41,7 +41,9 @@ def test_every_format_gives_the_rows(root, name, is_remote):
         with pytest.raises(IndexError):
             table[240]
         some = Table(location, columns=["ids", "id"])
-        assert [list(row.items()) for row in some] == [[("ids", row["ids"]), ("id", row["id"])] for row in ROWS]
+        assert [list(row.items()) for row in some] == [
+            [("ids", row["ids"]), ("id", row["id"])] for row in ROWS
+        ]
         for column in ("ids", "text"):
             assert table._lengths(column).tolist() == [len(row[column]) for row in ROWS]
 
@@ -142,7 +144,11 @@ def test_a_bad_cell_costs_only_its_own_row(tmp_path):
         ("file.arrow", lambda data: data[:-100], "cannot read"),
         ("rows.jsonl.gz", lambda data: data[:-100], "cannot read"),
         ("rows.jsonl", lambda data: json.dumps(ROWS).encode(), "JSON array"),
-        ("rows.jsonl", lambda data: json.dumps({"rows": [{}, *ROWS]}, indent=1).encode(), "one object on each line"),
+        (
+            "rows.jsonl",
+            lambda data: json.dumps({"rows": [{}, *ROWS]}, indent=1).encode(),
+            "one object on each line",
+        ),
         ("rows.jsonl", lambda data: b"id,text\n1,a\n", "line 1"),
         ("rows.jsonl", lambda data: b"\n", "no rows"),
     ],
@@ -228,7 +234,13 @@ def test_what_datasets_saves_gives_the_rows_that_it_gives(tmp_path):
     }
     turns = [{"role": "user", "extra": {"k": [1]}}, {"role": None, "extra": None}]
     rows = [
-        {"label": n % 2, "when": datetime.datetime(2020, 1, n + 1), "half": n / 3, "grid": [[n, 1]], "turns": turns}
+        {
+            "label": n % 2,
+            "when": datetime.datetime(2020, 1, n + 1),
+            "half": n / 3,
+            "grid": [[n, 1]],
+            "turns": turns,
+        }
         for n in range(12)
     ]
     saved = datasets.Dataset.from_list(rows, datasets.Features(features))
@@ -236,7 +248,11 @@ def test_what_datasets_saves_gives_the_rows_that_it_gives(tmp_path):
     splits.save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
     splits.save_to_disk(tmp_path, num_shards={"train": 11, "test": 1})  # The first two shards stay behind.
     saved.to_parquet(tmp_path / "a.parquet", batch_size=5)
-    assert repr(list(Table(tmp_path / "train"))) == repr(list(Table(tmp_path / "a.parquet"))) == repr(list(saved))
+    assert (
+        repr(list(Table(tmp_path / "train")))
+        == repr(list(Table(tmp_path / "a.parquet")))
+        == repr(list(saved))
+    )
     assert len(Table(tmp_path / "{train,test}")) == 13
     with pytest.raises(ValueError, match=r"splits \['train', 'test'\]: name the folder of one"):
         Table(tmp_path)
