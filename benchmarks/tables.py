@@ -137,6 +137,9 @@ def counting_server(folder: Path) -> Iterator[tuple[str, list[Request]]]:
     class Server(http.server.ThreadingHTTPServer):
         request_queue_size = 256
 
+        def handle_error(self, *_: Any) -> None:
+            """Workers hang up as they end."""
+
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
@@ -146,7 +149,7 @@ def counting_server(folder: Path) -> Iterator[tuple[str, list[Request]]]:
 
 
 def shuffled_epoch(open_dataset: Callable[..., Any], requests: list[Request]) -> list[int]:
-    """The labels that two ranks get, each with a dataset and workers of its own. It keeps only their requests."""
+    """The labels that two ranks get, each with its own dataset and workers. It clears earlier requests."""
     crop = transforms.Compose([transforms.CenterCrop(32), transforms.ToTensor()])
     options = {"batch_size": BATCH_SIZE, "shuffle": True, "seed": 0, "world_size": 2, "tail": "exact"}
     ranks = [
@@ -183,9 +186,7 @@ def count_reads(folder: Path, files: list[str], images: list[bytes]) -> None:
             ):
                 reads.append(sum(first <= start <= last for _, first, last in own))
         print(f"\nA shuffled epoch of 2 ranks with {WORKERS} workers each, over HTTP\n")
-        print(
-            f"Reads of each of {len(reads)} row groups: {np.mean(reads):.2f} on average, {max(reads)} at most\n"
-        )
+        print(f"Reads of each of {len(reads)} row groups: mean {np.mean(reads):.2f}, most {max(reads)}\n")
         print("| Dataset | requests | with `shuffle_blocks=True` | times fewer |\n|---|--:|--:|--:|")
         for kind, name in ((sources.RecordIO, "a.rec"), (sources.TarShards, "a.tar")):
             counts = []

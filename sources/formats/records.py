@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -84,8 +84,7 @@ class Records(PackedSamples):
     _noted: dict[int, Label] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = (getattr(self, each.name) for each in fields(self) if each.init and not each.kw_only)
-        return Records, tuple(arguments), {"blocks": self.blocks}
+        return self._reduced()
 
     def read(self, rows: Rows) -> Sequence[Read]:
         self._forget_old_labels()

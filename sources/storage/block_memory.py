@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...protocol.memory import align
+from ...protocol.memory import ALIGNMENT, align
 from ...system import caches
 from ...transforms.decode.memory import usable_memory
 
@@ -182,7 +182,8 @@ class BlockMemory:
         kept = self._worth_keeping()
         while True:
             in_order = kept[np.argsort(self._offsets[kept])]
-            starts = np.append(self._start, align(self._offsets[in_order] + self._sizes[in_order]))  # type: ignore[arg-type]
+            starts = np.append(self._start, self._offsets[in_order] + self._sizes[in_order])
+            starts += -starts % ALIGNMENT
             ends = np.append(self._offsets[in_order], len(self._memory))
             if len(fits := np.flatnonzero(ends - starts >= size)):
                 return int(starts[fits[0]])
@@ -208,7 +209,7 @@ class BlockMemory:
 def _warn_of_large_blocks() -> None:
     log.warning(
         "A shuffle needs %d row groups or compressed files in memory at once, and these do not fit in %d MB, "
-        "so they are read many times. Choose fewer columns, or write the table with a smaller row_group_size.",
+        "so they are read many times. Choose fewer columns, or write a smaller row_group_size.",
         WINDOW_BLOCKS,
         room_for_blocks() >> 20,
     )

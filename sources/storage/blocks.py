@@ -75,10 +75,12 @@ def _take_in_turn(waiting: deque[_Share]) -> None:
             waiting.popleft().take()
 
 
-def require_unchanged(storage: Storage, name: str) -> None:
-    """Raise if a local file has changed. A remote one is checked only when it is read."""
-    if isinstance(storage, LocalStorage) and storage.look_up([name]) == [None]:
-        raise FileChangedError(name)
+def require_unchanged(storage: Storage, name: str, checked: set[str]) -> None:
+    """Raise if a local file has changed, unless it is among the `checked`. Remote reads check themselves."""
+    if name not in checked:
+        if isinstance(storage, LocalStorage) and storage.look_up([name]) == [None]:
+            raise FileChangedError(name)
+        checked.add(name)
 
 
 class _Access:
@@ -140,10 +142,10 @@ class Blocks(ABC):
             return number not in access.own and not (access.memory and access.memory.has(number))
 
         is_slow = None if isinstance(self.storage, LocalStorage) else is_absent
-        return read_by_block(self.bounds, rows, partial(self._take, access), is_slow)
+        return read_by_block(self.bounds, rows, partial(self._take, access, set()), is_slow)
 
-    def _take(self, access: _Access, number: int, rows: list[int]) -> Sequence[Any]:
-        require_unchanged(self.storage, self._file_of(number))
+    def _take(self, access: _Access, checked: set[str], number: int, rows: list[int]) -> Sequence[Any]:
+        require_unchanged(self.storage, self._file_of(number), checked)
         if own := access.own.get(number):
             return self._pick(own[1], rows)
         if access.memory is None:

@@ -6,8 +6,9 @@ import hashlib
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -164,6 +165,11 @@ class PackedSamples(ByteSource):
         spans = self._spans(rows)
         gap = max(_GAP_BYTES, _GAP_SAMPLES * int(spans[..., 1].sum()) // len(rows))
         return self.storage.read_together(self._file_of(rows[0]), spans.reshape(-1, 2).tolist(), gap)
+
+    def _reduced(self) -> tuple[Any, ...]:
+        """A `__reduce__` for subclasses, which leaves out the fields that are no arguments."""
+        arguments = (getattr(self, each.name) for each in fields(self) if each.init and not each.kw_only)
+        return type(self), tuple(arguments), {"blocks": self.blocks}
 
     def _files_of(self, rows: Rows) -> list[str]:
         return [self.files[number - 1] for number in np.searchsorted(self.bounds, rows, "right").tolist()]

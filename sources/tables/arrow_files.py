@@ -86,6 +86,9 @@ class GroupedFile(ABC):
     size: int
     index: Arrays
 
+    def __post_init__(self) -> None:
+        arrow()  # A stored index needs no pyarrow, and each forked worker would then have to import it.
+
     @classmethod
     @abstractmethod
     def scan(cls, storage: Storage, name: str, size: int) -> tuple[Any, Arrays]:
@@ -102,6 +105,11 @@ class GroupedFile(ABC):
 
 
 class ParquetFile(GroupedFile):
+    """Parquet, whose footer gives the place of each column of each row group."""
+
+    def __post_init__(self) -> None:
+        _parquet()
+
     @classmethod
     def scan(cls, storage: Storage, name: str, size: int) -> tuple[Any, Arrays]:
         trailer = storage.read_range(name, max(size - _PARQUET_TRAILER_BYTES, 0), _PARQUET_TRAILER_BYTES)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class _Part(NamedTuple):
 
 
 class _Parsed(NamedTuple):
-    """The sound groups of a part as tables. Each of the others has its first row, its length and its fault."""
+    """A part's sound groups as tables, and the first row, the length and the fault of each other."""
 
     tables: list[Any]
     faults: list[tuple[int, int, str]]
@@ -40,7 +40,7 @@ class _Opened(NamedTuple):
 
 
 class ArrowRows(TableRows):
-    """Rows in Parquet or Arrow. They are mapped if all the files allow it, and otherwise read by the block."""
+    """Rows in Parquet or Arrow. They are mapped if every file allows it, or else read by the block."""
 
     def __init__(
         self,
@@ -84,15 +84,13 @@ class ArrowRows(TableRows):
         return super().lengths(column, block)
 
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
-        return (
-            self._blocks.read(rows)
-            if self._blocks
-            else read_by_block(self._group_bounds, rows, self._take_mapped)
-        )
+        if self._blocks:
+            return self._blocks.read(rows)
+        return read_by_block(self._group_bounds, rows, partial(self._take_mapped, set()))
 
-    def _take_mapped(self, group: int, rows: list[int]) -> Sequence[Row | Exception]:
+    def _take_mapped(self, checked: set[str], group: int, rows: list[int]) -> Sequence[Row | Exception]:
         number = int(self._first_groups.searchsorted(group, "right")) - 1
-        require_unchanged(self.storage, self.files[number])
+        require_unchanged(self.storage, self.files[number], checked)
         part = _Part(self._grouped[number], (group - int(self._first_groups[number]),), self._held[number])
         return _pick(_open_mapped(part, tuple(self.kinds)), rows)
 

@@ -39,7 +39,7 @@ def decoder_for(kind: Kind) -> Decode | None:
     if isinstance(kind, dict):
         decoders = {name: decode for name, each in kind.items() if (decode := decoder_for(each))}
         return partial(_decode_fields, decoders) if decoders else None
-    return {"json": parse_json, "number": float}.get(kind)  # type: ignore[return-value]
+    return {"json": parse_json, "number": float}.get(kind)
 
 
 def _decode_items(decode: Decode, items: list[Any]) -> list[Any]:

@@ -105,7 +105,7 @@ def _parse_line(line: bytes) -> Row:
 
 @dataclass(frozen=True, eq=False)
 class _Lines(PackedSamples):
-    """The lines of some files. One that has an encoding is a single block, and its offsets are in its text."""
+    """The lines of some files. A file with an encoding is one block, and its offsets are in its text."""
 
     encodings: Sequence[str]
     file_sizes: Sequence[int]
@@ -129,7 +129,7 @@ class _Lines(PackedSamples):
 
 
 class JsonRows(TableRows):
-    """Rows in JSON Lines. Plain local files are read by the line, as the page cache holds their blocks."""
+    """Rows in JSON Lines. They are read by the block, or by the line if they are local and scattered."""
 
     def __init__(
         self, found: Found, indexes: Sequence[Arrays], encodings: Sequence[str], kinds: Mapping[str, Kind]
@@ -138,7 +138,8 @@ class JsonRows(TableRows):
         offsets, sizes = (np.concatenate([index[key] for index in indexes]) for key in ("offsets", "sizes"))
         file_sizes = [info.size for info in self.infos]
         lines = _Lines(self.storage, self.files, self.bounds, offsets, sizes, encodings, file_sizes)
-        self._lines = lines.in_blocks(self.infos) if self.is_remote or any(encodings) else lines
+        self._lines = None if self.is_remote or any(encodings) else lines
+        self._lines_in_blocks = lines.in_blocks(self.infos)
         self._blanks = [index["blanks"] for index in indexes]  # The number of rows before each blank line.
         self.block_bounds = lines.block_bounds()
 
@@ -153,7 +154,9 @@ class JsonRows(TableRows):
         return f"{super().place(row)} (line {line})"
 
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
-        return [partial(self._parsed, read) for read in self._lines.read(rows)]
+        blocks = set(self.block_bounds.searchsorted(rows, "right").tolist())
+        lines = self._lines if self._lines and len(rows) < 2 * len(blocks) else self._lines_in_blocks
+        return [partial(self._parsed, read) for read in lines.read(rows)]
 
     def _parsed(self, read: Callable[[], Any]) -> Row:
         row = _parse_line(read())

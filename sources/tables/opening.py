@@ -37,11 +37,11 @@ class _Indexed(NamedTuple):
     info: FileInfo
     form: str  # A key of `_GROUPED`, or else the encoding of JSON Lines.
     kinds: dict[str, Kind]
-    index: Arrays
+    arrays: Arrays
 
     @property
     def has_rows(self) -> bool:
-        return bool(self.index["rows"].any() if self.form in _GROUPED else len(self.index["offsets"]))
+        return bool(self.arrays["rows"].any() if self.form in _GROUPED else len(self.arrays["offsets"]))
 
 
 def open_rows(found: Found, columns: Sequence[str] | None) -> TableRows:
@@ -58,8 +58,10 @@ def open_rows(found: Found, columns: Sequence[str] | None) -> TableRows:
         )
     kinds = _common_kinds(files, columns)
     if False in names:
-        return JsonRows(found, [file.index for file in files], [file.form for file in files], kinds)
-    grouped = [_GROUPED[file.form][1](found.storage, file.name, file.info.size, file.index) for file in files]
+        return JsonRows(found, [file.arrays for file in files], [file.form for file in files], kinds)
+    grouped = [
+        _GROUPED[file.form][1](found.storage, file.name, file.info.size, file.arrays) for file in files
+    ]
     return ArrowRows(found, grouped, [file.kinds for file in files], kinds)
 
 
@@ -89,7 +91,7 @@ def _scan(storage: Storage, name: str, size: int) -> Arrays:
         if getattr(error, "errno", None) or not is_samples_fault(error):
             raise
         raise ValueError(f"cannot read {name}: {error}") from None
-    require_unchanged(storage, name)
+    require_unchanged(storage, name, set())
     return {**index, "about": np.frombuffer(json.dumps([form, kinds]).encode(), np.uint8)}
 
 
@@ -121,7 +123,7 @@ def _common_kind(column: str, files: Sequence[_Indexed]) -> Kind:
             kind = common_kind(kind, file.kinds[column])
         except TypeError:
             raise ValueError(
-                f"the column {column!r} holds {kind} in {first.name}, but {file.kinds[column]} in {file.name}: "
-                "leave it out with columns=[...], or write the files alike"
+                f"the column {column!r} holds {kind} in {first.name}, but {file.kinds[column]} in "
+                f"{file.name}: leave it out with columns=[...], or write the files alike"
             ) from None
     return kind

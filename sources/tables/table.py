@@ -34,8 +34,8 @@ class Table(EncodedDataset):
     machine reads each block once an epoch.
 
     Args:
-        pattern: A file or URL, a glob or brace pattern, a folder, or a list of these. A folder may be one that
-            Hugging Face's `save_to_disk` has written.
+        pattern: A file or URL, a glob or brace pattern, a folder, or a list of these. A folder may be one
+            that Hugging Face's `save_to_disk` has written.
         transform: Applied to each row, or to its image if `image` is given.
         columns: The columns to read, in this order. The default is all.
         image: A column of encoded images or of their paths. Each becomes an HWC uint8 RGB array.
@@ -160,8 +160,8 @@ def _images_in(rows: TableRows, column: str) -> TableImages:
         isinstance(kind, dict) and kind.keys() & {"bytes", "path"}
     ):
         raise ValueError(
-            f"the column {column!r} of {rows.files[0]} holds {kind}, but image= needs one encoded image or one "
-            "path in each row. Without image=, the transform gets the whole row"
+            f"the column {column!r} of {rows.files[0]} holds {kind}, but image= needs one encoded image or "
+            "one path in each row. Without image=, the transform gets the whole row"
         )
     return TableImages(rows, column)
 

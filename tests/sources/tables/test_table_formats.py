@@ -298,7 +298,7 @@ def test_a_secret_in_a_url_stays_out_of_messages(tmp_path):
 
 
 def test_only_json_lines_can_do_without_pyarrow(tmp_path, monkeypatch):
-    write_every_format(tmp_path)
+    Table(write_every_format(tmp_path) / "rows.parquet")  # Its index is now stored.
     monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
     assert list(Table(tmp_path / "rows.jsonl")) == ROWS
     with pytest.raises(ImportError, match="`tables` extra"):

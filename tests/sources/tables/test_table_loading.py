@@ -157,5 +157,5 @@ def test_a_remote_table_gets_no_local_file_and_sends_its_credentials_to_no_other
         (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"photo": path}) for path in paths))
         table = Table(f"{own.url}/a.jsonl", image="photo", storage_options={"headers": {"X-Key": "test"}})
         assert table[0]["photo"].shape == table[1]["photo"].shape == (17, 24, 3)
-        with pytest.raises(OSError, match="row 2 .* on the machine that wrote it"):
+        with pytest.raises(OSError, match=r"row 2 .* on the machine that wrote it"):
             table[2]
