@@ -128,7 +128,7 @@ class TarShards(EncodedDataset):
         if not isinstance(samples, TarSamples):
             return super()._describe()
         if not samples.has_images:
-            return _FieldsReader(samples, self._dicts(samples))
+            return FieldsReader(samples, self._dicts(samples))
         rotates = bool(self.exif_rotation)
         return ImagesWithFields(samples, _IMAGE, self._dicts(samples), self.image_transform, rotates)
 
@@ -158,7 +158,7 @@ class _Dicts:
 
 
 @dataclass(frozen=True, eq=False)
-class _FieldsReader(Reader):
+class FieldsReader(Reader):
     """Reads shards that have no images. Reading from `source` is what fetches and caches the fields."""
 
     source: ByteSource

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ...job.order.permutations import permute, stored_permutation, subkeys
 from ...job.seeding import derive
 from ...transforms.steps.buckets import SHAPES, checked_buckets
 from .buckets import by_length, by_shape
 from .ranks import Ranks, check_ranks, resolve_ranks
 
 _SAMPLES_AT_ONCE = 1 << 14
-_ROUNDS = 6
 
 
 class GlobalStep(NamedTuple):
@@ -115,8 +115,7 @@ class BucketSampler:
     def steps(self, epoch: int, position: int = 0) -> Iterator[GlobalStep]:
         """An epoch's steps, from the one that holds the sample at `position`."""
         key = derive(self.seed, epoch, "buckets")
-        # NumPy promises that RandomState's stream never changes.
-        shuffled = np.random.RandomState([key & 0xFFFFFFFF, key >> 32]).permutation(len(self))
+        shuffled = stored_permutation(len(self), key)
         buckets = np.repeat(np.arange(len(self._counts)), self._step_counts)[shuffled]
         first_steps = np.cumsum(self._step_counts) - self._step_counts
         offsets = (shuffled - first_steps[buckets]) * self._batch_sizes[buckets]
@@ -127,7 +126,7 @@ class BucketSampler:
             some = slice(at, int(np.searchsorted(ends, ends[at] + _SAMPLES_AT_ONCE, "right")))
             starts, bucket = ends[some] - counts[some], buckets[some].repeat(counts[some])
             places = np.arange(starts[0], ends[some][-1]) + (offsets[some] - starts).repeat(counts[some])
-            places = _shuffled(places, self._counts[bucket], bucket + (key >> 1))
+            places = permute(places, self._counts[bucket], subkeys(key, bucket))
             indices = self._order[self._starts[bucket] + places].tolist()
             first = int(starts[0])
             for start, end, number in zip(
@@ -142,33 +141,6 @@ class BucketSampler:
         places = (step.start + np.arange(min(count, self._counts[bucket]))) % self._counts[bucket]
         spares: list[int] = self._order[self._starts[bucket] + places].tolist()
         return spares
-
-
-def _shuffled(
-    places: NDArray[np.int64], counts: NDArray[np.int64], keys: NDArray[np.int64]
-) -> NDArray[np.int64]:
-    """Where each place goes in the permutation of `range(count)` that its key stands for.
-
-    A Feistel network permutes the numbers of an even count of bits. It is repeated on results out of range.
-    """
-    places, all_bits = places.copy(), (np.frexp(counts)[1].astype(np.uint64) + 1) // 2
-    salts, pending = _mixed(keys.astype(np.uint64)), np.arange(len(places))
-    while len(pending):
-        values, bits, salt = places[pending].astype(np.uint64), all_bits[pending], salts[pending]
-        mask = (1 << bits) - 1
-        high, low = values >> bits, values & mask
-        for turn in range(_ROUNDS):
-            high, low = low, (high + _mixed(low + salt + (turn << 32))) & mask
-        places[pending] = high << bits | low
-        pending = pending[places[pending] >= counts[pending]]
-    return places
-
-
-def _mixed(values: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's finaliser."""
-    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> 31
 
 
 def _checked_sizes(sizes: ArrayLike) -> NDArray[Any]:
@@ -196,4 +168,4 @@ def _checked_limits(batch_size: Any, max_total: Any) -> tuple[int | None, float 
         isinstance(max_total, numbers.Real) and 0 < float(max_total) < math.inf
     ):
         raise ValueError(f"max_total must be a positive number, not {max_total!r}")
-    return batch_size and int(batch_size), max_total and np.asarray(max_total).item()
+    return None if batch_size is None else int(batch_size), np.asarray(max_total).item()

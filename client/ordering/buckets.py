@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +74,7 @@ def by_shape(
     order, numbers = _sorted(numbers)
     bounds = np.unique(np.searchsorted(numbers, np.arange(len(shapes) + 1, dtype=np.uint32))).tolist()
     buckets = []
-    for start, end in zip(bounds, bounds[1:], strict=False):
+    for start, end in pairwise(bounds):
         pixels = 0 if max_total is None else sizes[order[start:end]].max(axis=0).prod().item()
         buckets.append(Bucket(start, end, _capacity(pixels, batch_size, max_total)))
     return order, buckets

@@ -55,7 +55,8 @@ class Fields(NamedTuple):
     read: Callable[[Rows], Sequence[Callable[[], dict[str, Any]]]]
 
 
-class _ReadWithFields(NamedTuple):
+@dataclass(slots=True)
+class _ReadWithFields:
     """The read of an image, which carries that of its sample's other fields."""
 
     image: Read

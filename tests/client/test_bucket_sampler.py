@@ -57,7 +57,7 @@ def test_the_order_follows_from_the_seed_and_the_epoch():
 
 
 def test_the_order_that_checkpoints_rely_on_never_changes():
-    assert list(BucketSampler([7] * 9 + [2] * 3, 3, seed=1)) == [[4, 7, 1], [8, 0, 3], [11, 10, 9], [6, 5, 2]]
+    assert list(BucketSampler([7] * 9 + [2] * 3, 3, seed=1)) == [[6, 1, 4], [5, 2, 0], [10, 9, 11], [8, 3, 7]]
 
 
 def test_any_two_samples_of_a_bucket_are_as_likely_to_meet():
@@ -84,6 +84,24 @@ def test_ranks_share_every_step_under_either_loader():
     assert min(map(len, whole)) < 4
     for batch, *shares in zip(whole, *ours, strict=True):
         assert all(shares) and list(itertools.chain(*shares)) == (batch * 4)[: max(len(batch), 4)]
+
+
+def test_a_rank_may_come_from_the_launcher(monkeypatch):
+    sampler = BucketSampler(SIZES, 50, rank="auto")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert list(sampler) == list(BucketSampler(SIZES, 50, rank=1, world_size=2))
+    with pytest.raises(ValueError, match="so does this loader's BucketSampler"):
+        iter(DataLoader(range(300), batch_sampler=sampler, seed=1, rank="auto"))
+
+
+def test_batches_that_were_overtaken_come_first_on_resuming():
+    whole, loader = lists(loader_of()), loader_of()
+    list(itertools.islice(loader, 9))
+    state = loader.state_dict()
+    state["progress"]["overtaken"] = [sum(map(len, whole[:6]))]
+    loader.load_state_dict(state)
+    assert lists(loader) == [whole[6], *whole[9:]]
 
 
 def test_torchs_workers_see_each_epoch_in_turn():

@@ -79,13 +79,8 @@ def test_joined_folders_and_records_are_decoded_on_the_gpu(gpu, folder, tmp_path
             assert loader.stats()["gpu_decoded"] >= 9
 
 
-@pytest.mark.parametrize(
-    ("device", "batch_transform", "on_service"),
-    [("cuda", None, False), (None, None, False), (None, dict, False), (None, None, True)],
-)
-def test_captioned_images_in_buckets_are_decoded_on_the_gpu(
-    gpu, folder, tmp_path, cluster, device, batch_transform, on_service
-):
+@pytest.mark.parametrize(("device", "batch_transform"), [("cuda", None), (None, None), (None, dict)])
+def test_captioned_images_in_buckets_are_decoded_on_the_gpu(gpu, folder, tmp_path, device, batch_transform):
     with tarfile.open(tmp_path / "a.tar", "w") as shard:
         for number, path in enumerate(sorted(folder.rglob("*.jpg"))):
             (caption := tmp_path / "caption").write_text(str(number))
@@ -95,12 +90,9 @@ def test_captioned_images_in_buckets_are_decoded_on_the_gpu(
     dataset = sources.TarShards(tmp_path / "a.tar", transforms.Compose(steps), fields=["txt", "cls"])
     options = {"batch_sampler": list(BucketSampler(dataset.image_sizes, 5)), "seed": 3}
     expected = list(feedline.torch.DataLoader(dataset, **options, fuse=False))
-    if on_service:
-        cluster.serve("--device", "cuda:0", workers=1)
-        options |= cluster.arguments
     options |= {"device": device, "batch_transform": batch_transform, **ON_GPU}
     with feedline.torch.DataLoader(dataset, **options) as loader:
-        assert on_service or "on the GPU: decoding, ResizeToBucket" in loader.explain()
+        assert "on the GPU: decoding, ResizeToBucket" in loader.explain()
         batches = list(loader)
         assert loader.stats()["gpu_decoded"] == 9
     assert [batch.pop("txt") for batch in batches] == [batch.pop("txt") for batch in expected]

@@ -1,12 +1,14 @@
 """Images' sizes come from their headers, and batches of one aspect bucket are fused."""
 
 import io
+import random
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from stored_images import tar_bytes, write_records
+from torchvision import transforms as tv
 
 import feedline.torch
 from feedline import BucketSampler, DataLoader, transforms
@@ -69,9 +71,9 @@ def bucketed(root, size=32):
     return ImageFolder(root, transforms.Compose([*steps, transforms.ToTensor()]))
 
 
-def images_of(dataset, sizes, buckets=None, **options):
+def images_of(dataset, sizes, buckets=None, seed=2, **options):
     sampler = BucketSampler(sizes, 3, buckets=buckets)
-    with feedline.torch.DataLoader(dataset, batch_sampler=sampler, seed=2, **options) as loader:
+    with feedline.torch.DataLoader(dataset, batch_sampler=sampler, seed=seed, **options) as loader:
         return [(images.shape, images.numpy().tobytes()) for images, _ in loader]
 
 
@@ -81,6 +83,18 @@ def test_a_batch_of_one_bucket_is_fused(tmp_path, anywhere):
     expected = images_of(dataset, dataset.image_sizes, fuse=False)
     assert images_of(dataset, dataset.image_sizes, **anywhere) == expected
     assert {shape[2:] for shape, _ in expected} == {(32, 32), (28, 36), (44, 24), (16, 64)}
+
+
+def test_with_no_seed_the_steps_around_it_draw_as_written(tmp_path):
+    own = transforms.Compose([transforms.RandomHorizontalFlip(), transforms.ResizeToBucket(32)])
+    recipe = tv.Compose([own, tv.ToPILImage(), tv.RandomVerticalFlip(), tv.ToTensor()])
+    dataset, found = ImageFolder(write_folder(tmp_path, map(encoded, SHAPES)), recipe), []
+    assert "fused: collation" in feedline.torch.DataLoader(dataset, batch_size=3).explain()
+    for fuse in (True, False):
+        random.seed(0)
+        torch.manual_seed(0)
+        found.append(images_of(dataset, dataset.image_sizes, seed=None, fuse=fuse))
+    assert found[0] == found[1]
 
 
 def test_joined_datasets_share_a_users_own_buckets(tmp_path):

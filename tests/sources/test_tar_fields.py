@@ -14,7 +14,7 @@ from stored_images import IMAGES, LABELS, RECIPE, tar_bytes
 
 import feedline.torch
 from feedline import DataLoader, transforms
-from feedline.sources import TarShards
+from feedline.sources import Mix, TarShards
 from feedline.sources.formats.tar_index import Fields
 
 COUNT = 12
@@ -110,7 +110,12 @@ def test_views_and_collate_functions_keep_the_image_fused(shard, seed):
     whole = shard(transform=RECIPE, fields=FIELDS)
     other = shard(files_of(range(4)), RECIPE, "b.tar", fields=FIELDS)
     joined = torch.utils.data.ConcatDataset([torch.utils.data.Subset(whole, [7, 2, 2, 9]), other])
-    cases = [(joined, {}), (whole, {"collate_fn": list}), (whole, {"batch_transform": dict})]
+    cases = [
+        (joined, {}),
+        (Mix([whole, other], [1, 2]), {}),
+        (whole, {"collate_fn": list}),
+        (whole, {"batch_transform": dict}),
+    ]
     cases += [(whole.transform(shortened), {}), (whole.transform_first(shortened), {})]
     for dataset, options in cases:
         options |= {"seed": seed, "loader": feedline.torch.DataLoader}
@@ -193,7 +198,7 @@ def test_a_remote_sample_is_one_request_and_none_once_it_is_cached(shard, tmp_pa
                 server.requests.clear()
                 loader.set_epoch(0)
                 assert plain(list(loader)) == batches(local)
-                assert sum(method == "GET" for method, _, _ in server.requests) == requests
+                assert sum(span not in (None, "bytes=0-0") for _, _, span in server.requests) == requests
             # This shares the cache's memory, but must not be given the other's fields.
             others = TarShards(f"{server.url}/a.tar", transform, fields=["json"])
             assert batches(others, cache="decoded") == batches(others, fuse=False)
