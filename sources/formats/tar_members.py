@@ -83,7 +83,7 @@ class _SampleRead:
 
     file: str
     runs: list[tuple[list[_Member], Read]]
-    _fields: dict[str, bytes] | None = None
+    _kept: dict[str, bytes] | None = None
 
     def image(self) -> memoryview | None:
         contents: dict[str | None, memoryview] = {}
@@ -91,13 +91,13 @@ class _SampleRead:
             data = memoryview(read())
             for offset, size, mark, name in run:
                 contents[name] = _content(self.file, size, mark, data[offset - run[0].offset :])
-        self._fields = {name: bytes(data) for name, data in contents.items() if name is not None}
+        self._kept = {name: bytes(data) for name, data in contents.items() if name is not None}
         return contents.get(None)
 
     def fields(self) -> dict[str, bytes]:
-        if self._fields is None:
+        if self._kept is None:
             self.image()
-        return self._fields or {}
+        return self._kept or {}
 
 
 @dataclass(frozen=True, eq=False)
