@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class _Part(NamedTuple):
 
 
 class _Parsed(NamedTuple):
-    """The sound groups of a part as tables. Each of the others has its first row, its length and its fault."""
+    """A part's sound groups as tables, and the first row, the length and the fault of each other."""
 
     tables: list[Any]
     faults: list[tuple[int, int, str]]
@@ -40,9 +40,15 @@ class _Opened(NamedTuple):
 
 
 class ArrowRows(TableRows):
-    """Rows in Parquet or Arrow. They are mapped if all the files allow it, and otherwise read by the block."""
+    """Rows in Parquet or Arrow. They are mapped if every file allows it, or else read by the block."""
 
-    def __init__(self, found: Found, files: Sequence[GroupedFile], held: Sequence[Iterable[str]], kinds: Mapping[str, Kind]) -> None:
+    def __init__(
+        self,
+        found: Found,
+        files: Sequence[GroupedFile],
+        held: Sequence[Iterable[str]],
+        kinds: Mapping[str, Kind],
+    ) -> None:
         super().__init__(found, [int(file.index["rows"].sum()) for file in files], kinds)
         self._grouped = files
         self._held = [tuple(name for name in names if name in kinds) for names in held]
@@ -51,10 +57,14 @@ class ArrowRows(TableRows):
             for file, columns in zip(files, self._held, strict=True)
             for groups in _merged(file.index["rows"].tolist(), file.index["sizes"].tolist())
         ]
-        self.block_bounds = packed_bounds([part.file.index["rows"][part.groups].sum() for part in self._parts])
+        self.block_bounds = packed_bounds(
+            [part.file.index["rows"][part.groups].sum() for part in self._parts]
+        )
         self._blocks: _ArrowBlocks | None = None
         if all(file.is_mapped for file in files):
-            self._group_bounds = packed_bounds(np.concatenate([file.index["rows"] for file in files]).tolist())
+            self._group_bounds = packed_bounds(
+                np.concatenate([file.index["rows"] for file in files]).tolist()
+            )
             self._first_groups = packed_bounds([len(file.index["rows"]) for file in files])
         else:
             name = name_for(*found, sorted(kinds), self.block_bounds.tobytes())
@@ -74,11 +84,13 @@ class ArrowRows(TableRows):
         return super().lengths(column, block)
 
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
-        return self._blocks.read(rows) if self._blocks else read_by_block(self._group_bounds, rows, self._take_mapped)
+        if self._blocks:
+            return self._blocks.read(rows)
+        return read_by_block(self._group_bounds, rows, partial(self._take_mapped, set()))
 
-    def _take_mapped(self, group: int, rows: list[int]) -> Sequence[Row | Exception]:
+    def _take_mapped(self, checked: set[str], group: int, rows: list[int]) -> Sequence[Row | Exception]:
         number = int(self._first_groups.searchsorted(group, "right")) - 1
-        require_unchanged(self.storage, self.files[number])
+        require_unchanged(self.storage, self.files[number], checked)
         part = _Part(self._grouped[number], (group - int(self._first_groups[number]),), self._held[number])
         return _pick(_open_mapped(part, tuple(self.kinds)), rows)
 
@@ -86,13 +98,17 @@ class ArrowRows(TableRows):
 @lru_cache(maxsize=1024)
 def _open_mapped(part: _Part, names: tuple[str, ...]) -> _Opened:
     tables, faults = _parse(part)
-    return _Opened({name: tables[0][name] if tables and name in part.columns else None for name in names}, faults)
+    return _Opened(
+        {name: tables[0][name] if tables and name in part.columns else None for name in names}, faults
+    )
 
 
 class _ArrowBlocks(Blocks):
     """Blocks that have been decompressed. Each is an Arrow stream, whose schema lists any damaged groups."""
 
-    def __init__(self, name: str, bounds: NDArray[np.int64], parts: Sequence[_Part], names: tuple[str, ...]) -> None:
+    def __init__(
+        self, name: str, bounds: NDArray[np.int64], parts: Sequence[_Part], names: tuple[str, ...]
+    ) -> None:
         super().__init__(parts[0].file.storage, name, bounds)
         self._parts, self._names = parts, names
 
@@ -155,7 +171,9 @@ def _parse(part: _Part) -> _Parsed:
         except (ValueError, OSError, arrow().ArrowException) as error:
             if getattr(error, "errno", None) or not is_samples_fault(error):
                 raise
-            parsed.faults.append((first, count, f"its row group, number {group}, is damaged: {error}".strip()))
+            parsed.faults.append(
+                (first, count, f"its row group, number {group}, is damaged: {error}".strip())
+            )
         first += count
     return parsed
 
@@ -186,7 +204,11 @@ def _dicts(columns: dict[str, Any], rows: list[int]) -> list[Row]:
         if column is None:
             cells = [None] * len(rows)
         else:
-            cells = column.slice(rows[0], len(rows)).to_pylist() if is_run else [column[row].as_py() for row in rows]
+            cells = (
+                column.slice(rows[0], len(rows)).to_pylist()
+                if is_run
+                else [column[row].as_py() for row in rows]
+            )
         for row, cell in zip(dicts, cells, strict=True):
             row[name] = cell
     return dicts

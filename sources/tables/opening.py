@@ -37,11 +37,11 @@ class _Indexed(NamedTuple):
     info: FileInfo
     form: str  # A key of `_GROUPED`, or else the encoding of JSON Lines.
     kinds: dict[str, Kind]
-    index: Arrays
+    arrays: Arrays
 
     @property
     def has_rows(self) -> bool:
-        return bool(self.index["rows"].any() if self.form in _GROUPED else len(self.index["offsets"]))
+        return bool(self.arrays["rows"].any() if self.form in _GROUPED else len(self.arrays["offsets"]))
 
 
 def open_rows(found: Found, columns: Sequence[str] | None) -> TableRows:
@@ -58,8 +58,10 @@ def open_rows(found: Found, columns: Sequence[str] | None) -> TableRows:
         )
     kinds = _common_kinds(files, columns)
     if False in names:
-        return JsonRows(found, [file.index for file in files], [file.form for file in files], kinds)
-    grouped = [_GROUPED[file.form][1](found.storage, file.name, file.info.size, file.index) for file in files]
+        return JsonRows(found, [file.arrays for file in files], [file.form for file in files], kinds)
+    grouped = [
+        _GROUPED[file.form][1](found.storage, file.name, file.info.size, file.arrays) for file in files
+    ]
     return ArrowRows(found, grouped, [file.kinds for file in files], kinds)
 
 
@@ -89,7 +91,7 @@ def _scan(storage: Storage, name: str, size: int) -> Arrays:
         if getattr(error, "errno", None) or not is_samples_fault(error):
             raise
         raise ValueError(f"cannot read {name}: {error}") from None
-    require_unchanged(storage, name)
+    require_unchanged(storage, name, set())
     return {**index, "about": np.frombuffer(json.dumps([form, kinds]).encode(), np.uint8)}
 
 
@@ -99,11 +101,15 @@ def _common_kinds(files: Sequence[_Indexed], columns: Sequence[str] | None) -> d
     for column in known if columns is None else columns:
         holders = [file for file in files if column in file.kinds]
         if not holders:
-            raise ValueError(f"there is no column {column!r} in {files[0].name}: its columns are {list(known)}")
+            raise ValueError(
+                f"there is no column {column!r} in {files[0].name}: its columns are {list(known)}"
+            )
         kinds[column] = _common_kind(column, holders)
         if lacking := [file.name for file in files if column not in file.kinds]:
             others = f" and {len(lacking) - 1} other files" * (len(lacking) > 1)
-            log.warning("there is no column %r in %s%s, so it is None there", column, redacted(lacking[0]), others)
+            log.warning(
+                "there is no column %r in %s%s, so it is None there", column, redacted(lacking[0]), others
+            )
     if not kinds:
         raise ValueError(f"there are no columns in {files[0].name}")
     return kinds
@@ -117,7 +123,7 @@ def _common_kind(column: str, files: Sequence[_Indexed]) -> Kind:
             kind = common_kind(kind, file.kinds[column])
         except TypeError:
             raise ValueError(
-                f"the column {column!r} holds {kind} in {first.name}, but {file.kinds[column]} in {file.name}: "
-                "leave it out with columns=[...], or write the files alike"
+                f"the column {column!r} holds {kind} in {first.name}, but {file.kinds[column]} in "
+                f"{file.name}: leave it out with columns=[...], or write the files alike"
             ) from None
     return kind

@@ -34,8 +34,8 @@ class Table(EncodedDataset):
     machine reads each block once an epoch.
 
     Args:
-        pattern: A file or URL, a glob or brace pattern, a folder, or a list of these. A folder may be one that
-            Hugging Face's `save_to_disk` has written.
+        pattern: A file or URL, a glob or brace pattern, a folder, or a list of these. A folder may be one
+            that Hugging Face's `save_to_disk` has written.
         transform: Applied to each row, or to its image if `image` is given.
         columns: The columns to read, in this order. The default is all.
         image: A column of encoded images or of their paths. Each becomes an HWC uint8 RGB array.
@@ -112,7 +112,9 @@ class Table(EncodedDataset):
     def _describe(self) -> Description:
         if (images := self._images) is None:
             return RowReader(self._rows, self.row_transform)
-        return ImagesWithFields(images, images.column, images.fields, self.image_transform, bool(self.exif_rotation))
+        return ImagesWithFields(
+            images, images.column, images.fields, self.image_transform, bool(self.exif_rotation)
+        )
 
     def _blocks(self) -> NDArray[np.int64]:
         return self._rows.block_bounds
@@ -150,12 +152,16 @@ def _wanted(columns: Iterable[str] | None, image: str | None) -> list[str] | Non
 
 def _images_in(rows: TableRows, column: str) -> TableImages:
     if column not in rows.kinds:
-        raise ValueError(f"there is no column {column!r} in {rows.files[0]}: its columns are {list(rows.kinds)}")
-    kind = rows.kinds[column]
-    if kind not in ("bytes", "text", "any") and not (isinstance(kind, dict) and kind.keys() & {"bytes", "path"}):
         raise ValueError(
-            f"the column {column!r} of {rows.files[0]} holds {kind}, but image= needs one encoded image or one "
-            "path in each row. Without image=, the transform gets the whole row"
+            f"there is no column {column!r} in {rows.files[0]}: its columns are {list(rows.kinds)}"
+        )
+    kind = rows.kinds[column]
+    if kind not in ("bytes", "text", "any") and not (
+        isinstance(kind, dict) and kind.keys() & {"bytes", "path"}
+    ):
+        raise ValueError(
+            f"the column {column!r} of {rows.files[0]} holds {kind}, but image= needs one encoded image or "
+            "one path in each row. Without image=, the transform gets the whole row"
         )
     return TableImages(rows, column)
 
