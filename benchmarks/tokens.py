@@ -70,7 +70,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("rows", type=Path, help="JSON Lines; a row's values are joined into a document")
     arguments.add_argument("--tokenizer", default="openai-community/gpt2")
-    arguments.add_argument("--tokens", type=float, default=2e8, help="in an epoch; the rows are repeated")
+    arguments.add_argument("--tokens", type=float, default=1e8, help="in an epoch; the rows are repeated")
     arguments.add_argument("--batch-size", type=int, default=32)
     options = arguments.parse_args()
     with options.rows.open(encoding="utf-8") as lines:
