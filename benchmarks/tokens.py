@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import os
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -48,7 +47,6 @@ def stored(prefix: Path, tokens: np.ndarray, lengths: np.ndarray, copies: int) -
 
 def litdata_loader(folder: Path, packed: Packed, tokens_file: str, dtype: Any, batch_size: int) -> Any:
     """The same sequences in LitData's chunks of 64 MB, but for the last, as LitData does not pad."""
-    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
     from litdata.streaming import Cache
 
@@ -72,7 +70,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("rows", type=Path, help="JSON Lines; a row's values are joined into a document")
     arguments.add_argument("--tokenizer", default="openai-community/gpt2")
-    arguments.add_argument("--tokens", type=float, default=2e8, help="in an epoch; the rows are repeated")
+    arguments.add_argument("--tokens", type=float, default=1e8, help="in an epoch; the rows are repeated")
     arguments.add_argument("--batch-size", type=int, default=32)
     options = arguments.parse_args()
     with options.rows.open(encoding="utf-8") as lines:
@@ -83,7 +81,8 @@ def main() -> None:
         folder = Path(temporary)
         once = stored(folder / "once", tokens, lengths, 1)
         repeated = stored(folder / "repeated", tokens, lengths, max(round(options.tokens / len(tokens)), 1))
-        print(f"| Documents | Sequences of {LENGTH:,}, split=False | Padding | CPU s to plan |\n|--:|--:|--:|--:|")
+        print(f"| Documents | Sequences of {LENGTH:,}, split=False | Padding | CPU s to plan |")
+        print("|--:|--:|--:|--:|")
         for documents in (once, repeated):
             began = time.process_time()
             whole = Packed(documents, LENGTH, split=False)

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from storage_servers import web_server
 
 from feedline import DataLoader
 from feedline.sources import Packed, Tokens
@@ -69,6 +70,7 @@ def test_a_document_is_all_its_sequences(tmp_path, options, expected):
 def test_pairs_are_read_once_however_they_are_named(tmp_path, name):
     write_megatron(tmp_path / "a")
     write_megatron(tmp_path / "b", [[70_000]], "int32")
+    (tmp_path / "a.bin.partial").touch()
     assert listed(Tokens(tmp_path / name)) == [*SEQUENCES, [70_000]]
 
 
@@ -90,6 +92,7 @@ def test_what_is_not_known_to_be_tokens_is_refused(tmp_path):
     np.save(tmp_path / "rows.npy", np.zeros((3, 2), int))
     (tmp_path / "meta.pkl").touch()
     (tmp_path / "none.bin").touch()
+    (tmp_path / "pointer.bin").write_text("version https://git-lfs.github.com/spec/v1")
     write_megatron(tmp_path / "lone").unlink()
     for pattern, dtype, cause in [
         (flat, None, "flat.bin has no header.*dtype"),
@@ -99,6 +102,7 @@ def test_what_is_not_known_to_be_tokens_is_refused(tmp_path):
         (tmp_path / "rows.npy", None, r"shape \(3, 2\)"),
         (tmp_path / "*", "uint16", "meta.pkl is not a .bin"),
         (tmp_path / "none.bin", "uint16", "no tokens"),
+        (tmp_path / "pointer.bin", "uint16", "Git LFS"),
         (tmp_path / "lone.idx", None, "lone.bin, are missing"),
         (tmp_path / "nowhere", None, "nowhere is neither"),
         (write_llm_c(tmp_path / "new.bin", [1], version=2), None, "version 2"),
@@ -134,13 +138,15 @@ def test_an_index_whose_offsets_are_wrong_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("count", [10, 3 << 20], ids=["read", "mapped"])
-@pytest.mark.parametrize("change", ["cut", "replaced"])
+@pytest.mark.parametrize("change", ["cut", "removed", "replaced"])
 def test_a_file_that_changes_is_an_error_that_is_never_skipped(tmp_path, count, change):
     np.ones(count, "uint16").tofile(path := tmp_path / "a.bin")
     tokens = Tokens(path, "uint16")
     assert tokens[0][-1] == 1
     if change == "cut":
         os.truncate(path, 2)
+    elif change == "removed":
+        path.unlink()
     else:
         np.zeros(count, "uint16").tofile(tmp_path / "new")
         os.replace(tmp_path / "new", path)
@@ -179,13 +185,13 @@ def test_a_loader_gives_the_documents(tmp_path, anywhere):
         assert [listed(batch) for batch in loader] == [SEQUENCES[:3], SEQUENCES[3:]]
 
 
-def test_remote_files_read_as_local_ones_do(tmp_path):
-    import fsspec
-
+def test_remote_files_read_as_local_ones_do(tmp_path, on_workers):
     write_megatron(tmp_path / "a")
-    store = fsspec.filesystem("memory")
-    store.put(f"{tmp_path}/", f"/{tmp_path.name}", recursive=True)
-    try:
-        assert listed(Tokens(f"memory://{tmp_path.name}/a")) == SEQUENCES
-    finally:
-        store.rm(f"/{tmp_path.name}", recursive=True)
+    with web_server(tmp_path) as server:
+        tokens = Tokens(f"{server.url}/a.bin")
+        assert listed(tokens) == SEQUENCES
+        with DataLoader(Packed(tokens, 5), 2, **on_workers) as loader:
+            assert [batch["input_ids"].ravel().tolist() for batch in loader] == [list(range(1, 11))]
+        with pytest.raises(FileNotFoundError) as raised:
+            Tokens(f"{server.url}/missing.bin?token=hunter2hunter2")
+        assert "hunter2" not in str(raised.value)
