@@ -12,29 +12,25 @@ from functools import cache
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
-from .folder_scan import IMAGE_EXTENSIONS
+from .folder_scan import FileKind
+from .list_columns import (
+    Columns,
+    Entry,
+    Positions,
+    Role,
+    columns_named,
+    find_columns,
+    no_such_columns,
+    normalised,
+    usual_names,
+)
 
-# Usual column names, in groups from most to least certain. The first group with a match is used.
-_PATH_NAMES = (
-    {"path", "filepath", "imagepath", "imgpath"},
-    {"file", "filename", "fname", "image", "imagefile", "imagename", "imagefilename", "img", "imgname"},
-    {"url", "imageurl", "uri", "imageid", "id", "name"},
-)
-_LABEL_NAMES = (
-    {"label", "labels"},
-    {"class", "target", "category"}
-    | {noun + kind for noun in ("class", "label", "category") for kind in ("id", "idx", "index", "name")},
-)
-_USUAL_NAMES = _PATH_NAMES, _LABEL_NAMES
-# A column called `y` may be a coordinate or a year, so it is the label only if no other column could be.
-_NEVER_LABELS = {"", "unnamed0", "index", "split", "fold"}.union(*_PATH_NAMES)
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 20
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
-_PUNCTUATION = re.compile(r"[\W_]")
+_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 
-Columns = tuple[str | None, str | None]  # The path's and the label's column names, if the user gave them.
 _Row = tuple[int, list[str]]  # The number of a row's first line, and its cells.
 
 
@@ -42,36 +38,58 @@ class _Layout(NamedTuple):
     delimiter: str
     header: list[str]  # Empty if there is none.
     width: int
+    kind: FileKind
     path: int
     label: int
+    role: Role
+    span: tuple[int | None, ...]
 
     @property
     def least_cells(self) -> int:
-        return max(self.path, self.label) + 1
+        return max(self.path, self.label, *filter(None, self.span)) + 1
 
 
 class _OpenQuote(ValueError):
     """A quotation mark has made one cell of what are probably several rows."""
 
 
-def table_entries(name: str, text: str, columns: Columns) -> list[tuple[int, str, str]]:
-    """The number of each sample's line, with its path and its label."""
+def table_entries(name: str, text: str, columns: Columns, kind: FileKind) -> tuple[list[Entry], Role]:
     lines = io.StringIO(text, newline="").readlines()
-    layout = _find_layout(name, lines, columns)
+    layout = _find_layout(name, lines, columns, kind)
+    if kind.has_transcripts and '"' in text:
+        entries = _unquoted_entries(name, lines, layout)
+        if _are_marks_text([str(label) for _, _, label, _ in entries], layout.delimiter):
+            return entries, layout.role
     try:
-        return list(_entries(name, _quoted_rows(name, lines, layout), layout))
+        return list(_entries(name, _quoted_rows(name, lines, layout), layout)), layout.role
     except _OpenQuote:
         # Tab-separated values are often written with no quoting, so a mark in a caption is just a character.
-        if layout.delimiter == "\t":
-            with suppress(ValueError):
-                entries = list(_entries(name, _rows(name, lines, "\t", csv.QUOTE_NONE), layout))
-                if not any('"' in (path[:1], label[:1]) for _, path, label in entries):
-                    return entries
-        raise
+        entries = _unquoted_entries(name, lines, layout) if layout.delimiter == "\t" else []
+        if not entries or any(str(label).startswith('"') for _, _, label, _ in entries):
+            raise
+        return entries, layout.role
 
 
-def is_image(path: str) -> bool:
-    return path.lower().endswith(IMAGE_EXTENSIONS)
+def _unquoted_entries(name: str, lines: list[str], layout: _Layout) -> list[Entry]:
+    """The entries if quotation marks are ordinary characters, or none if the table cannot be read so."""
+    with suppress(ValueError):
+        entries = list(_entries(name, _rows(name, lines, layout.delimiter, csv.QUOTE_NONE), layout))
+        if not any(path.startswith('"') for _, path, _, _ in entries):
+            return entries
+    return []
+
+
+def _are_marks_text(cells: list[str], delimiter: str) -> bool:
+    """Whether the quotation marks in a column belong to its text, as they do in Common Voice's sentences.
+
+    They do if a cell is not as a program would quote it. Between tabs or bars, they also do if some cells are
+    not quoted, and another is for no reason.
+    """
+    marked = [cell for cell in cells if '"' in cell]
+    if not all(map(_QUOTED.fullmatch, marked)):
+        return True
+    is_needless = any(set(cell[1:-1]).isdisjoint('",') for cell in marked)
+    return delimiter in "\t|" and is_needless and len(marked) < sum(map(bool, cells))
 
 
 def _rows(name: str, lines: list[str], delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> Iterator[_Row]:
@@ -113,8 +131,8 @@ def _is_one_row(lines: list[str], cells: list[str], layout: _Layout, labels: set
         list(csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True))
     except csv.Error:
         return False
-    path_and_label = [cell for at, cell in enumerate(cells) if at in (layout.path, layout.label)]
-    if any("\n" in cell or "\r" in cell for cell in path_and_label):
+    on_one_line = (layout.path, layout.label) if layout.role == "label" else (layout.path,)
+    if any("\n" in cell or "\r" in cell for at, cell in enumerate(cells) if at in on_one_line):
         return False
     own_path = cells[layout.path] if len(cells) > layout.path else ""
     extension = _EXTENSION.search(own_path)
@@ -124,8 +142,8 @@ def _is_one_row(lines: list[str], cells: list[str], layout: _Layout, labels: set
         if len(pieces) < layout.least_cells:
             return False
         path, has_label = pieces[layout.path], pieces[layout.label] in labels
-        if is_image(own_path):
-            return any(map(is_image, pieces)) or (has_label and bool(_EXTENSION.search(path)))
+        if layout.kind.matches(own_path):
+            return any(map(layout.kind.matches, pieces)) or (has_label and bool(_EXTENSION.search(path)))
         if has_label or (extension and path.endswith(extension[0])):
             return True
         is_as_wide = len(pieces) >= min(layout.width, len(cells))
@@ -134,19 +152,19 @@ def _is_one_row(lines: list[str], cells: list[str], layout: _Layout, labels: set
     return sum(map(looks_like_a_row, lines)) < 2
 
 
-def _entries(name: str, all_rows: Iterable[_Row], layout: _Layout) -> Iterator[tuple[int, str, str]]:
+def _entries(name: str, all_rows: Iterable[_Row], layout: _Layout) -> Iterator[Entry]:
     rows = _without_titles(name, (row for row in all_rows if any(row[1])), layout)
     path_at, label_at, least_cells, usual_count = layout.path, layout.label, layout.least_cells, 0
     spill: _Row | None = None  # The longest row whose label may run on into the next cell.
-    fewest_cells = math.inf
+    fewest_cells, is_sample = math.inf, layout.kind.matches
     for number, cells in rows:
         fits = len(cells) >= least_cells and not any(cells[layout.width :])
-        if fits and not is_image(cells[path_at]) and _is_header(cells, layout):
+        if fits and not is_sample(cells[path_at]) and _is_header(cells, layout):
             continue  # Files that were joined end to end repeat the header, and sorting moves it.
         usual_count = usual_count or len(cells)
         # An extra or missing cell shifts the later ones. If the path is in place, so is a label next to it.
         if not fits or (
-            len(cells) != usual_count and not (label_at <= path_at + 1 and is_image(cells[path_at]))
+            len(cells) != usual_count and not (least_cells <= path_at + 2 and is_sample(cells[path_at]))
         ):
             raise ValueError(
                 f"{name}, line {number}: expected {usual_count if fits else layout.width} columns"
@@ -165,7 +183,8 @@ def _entries(name: str, all_rows: Iterable[_Row], layout: _Layout) -> Iterator[t
                 f"{name}, line {spill[0]}: expected {layout.width} columns, but found {str(spill[1])[:200]}. "
                 f"Quote a value that holds {layout.delimiter!r}, or remove the one at the line's end"
             )
-        yield number, cells[path_at], cells[label_at]
+        times = layout.span and tuple("" if at is None else cells[at] for at in layout.span)
+        yield number, cells[path_at], cells[label_at], times
 
 
 def _is_header(cells: list[str], layout: _Layout) -> bool:
@@ -173,8 +192,9 @@ def _is_header(cells: list[str], layout: _Layout) -> bool:
         return False
     positions = layout.path, layout.label
     if layout.header:
-        return all(_normalised(cells[at]) == _normalised(layout.header[at]) for at in positions)
-    return all(_columns_named([cells[at]], names) for at, names in zip(positions, _USUAL_NAMES, strict=True))
+        return all(normalised(cells[at]) == normalised(layout.header[at]) for at in positions)
+    usual = zip(positions, usual_names(layout.kind), strict=True)
+    return all(columns_named([cells[at]], names) for at, names in usual)
 
 
 def _without_titles(name: str, rows: Iterator[_Row], layout: _Layout) -> Iterator[_Row]:
@@ -182,12 +202,12 @@ def _without_titles(name: str, rows: Iterator[_Row], layout: _Layout) -> Iterato
     above = list(takewhile(lambda row: not _is_header(row[1], layout), rows)) if layout.header else []
     below = list(rows) if any(len(cells) >= layout.least_cells for _, cells in above) else []
     samples = [cells for _, cells in below if not _is_header(cells, layout)]
-    samples += [cells for _, cells in above if any(map(is_image, cells))]
+    samples += [cells for _, cells in above if any(map(layout.kind.matches, cells))]
     paths = [cells[layout.path] for cells in samples if len(cells) > layout.path]
     names_files = bool(paths) and all(map(_EXTENSION.search, paths))
     for number, cells in above:
         is_filled = len(cells) >= layout.least_cells and cells[layout.path] and cells[layout.label]
-        if any(map(is_image, cells)) or (is_filled and _EXTENSION.search(cells[layout.path])):
+        if any(map(layout.kind.matches, cells)) or (is_filled and _EXTENSION.search(cells[layout.path])):
             yield number, cells
         elif is_filled and not names_files:
             raise ValueError(
@@ -198,35 +218,22 @@ def _without_titles(name: str, rows: Iterator[_Row], layout: _Layout) -> Iterato
     yield from rows
 
 
-def _find_layout(name: str, lines: list[str], columns: Columns) -> _Layout:
+def _find_layout(name: str, lines: list[str], columns: Columns, kind: FileKind) -> _Layout:
     tops = {delimiter: _top_rows(name, lines, delimiter) for delimiter in _DELIMITERS}
-    path_names, label_names = (
-        names if given is None else ({_normalised(given)},)
-        for given, names in zip(columns, _USUAL_NAMES, strict=True)
-    )
     for delimiter, rows in tops.items():
         for cells in rows:
-            paths, labels = _columns_named(cells, path_names), _columns_named(cells, label_names)
-            others = {_normalised(cell) for at, cell in enumerate(cells) if at not in paths} - _NEVER_LABELS
-            if not labels and columns[1] is None and others == {"y"}:
-                labels = _columns_named(cells, [others])
-            for found, keyword in ((paths, "path_column"), (labels, "label_column")):
-                if paths and labels and len(found) > 1:
-                    raise ValueError(f"{name}: choose among {[cells[at] for at in found]} with {keyword}=")
-            if paths and labels:
-                return _Layout(delimiter, cells, len(cells), paths[0], labels[0])
+            if found := find_columns(name, cells, columns, kind):
+                return _Layout(delimiter, cells, len(cells), kind, *found)
     for delimiter, rows in tops.items() if columns == (None, None) else ():
-        if rows and len(rows[0]) == 2 and is_image(rows[0][0]) != is_image(rows[0][1]):
-            path = int(is_image(rows[0][1]))
-            return _Layout(delimiter, [], 2, path, 1 - path)
+        if rows and len(rows[0]) == 2 and kind.matches(rows[0][0]) != kind.matches(rows[0][1]):
+            path = int(kind.matches(rows[0][1]))
+            return _Layout(delimiter, [], 2, kind, *Positions(path, 1 - path))
     if not any(tops.values()):
-        raise ValueError(f"{name} lists no images")
+        raise ValueError(f"{name} lists no {kind.noun}s")
     first = max((rows[0] for rows in tops.values() if rows), key=len)
-    raise ValueError(
-        f"{name} has no columns named like {columns[0] or 'path'!r} and {columns[1] or 'label'!r}: "
-        f"its first row is {str(first)[:300]}. Name them with path_column= and label_column=, and see that "
-        "the header is the first line"
-    )
+    if not kind.needs_labels and columns == (None, None) and len(first) == 1 and kind.matches(first[0]):
+        return _Layout("\t", [], 1, kind, *Positions(0, 0, "nothing"))
+    raise no_such_columns(name, first, columns)
 
 
 def _top_rows(name: str, lines: list[str], delimiter: str) -> list[list[str]]:
@@ -236,12 +243,3 @@ def _top_rows(name: str, lines: list[str], delimiter: str) -> list[list[str]]:
         filled = (cells for _, cells in _rows(name, lines, delimiter) if any(cells))
         rows.extend(islice(filled, _MAX_TITLE_ROWS))
     return rows
-
-
-def _columns_named(header: list[str], ranks: Iterable[set[str]]) -> list[int]:
-    matches = ([at for at, cell in enumerate(header) if _normalised(cell) in names] for names in ranks)
-    return next(filter(None, matches), [])
-
-
-def _normalised(name: str) -> str:
-    return _PUNCTUATION.sub("", name.casefold())
