@@ -1,2 +1,100 @@
+"""Whisper's log-mel features."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from .core.pictures import is_tensor, tensor_of
+
+_HIGHEST_HZ = 8000  # Half of Whisper's sample rate.
+_LEAST_LOG = -10.0  # The log of the power that silence is given.
+_RANGE = 8.0  # Values are raised to at least this many powers of ten below the largest.
+_FRAMES_AT_ONCE = 128  # So many spectra fit in the processor's cache.
+# Slaney's mel scale is linear up to a knee, and logarithmic above it.
+_KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
+
+
+@dataclass(frozen=True)
 class LogMel:
-    pass
+    """Turn a mono float waveform at 16 kHz into Whisper's features, as float32 (n_mels, samples // hop).
+
+    With `pad_to`, the result is that of the waveform cut, or padded with zeros, to so many samples. Whisper
+    takes 480,000. Frames that hold only padding are filled in, and not computed. A tensor gives a tensor.
+    """
+
+    n_mels: int = 80
+    n_fft: int = 400
+    hop: int = 160
+    pad_to: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, int | np.integer) and value > 0) and (name, value) != ("pad_to", None):
+                raise ValueError(f"LogMel's {name} must be a positive integer, but got {value!r}")
+        if self.pad_to is not None and self.pad_to < self.hop:
+            raise ValueError(f"pad_to={self.pad_to} gives no frame: it is in samples, so 30 s is 480_000")
+
+    def __call__(self, waveform: Any) -> Any:
+        samples = np.asarray(waveform.numpy(force=True) if is_tensor(waveform) else waveform)
+        if samples.ndim != 1 or samples.dtype.kind != "f":
+            raise ValueError(
+                f"LogMel needs a mono waveform of floats, about -1 to 1, but got {samples.dtype} of shape "
+                f"{samples.shape}: average the channels, and divide 16-bit integers by 32768"
+            )
+        features = self._features(samples[: self.pad_to], self.pad_to or len(samples))
+        return tensor_of(features) if is_tensor(waveform) else features
+
+    def _features(self, samples: NDArray[Any], length: int) -> NDArray[np.float32]:
+        count = max(length - self.n_fft % 2, 0) // self.hop
+        features = np.empty((self.n_mels, count), np.float32)
+        if not count:
+            return features
+        # One window of the padding is enough, as every frame beyond it is silent.
+        signal = np.pad(samples, (0, min(length - len(samples), self.n_fft)))
+        signal = np.pad(signal, self.n_fft // 2, mode="reflect")
+        frames = sliding_window_view(signal, self.n_fft)[:: self.hop][:count]
+        sound = self._mel_power(frames)
+        np.log(np.maximum(sound, 10**_LEAST_LOG, out=sound), out=sound)
+        sound /= np.float32(np.log(10))  # NumPy's log10 takes three times as long.
+        floor = max(sound.max() - _RANGE, _LEAST_LOG)
+        features[:, : len(frames)] = (np.maximum(sound, floor, out=sound) + 4) / 4
+        features[:, len(frames) :] = (floor + 4) / 4
+        return features
+
+    def _mel_power(self, frames: NDArray[Any]) -> NDArray[np.float32]:
+        power = np.empty((self.n_fft // 2 + 1, len(frames)), np.float32)
+        for start in range(0, len(frames), _FRAMES_AT_ONCE):
+            block = slice(start, start + _FRAMES_AT_ONCE)
+            # This is in float64, as float32's rounding would show in the quiet bands beside a loud tone.
+            spectra = np.fft.rfft(frames[block] * _window(self.n_fft))
+            power[:, block] = (spectra.real**2 + spectra.imag**2).T
+        # Each filter covers a few bins. One matrix product would do 40 times the work, on BLAS's threads.
+        mels = np.empty((self.n_mels, len(frames)), np.float32)
+        for row, (first, weights) in zip(mels, _filters(self.n_mels, self.n_fft), strict=True):
+            np.einsum("b,bf->f", weights, power[first : first + len(weights)], out=row)
+        return mels
+
+
+@lru_cache(8)
+def _window(size: int) -> NDArray[Any]:
+    """The periodic Hann window."""
+    return np.hanning(size + 1)[:-1]
+
+
+@lru_cache(8)
+def _filters(n_mels: int, n_fft: int) -> list[tuple[int, NDArray[np.float32]]]:
+    """Triangles of unit area, evenly spaced in mels. Each is its first bin, and its weights from there on."""
+    mels = np.linspace(0, _KNEE_MEL + np.log(_HIGHEST_HZ / _KNEE_HZ) / _LOG_STEP, n_mels + 2)
+    corners = _KNEE_HZ * np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp(_LOG_STEP * (mels - _KNEE_MEL)))
+    bins, filters = np.linspace(0, _HIGHEST_HZ, n_fft // 2 + 1), []
+    for low, middle, high in sliding_window_view(corners, 3):
+        first, end = np.searchsorted(bins, [low, high]).tolist()
+        weights = np.interp(bins[first:end], [low, middle, high], [0, 2 / (high - low), 0])
+        filters.append((first, weights.astype(np.float32)))
+    return filters

@@ -27,9 +27,9 @@ def default_convert(sample: Any) -> Any:
     if is_tensor(sample) or isinstance(sample, (np.number, np.bool_)):
         return _as_array(sample)
     if isinstance(sample, Mapping):
-        return _like(sample, {key: default_convert(sample[key]) for key in sample})
+        return like(sample, {key: default_convert(sample[key]) for key in sample})
     if isinstance(sample, Sequence) and not isinstance(sample, (str, bytes)):
-        return _like(sample, [default_convert(field) for field in sample])
+        return like(sample, [default_convert(field) for field in sample])
     return sample
 
 
@@ -42,11 +42,11 @@ def _collate(batch: Sequence[Any], allocate: Allocate | None) -> Any:
     if isinstance(first, (str, bytes)):
         return batch
     if isinstance(first, Mapping):
-        return _like(first, {key: _collate([s[key] for s in batch], allocate) for key in first})
+        return like(first, {key: _collate([s[key] for s in batch], allocate) for key in first})
     if isinstance(first, Sequence):
         if any(len(sample) != len(first) for sample in batch):
             raise RuntimeError("each element in list of batch should be of equal size")
-        return _like(first, [_collate(field, allocate) for field in zip(*batch, strict=True)])
+        return like(first, [_collate(field, allocate) for field in zip(*batch, strict=True)])
     raise TypeError(_UNSUPPORTED.format(type(first)))
 
 
@@ -86,7 +86,7 @@ def _stack(arrays: list[npt.NDArray[Any]], allocate: Allocate | None) -> npt.NDA
     return np.stack(arrays, out=np.ndarray((len(arrays), *shape), dtype, memory))
 
 
-def _like(model: Any, fields: dict[Any, Any] | list[Any]) -> Any:
+def like(model: Any, fields: dict[Any, Any] | list[Any]) -> Any:
     """`fields` in the type of container that `model` is. As under torch, a plain tuple becomes a list."""
     if isinstance(model, tuple) and not hasattr(model, "_fields"):
         return fields

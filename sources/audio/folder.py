@@ -1,2 +1,175 @@
-class AudioFolder:
-    pass
+"""Audio files, in folders or named by a list."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import os
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..dataset import Dataset
+from ..formats.folder_scan import FileKind
+from ..formats.labelled_files import find_labelled_files
+from ..paths import PathTable
+from ..storage.base import Storage
+from ..storage.byte_source import WholeFiles
+from ..storage.locations import Location, StorageOptions
+from ..storage.redaction import redacted, redacting_errors
+from .decoding import AUDIO_EXTENSIONS, audio_libraries
+from .durations import durations_of
+from .reader import AudioReader, Spans
+
+AUDIO = FileKind(
+    "AudioFolder",
+    "audio file",
+    "audio_root",
+    AUDIO_EXTENSIONS,
+    column_words=("audio", "wav"),
+    usual_lists=("metadata.csv", "metadata.jsonl"),
+    usual_folders=("clips", "wavs"),
+    has_spans=True,
+    has_transcripts=True,
+    needs_labels=False,
+)
+
+
+class AudioFolder(Dataset):
+    """WAV, FLAC, MP3 and Ogg files as `(waveform, label)`. A waveform is mono float32 before the transform.
+
+    The label is a class's number or a transcript, or -1 if there is neither.
+
+    Args:
+        root: A folder or its URL, with a folder for each class, with the files themselves, or with Hugging
+            Face's `metadata.csv` or `metadata.jsonl`. Or a list, as for `ImageFolder` or in JSON Lines, which
+            may also give transcripts, and spans of time in seconds.
+        transform: Applied to each waveform. It is kept as `audio_transform`.
+        sample_rate: The rate to which every file is resampled.
+        classes, allow_empty, extensions, path_column, label_column, storage_options: As for `ImageFolder`.
+        audio_root: What a list's paths are relative to. By default the list's own folder, or `clips` in it.
+        text_column: The name of the column of transcripts, if it is not a usual one.
+
+    Attributes:
+        files: The absolute path or URL of each sample's file, as a `PathTable`.
+        labels: The label of each sample, as an array. Also called `targets`. With transcripts all are -1.
+        transcripts: The text of each sample, or None.
+    """
+
+    root: Path | str
+    files: PathTable
+    labels: NDArray[Any]
+    transcripts: Transcripts | None
+    sample_rate: int
+    _storage: Storage
+    _spans: Spans | None
+
+    @redacting_errors()
+    def __init__(
+        self,
+        root: Location,
+        transform: Callable[[Any], Any] | None = None,
+        sample_rate: int = 16000,
+        *,
+        classes: Iterable[str] | None = None,
+        allow_empty: bool = False,
+        extensions: str | Iterable[str] = AUDIO_EXTENSIONS,
+        audio_root: Location | None = None,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        text_column: str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        if not isinstance(sample_rate, int | np.integer) or sample_rate < 1:
+            raise ValueError(f"sample_rate must be a positive integer, in Hz, but got {sample_rate!r}")
+        if text_column is not None and (label_column is not None or classes is not None):
+            raise ValueError("a sample has a transcript or a class: leave out text_column, or the other")
+        self._assign_transform(transform)
+        audio_libraries()
+        found = find_labelled_files(
+            AUDIO,
+            root,
+            classes,
+            allow_empty,
+            extensions,
+            audio_root,
+            (path_column, text_column or label_column),
+            storage_options,
+            as_transcripts=bool(text_column),
+        )
+        self.root, self.files, self._storage = found.root, found.files, found.storage
+        self.sample_rate, self.labels, self.classes = int(sample_rate), found.labels, found.classes
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self.transcripts = None if found.transcripts is None else Transcripts(found.transcripts)
+        self._spans = None
+        if found.spans is not None:
+            firsts: dict[str, int] = {}
+            first_rows = [firsts.setdefault(path, row) for row, path in enumerate(self.files)]
+            self._spans = Spans(found.spans, np.array(first_rows, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
+        row, count = operator.index(index), len(self)
+        if not -count <= row < count:
+            raise IndexError(f"index {row} is out of range for {count} samples")
+        reader = self._describe()
+        [decode] = reader.start(np.array([row % count]))
+        return reader.sample(row % count, decode)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} samples at {redacted(str(self.root))}>"
+
+    @cached_property
+    def durations(self) -> NDArray[np.float64]:
+        """Each sample's length in seconds, from its span or its file's header. A bad file's is 0."""
+        if self._spans is None:
+            return durations_of(self._storage, list(self.files))
+        starts, ends = self._spans.seconds.T.copy()
+        is_open = np.isinf(ends)
+        rows, places = np.unique(self._spans.first_rows[is_open], return_inverse=True)
+        ends[is_open] = durations_of(self._storage, [self.files[row] for row in rows])[places]
+        durations: NDArray[np.float64] = np.maximum(ends - starts, 0)
+        return durations
+
+    @property
+    def targets(self) -> NDArray[Any]:
+        """torchvision's name for `labels`."""
+        return self.labels
+
+    @targets.setter
+    def targets(self, labels: ArrayLike) -> None:
+        replacement = np.asarray(labels)
+        if replacement.shape[:1] != (len(self),):
+            raise ValueError(f"expected {len(self)} labels, but got shape {replacement.shape}")
+        self.labels, self.transcripts = replacement, None
+
+    def _assign_transform(self, transform: Callable[[Any], Any] | None) -> None:
+        if inspect.ismethod(transform) and transform.__func__ is Dataset.transform:
+            raise TypeError("dataset.transform is a method: read dataset.audio_transform for the transform")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be callable, but got {type(transform).__name__}")
+        self.audio_transform = transform
+
+    def _describe(self) -> AudioReader:
+        labels = self.labels if self.transcripts is None else self.transcripts
+        source = WholeFiles(self.files, self._storage)
+        return AudioReader(source, labels, self._spans, self.sample_rate, self.audio_transform)
+
+
+class Transcripts(PathTable):
+    """A read-only list of texts in two flat arrays, as UTF-8 whatever the file system's encoding is."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        super().__init__(text.encode(errors="surrogatepass") for text in texts)
+
+    def __getitem__(self, index: SupportsIndex) -> str:
+        return os.fsencode(super().__getitem__(index)).decode(errors="surrogatepass")
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} transcripts>"

@@ -26,6 +26,7 @@ class FileKind(NamedTuple):
     extensions: tuple[str, ...]  # The usual endings, in lower case.
     list_suffixes: tuple[str, ...] = (".lst", ".csv", ".tsv", ".txt", ".jsonl", ".json")
     column_words: tuple[str, ...] = ()  # With "video", a column `video` or `video_path` holds the paths.
+    usual_lists: tuple[str, ...] = ()  # A folder that holds one of these is read by that list.
     usual_folders: tuple[str, ...] = ()  # Subfolders in which a list's files are looked for too.
     has_spans: bool = False  # Whether a list may give a start and an end, in seconds.
     has_transcripts: bool = False  # Whether a list may give a text in place of a label.

@@ -6,6 +6,7 @@ import os
 import unicodedata
 import warnings
 from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,6 +56,9 @@ def find_labelled_files(
     storage, name = locate(root, options)
     names = None if classes is None else checked_classes(classes)
     endings = tuple(map(str.lower, [extensions] if isinstance(extensions, str) else extensions))
+    if kind.usual_lists and storage.split_suffix(name)[1].lower() not in kind.list_suffixes:
+        lists = [storage.join(name, each) for each in kind.usual_lists]
+        name = next(compress(lists, storage.look_up_optional(lists)), name)
     suffix = storage.split_suffix(name)[1].lower()
     if suffix in kind.list_suffixes and not os.path.isdir(name):
         [read] = storage.read_files([name])
@@ -154,7 +158,7 @@ def _folder_that_holds(storage: Storage, folder: str, path: str, kind: FileKind)
     """The list's own folder, unless this file is only in a usual subfolder, like Common Voice's `clips`."""
     folders = [folder, *(storage.join(folder, each) for each in kind.usual_folders)]
     infos = storage.look_up_optional([_resolve(storage, each, path) for each in folders])
-    return next((each for each, info in zip(folders, infos, strict=True) if info), folder)
+    return next(compress(folders, infos), folder)
 
 
 def _resolve(storage: Storage, folder: str, path: str) -> str:

@@ -6,6 +6,7 @@ import csv
 import io
 import math
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -26,6 +27,7 @@ from .list_columns import (
 )
 
 _DELIMITERS = ",;\t|"
+_SELDOM_QUOTED = "\t|"
 _MAX_TITLE_ROWS = 20
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
@@ -56,7 +58,8 @@ class _OpenQuote(ValueError):
 def table_entries(name: str, text: str, columns: Columns, kind: FileKind) -> tuple[list[Entry], Role]:
     lines = io.StringIO(text, newline="").readlines()
     layout = _find_layout(name, lines, columns, kind)
-    if kind.has_transcripts and '"' in text:
+    may_be_unquoted = kind.has_transcripts and '"' in text
+    if may_be_unquoted and (layout.delimiter in _SELDOM_QUOTED or not _is_well_quoted(lines, layout)):
         entries = _unquoted_entries(name, lines, layout)
         if _are_marks_text([str(label) for _, _, label, _ in entries], layout.delimiter):
             return entries, layout.role
@@ -89,7 +92,7 @@ def _are_marks_text(cells: list[str], delimiter: str) -> bool:
     if not all(map(_QUOTED.fullmatch, marked)):
         return True
     is_needless = any(set(cell[1:-1]).isdisjoint('",') for cell in marked)
-    return delimiter in "\t|" and is_needless and len(marked) < sum(map(bool, cells))
+    return delimiter in _SELDOM_QUOTED and is_needless and len(marked) < sum(map(bool, cells))
 
 
 def _rows(name: str, lines: list[str], delimiter: str, quoting: Any = csv.QUOTE_MINIMAL) -> Iterator[_Row]:
@@ -125,11 +128,17 @@ def _quoted_rows(name: str, lines: list[str], layout: _Layout) -> Iterator[_Row]
         start, held = following, cells
 
 
+def _is_well_quoted(lines: list[str], layout: _Layout) -> bool:
+    try:
+        deque(csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True), maxlen=0)
+    except csv.Error:
+        return False
+    return True
+
+
 def _is_one_row(lines: list[str], cells: list[str], layout: _Layout, labels: set[str]) -> bool:
     """Whether these lines are one row: its quotation is closed, and at most one line looks like a row."""
-    try:
-        list(csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:
+    if not _is_well_quoted(lines, layout):
         return False
     on_one_line = (layout.path, layout.label) if layout.role == "label" else (layout.path,)
     if any("\n" in cell or "\r" in cell for at, cell in enumerate(cells) if at in on_one_line):
@@ -183,7 +192,7 @@ def _entries(name: str, all_rows: Iterable[_Row], layout: _Layout) -> Iterator[E
                 f"{name}, line {spill[0]}: expected {layout.width} columns, but found {str(spill[1])[:200]}. "
                 f"Quote a value that holds {layout.delimiter!r}, or remove the one at the line's end"
             )
-        times = layout.span and tuple("" if at is None else cells[at] for at in layout.span)
+        times = tuple("" if at is None else cells[at] for at in layout.span) if layout.span else ()
         yield number, cells[path_at], cells[label_at], times
 
 
