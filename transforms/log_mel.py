@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from .core.pictures import is_tensor, tensor_of
 
 _HIGHEST_HZ = 8000  # Half of Whisper's sample rate.
-_LEAST_LOG = -10.0  # The log of the power that silence is given.
-_RANGE = 8.0  # Values are raised to at least this many powers of ten below the largest.
+_LEAST_POWER = 1e-10  # That of silence.
+_LEAST_SHARE = 1e-8  # Every power is raised to at least this share of the largest.
 _FRAMES_AT_ONCE = 128  # So many spectra fit in the processor's cache.
 # Slaney's mel scale is linear up to a knee, and logarithmic above it.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
@@ -59,12 +59,10 @@ class LogMel:
         signal = np.pad(samples, (0, min(length - len(samples), self.n_fft)))
         signal = np.pad(signal, self.n_fft // 2, mode="reflect")
         frames = sliding_window_view(signal, self.n_fft)[:: self.hop][:count]
-        sound = self._mel_power(frames)
-        np.log(np.maximum(sound, 10**_LEAST_LOG, out=sound), out=sound)
-        sound /= np.float32(np.log(10))  # NumPy's log10 takes three times as long.
-        floor = max(sound.max() - _RANGE, _LEAST_LOG)
-        features[:, : len(frames)] = (np.maximum(sound, floor, out=sound) + 4) / 4
-        features[:, len(frames) :] = (floor + 4) / 4
+        power = self._mel_power(frames)
+        floor = np.float32(max(power.max() * _LEAST_SHARE, _LEAST_POWER))
+        _scale(np.maximum(power, floor, out=power), features[:, : len(frames)])
+        features[:, len(frames) :] = _scale(floor)
         return features
 
     def _mel_power(self, frames: NDArray[Any]) -> NDArray[np.float32]:
@@ -79,6 +77,11 @@ class LogMel:
         for row, (first, weights) in zip(mels, _filters(self.n_mels, self.n_fft), strict=True):
             np.einsum("b,bf->f", weights, power[first : first + len(weights)], out=row)
         return mels
+
+
+def _scale(power: Any, out: Any = None) -> Any:
+    """Whisper's `(log10(power) + 4) / 4`. NumPy's natural logarithm takes a third of the time."""
+    return np.add(np.log(power) * np.float32(0.25 / np.log(10)), np.float32(1), out=out)
 
 
 @lru_cache(8)
