@@ -29,6 +29,7 @@ _KILOBITS = {
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
 }
 _RATES = {3: (44100, 48000, 32000, 0), 2: (22050, 24000, 16000, 0), 0: (11025, 12000, 8000, 0)}
+_SIDE_BYTES, _MONO = {1152: (32, 17), 576: (17, 9)}, 3  # By a frame's samples, for stereo and for mono.
 _SYNC = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _ZEROS = re.compile(rb"\0*")
 _XING = re.compile(rb"(?:Xing|Info)...(.)(....)(....)", re.DOTALL)  # Flags, frames and bytes.
@@ -57,6 +58,8 @@ def checked_stream(data: Bytes) -> Stream:
         _check_ogg(data)
     elif first := _frame_at(data, start := _after_tags(data, 0)):
         return _mp3_stream(data, start, first)
+    elif data[start : start + 1] == b"\xff":
+        raise ValueError("it is damaged, or is not WAV, FLAC, MP3 or Ogg, but another kind of MPEG audio")
     return Stream(data)
 
 
@@ -65,11 +68,8 @@ def stream_in_head(head: Bytes, size: int) -> Stream | None:
     start = _after_tags(head, 0)
     if head[start : start + 4] == b"fLaC":
         return Stream(head)
-    xing = _XING.search(head, start, start + _XING_WITHIN)
-    # An MP3's header also states its size, which shows whether other files have been joined to it.
-    is_one_mp3 = (
-        xing and xing[1][0] & 3 == 3 and 0 <= size - start - int.from_bytes(xing[3], "big") <= _ID3V1_BYTES
-    )
+    frames, stated_size = _xing_at(head, start) or (0, 0)
+    is_one_mp3 = frames and 0 <= size - start - stated_size <= _ID3V1_BYTES  # No file has been joined to it.
     return Stream(head[start:], size - start) if is_one_mp3 or head[:4] in WAV_MARKS else None
 
 
@@ -86,9 +86,7 @@ def _check_wav(data: Bytes) -> None:
                 raise ValueError(f"it is cut short, with {len(data) - at:,} of its {size:,} bytes of audio")
             # A recorder that is killed leaves the size of its first write.
             if size and len(data) - at - size > _MOST_JUNK_BYTES and not _AFTER_AUDIO.match(data, at + size):
-                raise ValueError(
-                    f"it is damaged: its header counts only the first {size:,} bytes of audio"
-                )
+                raise ValueError(f"it is damaged: its header counts only the first {size:,} bytes of audio")
             return
         at += size + size % 2
 
@@ -128,12 +126,12 @@ def _mp3_stream(data: Bytes, start: int, first: _Frame) -> Stream:
         count += 1
     if any(_begins_frames(data, found.start()) for found in _SYNC.finditer(data, at)):
         raise ValueError(f"it is damaged at byte {end:,}")
-    stated = _stated_frames(data, start)
+    stated, _ = _xing_at(data, start) or (None, 0)
     if end > len(data) or (stated and count - 1 < stated):
         raise ValueError(f"it is cut short or damaged at byte {min(end, len(data)):,}")
     if stated == count - 1:
         return Stream(data[start:end])
-    if stated is not None:  # Files were joined end to end, or the header was never filled in.
+    if stated is not None:  # Files were joined end to end, or the header is of no use.
         start, count = _after_tags(data, start + first.size), count - 1
     # The decoder takes every frame to be as large as the first. More bytes make it guess a length that is
     # long enough, and it is stopped before it reaches them.
@@ -142,10 +140,16 @@ def _mp3_stream(data: Bytes, start: int, first: _Frame) -> Stream:
     )
 
 
-def _stated_frames(data: Bytes, start: int) -> int | None:
-    """The number of frames in a Xing header, 0 if it gives none, or None if there is no such header."""
-    found = _XING.search(data, start, start + _XING_WITHIN)
-    return int.from_bytes(found[2], "big") * (found[1][0] & 1) if found else None
+def _xing_at(data: Bytes, start: int) -> tuple[int, int] | None:
+    """The frames and bytes that a Xing header states. Each is 0 if it is absent or would be ignored."""
+    frame, found = _frame_at(data, start), _XING.search(data, start, start + _XING_WITHIN)
+    if not (frame and found):
+        return None
+    # It must follow the frame's header and its side information, which must be blank after any checksum.
+    offset = 4 + _SIDE_BYTES[frame.samples][data[start + 3] >> 6 == _MONO]
+    if found.start() != start + offset or any(data[start + 6 : found.start()]) or not found[1][0] & 1:
+        return 0, 0
+    return int.from_bytes(found[2], "big"), int.from_bytes(found[3], "big") if found[1][0] & 2 else 0
 
 
 def _after_tags(data: Bytes, at: int) -> int:

@@ -39,6 +39,7 @@ def test_a_waveform_is_the_resampled_mean_of_the_channels(suffix, rate, channels
     assert (waveform.dtype, waveform.shape, waveform.flags.writeable) == (np.float32, (8000,), True)
     np.testing.assert_allclose(waveform, soxr.resample(samples.mean(1), rate, 16000), atol=1e-6)
     assert audio_duration(data) == 0.5
+    assert duration_in_head(data[:1000], len(data)) == (None if data.startswith(b"Ogg") else 0.5)
 
 
 @every_format
@@ -68,6 +69,7 @@ def test_what_holds_no_usable_audio_is_refused(files):
         (encoded(np.array([0, np.nan]), subtype="FLOAT"), "not finite"),
         (files["wav"][:40] + struct.pack("<I", 2048) + files["wav"][44:], "only the first 2,048"),
         (encoded(sound(0.1), 1), "1 Hz"),
+        (b"\xff\xf5" + files["mp3"][2:], "another kind of MPEG"),
         (files["ogg"] * 2, "several streams"),
         (files["mp3"] + encoded(sound(0.5, 8000), 8000, "mp3"), "sample rate changes"),
         (without_xing(files["mp3"])[:-5], "cut short"),
@@ -95,9 +97,10 @@ def test_files_as_other_programs_save_them_read_as_clean_ones(files):
 
 def test_an_mp3_is_read_to_its_end_whatever_its_first_frame_suggests(files):
     loud_then_silent = np.concatenate([sound(0.5) * 2, np.zeros((64000, 1), np.float32), sound(0.5)])
-    headerless = without_xing(encoded(loud_then_silent, suffix="mp3"))
+    mp3 = encoded(loud_then_silent, suffix="mp3")
+    headerless, with_odd_header = without_xing(mp3), mp3[:7] + b"\1" + mp3[8:]
     assert soundfile.info(io.BytesIO(headerless)).duration < 4
-    for data, seconds in ((headerless, 5), (files["mp3"] + ID3V1 + ID3V2 + files["mp3"], 10)):
+    for data, seconds in ((headerless, 5), (with_odd_header, 5), (mp3 + ID3V1 + ID3V2 + files["mp3"], 10)):
         waveform = decode_audio(data, 16000)
         assert seconds <= len(waveform) / 16000 == audio_duration(data) < seconds + 0.3
         assert waveform[-6000:-3000].std() > 0.1
