@@ -44,10 +44,10 @@ class Picture:
             )
         if array.size == 0 or array.ndim < 2:
             raise ValueError(f"an array of shape {array.shape} is not an image in {layout.value} layout")
-        if array.ndim > 3 and layout is Layout.HWC:
+        if array.ndim > 3 and layout is Layout.HWC and not is_clip(array):
             raise ValueError(
                 f"an array of shape {array.shape} is not an image in HWC layout: "
-                "a stack of images must have the shape (..., C, H, W)"
+                "a stack of images must have the shape (..., C, H, W), or be a uint8 clip of (T, H, W, C)"
             )
         if contradicts(array.shape, layout):
             end, fix = _MISPLACED_CHANNELS[layout]
@@ -59,6 +59,8 @@ class Picture:
             array = array[..., None]
         elif layout is Layout.CHW:
             array = np.moveaxis(array, (-2, -1), (0, 1))
+        elif array.ndim > 3:
+            array = np.moveaxis(array, 0, 2)
         return cls(image, array, layout, image.mode if isinstance(image, Image.Image) else None)
 
     def restore(self, result: Array, layout: Layout, *, still_pixels: bool) -> Any:
@@ -77,6 +79,11 @@ class Picture:
         if original.ndim == 2 and layout is self.layout and channels == 1:
             result = result[..., 0] if layout is Layout.HWC else result[0]
         return result if isinstance(original, np.ndarray) else tensor_of(result)
+
+
+def is_clip(value: object) -> bool:
+    """Whether it could be the frames of a video, grey or RGB, with their channels last."""
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[3:] in ((1,), (3,))
 
 
 def is_tensor(value: object) -> bool:

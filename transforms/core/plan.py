@@ -108,6 +108,8 @@ class Plan:
         picture = Picture.of(image, self.needs)
         self._require(picture.layout)
         pixels, layout = picture.pixels, self.output_layout(picture.layout)
+        if pixels.ndim == 4 and picture.layout is Layout.HWC:
+            return self.run_clip(open_images(Inputs(image, image.shape[3])), image.shape[3])
         heights, widths = np.array(pixels.shape[:2], np.int64)[:, None]
         program = Program(heights, widths, draws, picture.layout, None, [], pixels.shape[-1], pixels.dtype)
         program.info = image.info if isinstance(image, Image.Image) else {}
@@ -127,6 +129,21 @@ class Plan:
         program = Program(image.sizes[:, 0], image.sizes[:, 1], draws, channels=channels, info=info)
         [made] = self._render(image, program, None)
         return made if program.made_planar else self._logical_view(made), program.info
+
+    def run_clip(self, frames: Images, channels: int, out: Array | None = None) -> Array:
+        """Transform frames of one size with the draws of one image. `out` has its axes in memory's order."""
+        self._require(Layout.HWC)
+        draws, (heights, widths) = current_draws(), frames.sizes.T
+        draws.recorded = []
+        self.recorder.record(Program(heights[:1], widths[:1], draws, channels=channels))
+        shared = draws.take([0] * len(heights))
+        shared.calls, draws.recorded = draws.calls, []
+        size = int(heights[0]), int(widths[0])
+        if out is None and self.output_size(size) and self.output_channels(channels):
+            shape, dtype = self.stored_form(size, channels)
+            out = np.empty((len(heights), *shape), dtype)
+        made = self._render(frames, Program(heights, widths, shared, channels=channels), cast("Outs", out))
+        return self._logical_view(np.stack(made) if out is None else out)
 
     def postpone(self, placeholder: Placeholder, info: dict[Any, Any]) -> Image.Image:
         """Draw for a postponed image, and return another. The plan must leave HWC pixels."""
