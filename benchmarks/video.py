@@ -68,7 +68,7 @@ def by_pyav(path: str) -> torch.Tensor:
 
 
 class Clips(torch.utils.data.Dataset):
-    """A peer's clips. It draws each start as `VideoFolder` does, so that all loaders decode the same frames."""
+    """A peer's clips. It draws each start as `VideoFolder` does, so all loaders decode the same frames."""
 
     def __init__(self, videos: VideoFolder, decode: Callable[[str], torch.Tensor]) -> None:
         self.files, self.labels, self.decode = list(videos.files), videos.labels.tolist(), decode
@@ -130,7 +130,7 @@ def encode_once(source: Path, folder: Path) -> None:
 
 
 def folder_of(case: str, videos: list[Path], clips: int, cache: Path) -> Path:
-    """A folder of `clips` links. Each is a file of its own to a loader, so none finds its video still open."""
+    """A folder of `clips` links. Each is a file of its own to a loader, so none is found still open."""
     folder = cache / digest(*videos, clips) / case
     (folder / "videos").mkdir(parents=True, exist_ok=True)
     for number in range(clips):

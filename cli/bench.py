@@ -5,11 +5,13 @@ from __future__ import annotations
 import importlib
 import itertools
 import os
+import random
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,31 +22,42 @@ from rich.table import Table
 from ..gpu.pending import wait_for_devices
 from ..server.monitoring.text import printable
 from .options import KeyFileOption, ScaledDecodeOption, usable_cores
-from .source import SOURCE_HELP, open_source, training_recipe
+from .source import MEDIA_HELP, open_images_or_videos, training_recipe
 from .terminal import console, unwinding_on_sigterm
 
 _GENERATED_IMAGES = 100
+_DEFAULT_SIZES = {"images": (64, 3200), "clips": (4, 64)}  # Of a batch, and of an epoch.
 _FEEDLINE, _TORCH = "Feedline", "torch DataLoader"
 
 
 def bench(
     path: Annotated[
         str | None,
-        typer.Argument(help=f"{SOURCE_HELP} Default: generated images.", show_default=False),
+        typer.Argument(help=f"{MEDIA_HELP} Default: generated images.", show_default=False),
     ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Default: one a core.", show_default=False)
     ] = None,
-    batch_size: Annotated[int, typer.Option(min=1)] = 64,
-    images: Annotated[int, typer.Option(min=1, help="Images an epoch. A small dataset is repeated.")] = 3200,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Default: 64 images, or 4 clips.", show_default=False)
+    ] = None,
+    images: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="Samples an epoch. A small dataset is repeated. Default: 3,200 images, or 64 clips.",
+            show_default=False,
+        ),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Epochs for each loader, taken in turn.")] = 3,
     address: Annotated[str | None, typer.Option(help="Use this service, not a private pool.")] = None,
     key_file: KeyFileOption = None,
     worker_device: Annotated[str, typer.Option(help="Where Feedline decodes: cpu, cuda or auto.")] = "cpu",
     scaled_decode: ScaledDecodeOption = False,
 ) -> None:
-    """Time the ImageNet training recipe on images, beside torch's loader if it is installed."""
+    """Time the ImageNet training recipe on images or videos, beside torch's loader if it is installed."""
     from ..client.ordering.samplers import seeded_permutation
+    from ..sources import VideoFolder
     from ..sources.storage.redaction import redacted
 
     screen = console()
@@ -57,7 +70,9 @@ def bench(
             )
             path = stack.enter_context(tempfile.TemporaryDirectory(prefix="feedline-bench-"))
             write_sample_folder(Path(path), _GENERATED_IMAGES)
-        dataset, loader_class, peer_class = _choose_libraries(path, screen.print)
+        dataset, loader_class, peer = _choose_libraries(path, screen.print)
+        files, unit = ("videos", "clips") if isinstance(dataset, VideoFolder) else ("images", "images")
+        batch_size, images = batch_size or _DEFAULT_SIZES[unit][0], images or _DEFAULT_SIZES[unit][1]
         shuffled = seeded_permutation(len(dataset), 0)
         shared = {
             "batch_size": batch_size,
@@ -71,23 +86,26 @@ def bench(
             "scaled_decode": scaled_decode,
         }
         ours = stack.enter_context(loader_class(dataset, **shared, **added))
-        loaders = {_FEEDLINE: ours} | ({_TORCH: peer_class(dataset, **shared)} if peer_class else {})
+        loaders = {_FEEDLINE: ours} | ({_TORCH: peer(**shared)} if peer else {})
         where = printable(redacted(path))
-        screen.print(f"{len(dataset):,} images in {where}; epochs of {images:,}, batches of {batch_size}.")
+        screen.print(f"{len(dataset):,} {files} in {where}; epochs of {images:,}, batches of {batch_size}.")
         rates = _measure(loaders, images, rounds)
         screen.print(ours.explain(), soft_wrap=True)
-    screen.print(_table(rates))
+    screen.print(_table(rates, unit))
     if _TORCH in rates:
         ratio = statistics.median(rates[_FEEDLINE]) / statistics.median(rates[_TORCH])
         screen.print(f"Feedline ran at {ratio:.1f} times the speed of torch's loader.")
 
 
 def _choose_libraries(root: str, say: Callable[[str], None]) -> tuple[Any, Any, Any]:
-    """The dataset, Feedline's loader class and torch's. With torchvision, both get the very same dataset."""
+    """The dataset, Feedline's loader class, and a maker of torch's loader. Images are one dataset for both."""
     from .. import transforms
     from ..client.loaders.numpy import DataLoader
+    from ..sources import VideoFolder
 
-    ours = open_source(root, training_recipe(transforms))  # Its errors for a wrong folder say more.
+    ours = open_images_or_videos(root, training_recipe(transforms))  # Its errors for a wrong folder say more.
+    if isinstance(ours, VideoFolder):
+        return ours, DataLoader, _torchcodec_loader(ours, say)
     if not os.path.isdir(os.path.expanduser(root)):
         say("torch's loader is left out, as torchvision reads only a local folder.")
         return ours, DataLoader, None
@@ -101,11 +119,46 @@ def _choose_libraries(root: str, say: Callable[[str], None]) -> tuple[Any, Any, 
     dataset = torchvision.datasets.ImageFolder(
         root, training_recipe(torchvision.transforms), allow_empty=True
     )
-    return dataset, loader.DataLoader, importlib.import_module("torch.utils.data").DataLoader
+    return dataset, loader.DataLoader, _torchs_loader(dataset)
+
+
+def _torchs_loader(dataset: Any) -> Callable[..., Any]:
+    return partial(importlib.import_module("torch.utils.data").DataLoader, dataset)
+
+
+def _torchcodec_loader(videos: Any, say: Callable[[str], None]) -> Callable[..., Any] | None:
+    if videos.spans is not None or not os.path.isfile(videos.files[0]):
+        say("torch's loader is left out, as it is timed only on whole local videos.")
+        return None
+    try:
+        clips = _TorchcodecClips(videos)
+    except (ImportError, RuntimeError, OSError) as error:
+        reason = printable(str(error).partition("\n")[0])
+        say(f"torch's loader is left out, as it needs torchcodec and torchvision for videos ({reason}).")
+        return None
+    say("torch's loader decodes with torchcodec.")
+    return _torchs_loader(clips)
+
+
+class _TorchcodecClips:
+    """Clips like a `VideoFolder`'s, as torchcodec and torchvision make them."""
+
+    def __init__(self, videos: Any) -> None:
+        self._videos = videos
+        self._decoder = importlib.import_module("torchcodec.decoders").VideoDecoder
+        self._recipe = training_recipe(importlib.import_module("torchvision.transforms.v2"), on_tensors=True)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        videos = self._videos
+        decoder = self._decoder(videos.files[index], num_ffmpeg_threads=1)
+        offsets, last = range(0, videos.frames * videos.stride, videos.stride), len(decoder) - 1
+        start = random.randint(0, max(last - offsets[-1], 0))
+        frames = decoder.get_frames_at([min(start + offset, last) for offset in offsets])
+        return self._recipe(frames.data), videos.labels[index]
 
 
 def _measure(loaders: dict[str, Iterable[Any]], images: int, rounds: int) -> dict[str, list[float]]:
-    """Images a second, for each loader and round. A first, untimed epoch fills the page cache."""
+    """Samples a second, for each loader and round. A first, untimed epoch fills the page cache."""
     rates: dict[str, list[float]] = {name: [] for name in loaders}
     with Progress(console=console(), refresh_per_second=4) as progress:
         warm_up = progress.add_task("warm-up", total=images)
@@ -123,10 +176,13 @@ def _measure(loaders: dict[str, Iterable[Any]], images: int, rounds: int) -> dic
     return rates
 
 
-def _table(rates: dict[str, list[float]]) -> Table:
+def _table(rates: dict[str, list[float]], unit: str) -> Table:
     table = Table("loader")
-    for heading in ("images/s (median)", "slowest", "fastest"):
+    for heading in (f"{unit}/s (median)", "slowest", "fastest"):
         table.add_column(heading, justify="right")
+    digits = int(unit == "clips")
     for name, measured in rates.items():
-        table.add_row(name, *(f"{summary(measured):,.0f}" for summary in (statistics.median, min, max)))
+        table.add_row(
+            name, *(f"{summary(measured):,.{digits}f}" for summary in (statistics.median, min, max))
+        )
     return table

@@ -15,13 +15,13 @@ import typer
 
 from ..server.monitoring.text import printable
 from .options import ScaledDecodeOption
-from .source import SOURCE_HELP, open_source, training_recipe
+from .source import MEDIA_HELP, open_images_or_videos, training_recipe
 
 
 def preview(
     source: Annotated[
         str,
-        typer.Argument(help=f"{SOURCE_HELP} Or a dataset as module:attribute."),
+        typer.Argument(help=f"{MEDIA_HELP} Or a dataset as module:attribute."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")] = Path(
         "preview.png"
@@ -35,7 +35,7 @@ def preview(
     seed: Annotated[int, typer.Option(help="Chooses the samples and the draws.")] = 0,
     scaled_decode: ScaledDecodeOption = False,
 ) -> None:
-    """Write a PNG sheet of augmented samples."""
+    """Write a PNG sheet of augmented samples. A clip is shown as four of its frames."""
     from ..client.ordering.samplers import seeded_permutation
     from ..compiler.explain.scaled_decode import scaling_notes
     from ..compiler.jobs import compile_job
@@ -64,7 +64,8 @@ def _open_dataset(source: str, transform: str | None) -> Any:
 
     is_pattern = ":" not in source and source.lower().endswith((".rec", ".tar"))
     if is_pattern or "://" in source or os.path.exists(os.path.expanduser(source)):
-        return open_source(source, _look_up(transform) if transform else training_recipe(transforms))
+        recipe = _look_up(transform) if transform else training_recipe(transforms)
+        return open_images_or_videos(source, recipe)
     if ":" not in source:
         raise ValueError(f"{source!r} is neither a folder nor a dataset named as module:attribute")
     if transform:

@@ -55,12 +55,16 @@ def _picture_of(sample: Any, statistics: _Statistics | None) -> Image.Image:
 
 
 def _images_in(value: Any) -> Iterator[_Array]:
-    """Every image in a sample, as an array of height, width and channels."""
+    """Every image in a sample, as an array of height, width and channels. A clip gives a square of frames."""
     if isinstance(value, Image.Image):
         yield np.asarray(value.convert("RGB"))
     elif isinstance(value, (Mapping, list, tuple)):
         for field in value.values() if isinstance(value, Mapping) else value:
             yield from _images_in(field)
+    elif getattr(value, "ndim", 0) == 4 and len(value):
+        chosen = np.linspace(0, len(value) - 1, 4).round().astype(int).tolist()
+        if frames := [frame for number in chosen for frame in _images_in(value[number])]:
+            yield np.vstack([np.hstack(frames[:2]), np.hstack(frames[2:])])
     elif getattr(value, "ndim", 0) in (2, 3):
         is_tensor = hasattr(value, "detach") and hasattr(value, "cpu")
         if is_tensor:

@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..sources import ImageFolder, RecordIO, TarShards
+    from ..sources import ImageFolder, RecordIO, TarShards, VideoFolder
 
 SOURCE_HELP = "A folder with one class a subfolder, a list of images, or .rec or .tar files."
+MEDIA_HELP = "A folder with one class a subfolder, a list of images or videos, or .rec or .tar files."
 
 
 def open_source(
@@ -27,13 +28,36 @@ def open_source(
     return TarShards(source, transform) if name.endswith(".tar") else RecordIO(source, transform)
 
 
-def training_recipe(library: ModuleType) -> Any:
+def open_images_or_videos(source: str, transform: Any) -> ImageFolder | RecordIO | TarShards | VideoFolder:
+    """Like `open_source`, but a folder or a list that has videos and no images gives clips."""
+    from ..sources import ImageFolder, VideoFolder
+    from ..sources.video.folder import VIDEOS
+
+    refusal = None
+    try:
+        images = open_source(source, transform)
+        if not (isinstance(images, ImageFolder) and VIDEOS.matches(images.files[0].partition("?")[0])):
+            return images
+    except (FileNotFoundError, ValueError) as error:
+        refusal = error
+    try:
+        videos = VideoFolder(source, transform, allow_empty=True)
+    except ImportError as error:
+        raise ValueError(str(error)) from None
+    except (OSError, ValueError) as error:
+        raise refusal or error from None
+    if refusal and not VIDEOS.matches(videos.files[0].partition("?")[0]):
+        raise refusal
+    return videos
+
+
+def training_recipe(library: ModuleType, *, on_tensors: bool = False) -> Any:
     """The usual ImageNet augmentation, from Feedline's transforms or from torchvision's."""
     return library.Compose(
         [
             library.RandomResizedCrop(224),
             library.RandomHorizontalFlip(),
-            library.ToTensor(),
+            library.ConvertImageDtype() if on_tensors else library.ToTensor(),
             library.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
         ]
     )

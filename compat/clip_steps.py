@@ -1,7 +1,7 @@
 """Runs a transform on a clip of video, with one draw for all its frames.
 
-The first steps become a plan, as they do for images. torchvision's steps take the clip as a (T, 3, H, W) tensor,
-except that those before a ToTensor or a ToImage treat each frame as a Pillow image if they can all be fused.
+The first steps become a plan, as they do for images. torchvision's steps take the clip as a (T, 3, H, W)
+tensor. But if those before a ToTensor or a ToImage can all be fused, they treat each frame as a Pillow image.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Decodes chosen frames of a video, and keeps a few videos open between clips.
 
-A frame is by definition what decoding the file from its start gives. The decoder takes a shorter way: it starts
-at key frames, and discards the frames that are not wanted and that nothing refers to. It checks every packet
-and every frame against the table, and after any surprise it does decode from the start.
+A frame is by definition what decoding the file from its start gives. The decoder takes a shorter way: it
+starts at key frames, and discards the frames that are not wanted and that nothing refers to. It checks every
+packet and every frame against the table, and after any surprise it does decode from the start.
 """
 
 from __future__ import annotations
@@ -170,7 +170,7 @@ class OpenDecoders:
                 self._idle.pop(0).close()
 
     def unlock(self) -> None:
-        """A fork can go on with idle decoders, which have no threads or descriptors, but not with the lock."""
+        """A fork can use idle decoders, which have no threads or descriptors, but not the old lock."""
         self._lock = threading.Lock()
 
 

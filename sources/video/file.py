@@ -90,7 +90,7 @@ class VideoFile:
                 yield stream
 
     def guarded(self, work: Callable[[], _Result]) -> _Result:
-        """Run `work`. It raises the storage's error if a read has failed, and names a file that is damaged."""
+        """Run `work`. It raises the storage's error if a read has failed, and names a damaged file."""
         try:
             if not self.info.size:
                 raise Damaged("the file is empty")

@@ -1,8 +1,8 @@
 """The table of a video's frames: which packet gives each, when it is shown, and where decoding can start.
 
-Packets are numbered in the file's order. Frames are numbered in the order in which they come out when the file
-is decoded from its start. MP4 and Matroska give that order by their timestamps. Any other file, and one whose
-timestamps prove wrong, is decoded once to find it.
+Packets are numbered in the file's order. Frames are numbered in the order in which they come out when the
+file is decoded from its start. MP4 and Matroska give that order by their timestamps. Any other file, and one
+whose timestamps prove wrong, is decoded once to find it.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ class FrameTable:
         return runs
 
     def stamps_before(self, start: int) -> list[int]:
-        """Timestamps to seek to, in turn, for a run's first packet. A demuxer may land later than it is asked."""
+        """Timestamps to seek to, in turn, for a run's first packet. A demuxer may overshoot."""
         key = int(np.searchsorted(self.keys, self.numbers[start]))
         return list(dict.fromkeys(int(self.stamps[self._start_of(key - back)]) for back in (0, 1, 8)))
 
@@ -188,7 +188,7 @@ def _by_decoding(file: VideoFile, packet_count: int | None) -> NDArray[np.int64]
 def _may_discard(codec: Any) -> bool:
     """Whether the standard forbids any frame to refer to one that is marked as not a reference.
 
-    H.264's does. In HEVC the mark holds only within a temporal layer, so the header must say that there is one.
+    H.264's does. In HEVC the mark holds only within a temporal layer, so the header must count only one.
     """
     header = codec.extradata or b""
     if codec.name == "hevc":
@@ -203,9 +203,8 @@ def _is_cut_short(file: VideoFile, stream: Any, format: str) -> bool:
     if format != "matroska":
         return False
     before, _, after = file.read_at(0, min(128, file.info.size)).partition(_MATROSKA_SEGMENT)
-    width = (
-        9 - after[0].bit_length() if after else 9
-    )  # The bytes of its size, whose first bit that is set says so.
+    # The segment's size comes next. Its first bit that is set says how many bytes it has.
+    width = 9 - after[0].bit_length() if after else 9
     unknown = (1 << 7 * width) - 1  # As a live recording has it.
     size = int.from_bytes(after[:width], "big") & unknown
     return width < 9 and size != unknown and len(before) + 4 + width + size > file.info.size

@@ -131,7 +131,7 @@ def _samples_of(plane: Any) -> Array:
 
 @lru_cache
 def _converts_by_parts(form: _Form, odd_columns: int) -> bool:
-    """Whether this FFmpeg, on this processor, converts each pixel alike wherever it lies. Noise shows that."""
+    """Whether this FFmpeg, on this processor, converts each pixel alike wherever it lies, on noise."""
     size, converter, noise = (24, 128 + odd_columns), _Converter(), np.random.default_rng(0)
     frame = form.blank(*size)
     for samples in map(_samples_of, frame.planes):

@@ -93,7 +93,7 @@ class VideoReader(Reader):
         return [np.moveaxis(batch, -1, -3) if plan.interleaves else batch, self.labels[selection.rows]]
 
     def clip(self, row: int, read: Read | None = None, out: Array | None = None) -> Any:
-        """One clip, drawn for the sample that is being loaded. `read` is the row's, if it has been started."""
+        """One clip, drawn for the sample that is being loaded. `read` is the row's, if it has begun."""
         if read is None and self._reads_whole_files:
             [read] = self.source.read(np.array([row]))
         videos, data = self.videos, read() if read else b""

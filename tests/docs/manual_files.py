@@ -8,6 +8,7 @@ from contextlib import closing
 
 import numpy as np
 from PIL import Image
+from video_files import write_classes
 
 from feedline.cli.sample_images import write_sample_folder
 
@@ -28,6 +29,8 @@ def write_example_files(root):
         database.execute("CREATE TABLE images (data, class)")
         images = [(path.read_bytes(), path.parent.name) for path in photographs]
         database.executemany("INSERT INTO images VALUES (?, ?)", images)
+
+    write_classes(root / "videos")
 
     (root / "signals").mkdir()
     for number in range(4):
