@@ -98,7 +98,7 @@ def bench(
 
 
 def _choose_libraries(root: str, say: Callable[[str], None]) -> tuple[Any, Any, Any]:
-    """The dataset, Feedline's loader class, and a maker of torch's loader. Images are one dataset for both."""
+    """The dataset, Feedline's loader class and a maker of torch's loader. They share a dataset of images."""
     from .. import transforms
     from ..client.loaders.numpy import DataLoader
     from ..sources import VideoFolder

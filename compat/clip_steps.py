@@ -79,7 +79,7 @@ def compile_for_clips(transform: Transform | None) -> ClipPipeline:
     plan, kind, count, why = Plan(()), Kind.ARRAY, 0, ""
     if leaves and type(leaves[0]) is OwnCall and leaves[0].transforms[0].library == Step.library:
         plan, count = Plan(leaves[0].transforms), 1
-    if uses_torchvision and not plan.value_steps and (count or _is_torchvisions(leaves[0])):
+    if uses_torchvision:
         for given in (Kind.PILLOW, Kind.BYTE_TENSOR):
             start = starting_with(given, 3, LibraryDraws(exact=True))
             segment, why = longest_checked(start, leaves, keeps_memory_order=False)
@@ -161,7 +161,7 @@ def _run(step: Transform, clip: Any) -> Any:
             clip = clip.movedim(-3, -1).numpy()
         return step(clip)
     if isinstance(clip, np.ndarray) and clip.ndim == 4:
-        clip = tensor_of(np.require(clip, requirements="CW"))
+        clip = tensor_of(np.require(clip, requirements=["C", "W"]))
         clip = clip.movedim(-1, -3) if clip.shape[-1] in (1, 3) else clip
     conversion, torch = _conversion(step), sys.modules["torch"]
     if conversion is None or not is_tensor(clip):

@@ -59,13 +59,13 @@ def decode_clip(
 
     It draws for the sample that is being loaded. `compile_for_clips` makes a pipeline from a transform.
     """
-    return (pipeline or ClipPipeline())(frames_in(data, name, choice))
+    return (pipeline or ClipPipeline())(frames_in(data, name, choice, WHOLE))
 
 
-def frames_in(data: bytes | memoryview, name: str, choice: ClipChoice) -> Frames:
+def frames_in(data: bytes | memoryview, name: str, choice: ClipChoice, span: Span) -> Frames:
     file = VideoFile.in_memory(data, name)
     with closing(file.guarded(lambda: Decoder(file))) as decoder:
-        return _frames(decoder, choice, WHOLE)
+        return _frames(decoder, choice, span)
 
 
 def frames_at(storage: Storage, path: str, choice: ClipChoice, span: Span) -> Frames:

@@ -61,7 +61,8 @@ class Decoder:
 
     def _decode(self, run: range, wanted: set[int]) -> dict[int, Any]:
         self._go_to(run.start)
-        codec, numbers, found = self._stream.codec_context, self.table.numbers, {}
+        codec, numbers = self._stream.codec_context, self.table.numbers
+        found: dict[int, Any] = {}
         # In an open group of pictures, frames that are shown before the key frame refer to the group before.
         key = int(numbers[run.start]) if run.start else 0
         latest, is_sound = key, not run.start
@@ -72,13 +73,13 @@ class Decoder:
             try:
                 frames = codec.decode(packet)
             except av.InvalidDataError:
-                if packet is not None and number < key and not packet.is_discard:
+                if packet is not None and numbers[packet.pts] < key and not packet.is_discard:
                     continue
                 if is_sound:
                     raise
                 raise _Surprise from None
             for frame in frames:
-                if (shown := -1 if frame.pts is None else int(numbers[frame.pts])) < key:
+                if (shown := int(numbers[frame.pts]) if frame.pts in run else -1) < key:
                     continue
                 # A container may call a frame a key frame that is not one.
                 if shown < latest or not (is_sound or (shown == key and frame.key_frame)):

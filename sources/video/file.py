@@ -48,7 +48,7 @@ class VideoFile:
             return bytes(data[offset : offset + size])
 
         identity = "", hashlib.sha256(data).hexdigest()
-        return cls(name, identity, FileInfo(len(data), "content"), read_at, partial(nullcontext, read_at))
+        return cls(name, identity, FileInfo(len(data), "content"), read_at, lambda: nullcontext(read_at))
 
     @classmethod
     def stored(cls, storage: Storage, path: str) -> VideoFile:
@@ -62,14 +62,17 @@ class VideoFile:
 
     def open(self, read_at: ReadAt | None = None, *, known_format: str | None = None) -> Any:
         """Open the video's stream. `known_format` is for a container whose header says all that is needed."""
-        container = av.open(
-            _Cursor(self, read_at or self.read_at),  # type: ignore[call-overload]
-            "r",
-            format=known_format,
-            options=_NO_OTHER_FILES | (_NO_PROBING if known_format else {}),
-            buffer_size=self.read_bytes,
-            metadata_errors="ignore",
-        )
+        try:
+            container = av.open(
+                _Cursor(self, read_at or self.read_at),
+                "r",
+                format=known_format,
+                options=_NO_OTHER_FILES | (_NO_PROBING if known_format else {}),
+                buffer_size=self.read_bytes,
+                metadata_errors="ignore",
+            )
+        except av.error.MemoryError:
+            raise Damaged("its header asks for more memory than there is") from None
         cover = av.stream.Disposition.attached_pic
         stream = next((each for each in container.streams.video if not each.disposition & cover), None)
         if stream is None or stream.codec_context is None:

@@ -7,6 +7,7 @@ whose timestamps prove wrong, is decoded once to find it.
 
 from __future__ import annotations
 
+import enum
 import struct
 import zlib
 from array import array
@@ -25,6 +26,7 @@ from .pyav import av
 _FORMAT_VERSION = 1
 _TIMED_FORMATS = ("mov", "matroska")
 _ONE_FRAME_A_PACKET = ("h264", "hevc", "vp9", "av1")
+_PARAMETER_SETS = {"h264": (7, 8), "hevc": (32, 33, 34)}
 _TRIAL_PACKETS = 64
 _PROGRESSIVE = 1  # FFmpeg's higher field orders are interlaced.
 _NO_TIME = -(2**63)
@@ -106,6 +108,15 @@ def decode_all(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
         yield from frames
 
 
+class _Settings(enum.IntEnum):
+    """The decoder's settings that a packet brings. They change where videos were joined without encoding."""
+
+    NONE = 0
+    SAME = 1  # As those in the stream's header.
+    OTHER = 2
+    NEW_HEADER = 3
+
+
 class _Packets(NamedTuple):
     """What demuxing tells of each packet."""
 
@@ -114,7 +125,7 @@ class _Packets(NamedTuple):
     dts: NDArray[np.int64]
     is_key: NDArray[np.int64]
     is_hidden: NDArray[np.int64]  # By an edit list.
-    reconfigures: NDArray[np.int64]  # Whether it brings settings that the packets after it need.
+    settings: NDArray[np.int64]  # Of a key frame: one of `_Settings`.
     is_partial: NDArray[np.int64]
 
     @classmethod
@@ -123,9 +134,28 @@ class _Packets(NamedTuple):
         for packet in packets_of(stream):
             times = (_NO_TIME if time is None else time for time in (packet.pts, packet.dts))
             is_key = packet.is_keyframe
-            reconfigures = is_key and len(rows) > 0 and packet.has_sidedata("new_extradata")
-            rows.extend((mark_of(packet), *times, is_key, packet.is_discard, reconfigures, packet.is_corrupt))
+            settings = _settings_in(packet, stream.codec_context, is_first=not rows) if is_key else 0
+            rows.extend((mark_of(packet), *times, is_key, packet.is_discard, settings, packet.is_corrupt))
         return cls(*np.array(rows, np.int64).reshape(-1, len(cls._fields)).T)
+
+    @property
+    def keys_stand_alone(self) -> bool:
+        """Whether each key frame finds its settings in itself, or in a header that nothing overrides."""
+        kinds = set(self.settings[self.is_key == 1].tolist())
+        return _Settings.NEW_HEADER not in kinds and not {_Settings.NONE, _Settings.OTHER} <= kinds
+
+
+def _settings_in(packet: Any, codec: Any, *, is_first: bool) -> _Settings:
+    if not is_first and packet.has_sidedata("new_extradata"):
+        return _Settings.NEW_HEADER
+    header, data, at, found = codec.extradata or b"", memoryview(packet), 0, _Settings.NONE
+    # In MP4 and Matroska, H.264 and HEVC are units of a length, a type and the content.
+    while codec.name in _PARAMETER_SETS and header[:1] == b"\1" and at + 4 < len(data):
+        unit = data[at + 4 : at + 4 + int.from_bytes(data[at : at + 4], "big")]
+        if (data[at + 4] & 31 if codec.name == "h264" else data[at + 4] >> 1) in _PARAMETER_SETS[codec.name]:
+            found = max(found, _Settings.SAME if bytes(unit).rstrip(b"\0") in header else _Settings.OTHER)
+        at += 4 + len(unit)
+    return found
 
 
 def _scan(file: VideoFile) -> Arrays:
@@ -151,7 +181,7 @@ def _scan(file: VideoFile) -> Arrays:
     stamps = next((each for each in (packets.pts, packets.dts) if each.min() != _NO_TIME), None)
     times = np.arange(len(shown)) / rate if stamps is None else np.sort(stamps[shown]) * tick_s
     keys = np.union1d([0], np.flatnonzero(packets.is_key[shown]))
-    can_seek = shown.min() >= 0 and len(np.unique(shown)) == len(shown) and not packets.reconfigures.any()
+    can_seek = shown.min() >= 0 and len(np.unique(shown)) == len(shown) and packets.keys_stand_alone
     return {
         "marks": packets.marks.astype(np.uint32),
         "stamps": np.maximum(packets.dts, 0) if stamps is None else stamps,

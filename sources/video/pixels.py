@@ -13,7 +13,7 @@ from ...transforms.backends.reference.erasing import erase_in_place
 from ...transforms.core.kernel_table import ALL_KERNELS, whole_windows
 from ...transforms.core.program import Array, Layout, Op, Size
 from ...transforms.decode.inputs import Inputs
-from .pyav import VideoReformatter, av
+from .pyav import av
 
 Window = tuple[slice, slice]  # Rows and columns.
 
@@ -93,7 +93,8 @@ class _Converter:
     """Converts frames to RGB, by their own matrix and range."""
 
     def __init__(self) -> None:
-        self._reformatter = VideoReformatter()  # The one that PyAV shares may have threads, and be inherited.
+        # The reformatter that PyAV shares may have had threads before a fork.
+        self._reformatter = av.video.reformatter.VideoReformatter()
 
     def rgb(self, frame: Any, size: Size, window: Window) -> Array:
         """A window of the frame, with the bits that converting all of it to `size` would give."""

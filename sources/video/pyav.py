@@ -1,11 +1,11 @@
 """PyAV, which is optional. Only code that is about to read a video imports this module."""
 
+import importlib
+from typing import Any
+
 try:
-    import av
-    from av.video.reformatter import VideoReformatter
+    av: Any = importlib.import_module("av")
 except ImportError as error:
     raise ImportError(
         f'reading video needs PyAV, which the extra "video" installs: pip install ".[video]" ({error})'
     ) from error
-
-__all__ = ["VideoReformatter", "av"]

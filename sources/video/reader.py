@@ -98,7 +98,7 @@ class VideoReader(Reader):
             [read] = self.source.read(np.array([row]))
         videos, data = self.videos, read() if read else b""
         if len(data):
-            frames = frames_in(data, videos.name(row), self.choice)
+            frames = frames_in(data, videos.name(row), self.choice, videos.span(row))
         else:
             frames = frames_at(videos.storage, videos.place(row), self.choice, videos.span(row))
         return self.pipeline(frames, out)

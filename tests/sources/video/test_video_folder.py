@@ -26,6 +26,7 @@ from feedline.sources.video import reader
 from feedline.transforms.core.randomness import sample_scope
 
 RECIPE = T.Compose([T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.4, 0.2)])
+LOOK_UP = "bytes=0-0"
 FLOATS = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4] * 3, [0.2] * 3)]
 V2_RECIPE = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip(), *FLOATS])
 
@@ -208,11 +209,11 @@ def test_remote_videos_are_read_whole_or_by_ranges_and_cached(root, monkeypatch,
         loader = DataLoader(VideoFolder(server.url, RECIPE, frames=3), 2, seed=1, cache="encoded")
         server.requests.clear()
         assert_same(loader, expected)
-        assert {bool(span) for method, _, span in server.requests if method == "GET"} == {not is_small}
+        assert {bool(span) for _, _, span in server.requests if span != LOOK_UP} == {not is_small}
         server.requests.clear()
         loader.set_epoch(0)
         assert_same(loader, expected)
-        assert not is_small or {method for method, _, _ in server.requests} == {"HEAD"}
+        assert not is_small or {span for _, _, span in server.requests} == {LOOK_UP}
 
 
 def test_a_failure_of_storage_is_not_taken_for_damage_and_shows_no_secret(tmp_path):
@@ -222,7 +223,7 @@ def test_a_failure_of_storage_is_not_taken_for_damage_and_shows_no_secret(tmp_pa
         rows = "".join(f"{server.url}/{name}.mp4?token=hush,x,0\n" for name in "ab")
         (tmp_path / "list.csv").write_text(f"url,label,start\n{rows}".replace(",0\n", ",0.04\n"))
         dataset = VideoFolder(tmp_path / "list.csv", frames=1, start=0)
-        server.interfere = lambda request: 403 if request.command == "GET" else None
+        server.interfere = lambda request: None if request.headers["Range"] == LOOK_UP else 403
         with pytest.raises(ConnectionError):
             list(DataLoader(dataset, on_error="skip"))
         server.interfere = lambda request: None

@@ -108,6 +108,16 @@ def test_a_container_that_misleads_changes_no_frame(tmp_path, source, name, chan
     assert_exact(remux(write_video(tmp_path / source, **WRITTEN[source]), tmp_path / f"new-{name}", change))
 
 
+def test_videos_that_were_joined_without_encoding_keep_their_own_settings(tmp_path):
+    first = write_video(tmp_path / "first.mp4", 24, options=B_FRAMES)
+    other = write_video(
+        tmp_path / "other.ts", 24, options={"preset": "ultrafast", "g": "12"}, times=range(30, 54)
+    )
+    with av.open(remux(other, tmp_path / "other.mp4", list)) as second:  # Its key frames hold its settings.
+        more = [packet for packet in second.demux(video=0) if packet.size]
+        assert_exact(remux(first, tmp_path / "joined.mp4", lambda packets: packets + more))
+
+
 def test_a_gradual_refresh_is_not_taken_for_a_key_frame(tmp_path):
     assert_exact(write_video(tmp_path / "a.mp4", options={"x264-params": "keyint=8:intra-refresh=1"}))
 
