@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -146,9 +146,29 @@ def digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
 
 
-def require_same_clips(loaders: dict[str, Any]) -> None:
-    """Other releases of FFmpeg round colours otherwise, and decord takes every file's matrix for BT.601."""
-    firsts = {name: next(iter(loader))[0] for name, loader in loaders.items()}
+class WholeEpochs:
+    """A loader that finishes every epoch it begins, so that all loaders' workers go on drawing alike."""
+
+    def __init__(self, kind: type, dataset: Any) -> None:
+        options = {"num_workers": WORKERS, "persistent_workers": True}
+        self._loader = kind(dataset, BATCH_SIZE, generator=torch.Generator().manual_seed(0), **options)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        try:
+            for batch in batches:  # noqa: UP028  `yield from` would pass the close on.
+                yield batch
+        finally:
+            for _ in batches:
+                pass
+
+
+def require_same_clips(sides: dict[str, tuple[type, Any]]) -> None:
+    """Other releases of FFmpeg round colours otherwise, and decord may take another matrix."""
+    firsts = {}
+    for name, (kind, dataset) in sides.items():
+        seeded = torch.Generator().manual_seed(0)
+        [(firsts[name], _)] = kind(dataset, 2, sampler=[0, 1], num_workers=1, generator=seeded)
     ours = firsts.pop(next(iter(firsts)))
     for name, theirs in firsts.items():
         levels = (ours - theirs).abs() * torch.tensor(STD)[:, None, None] * 255
@@ -165,7 +185,7 @@ def main() -> None:
     parser.add_argument(
         "--cache", type=Path, default=Path.home() / ".cache" / "feedline" / "benchmark-videos"
     )
-    parser.set_defaults(rounds=3)
+    parser.set_defaults(rounds=2)
     options = parser.parse_args()
     videos = sorted(options.folder.resolve().glob("*/*.mp4"))
     if not videos:
@@ -179,13 +199,9 @@ def main() -> None:
         dataset = VideoFolder(folder_of(case, videos, clips, options.cache.resolve()), RECIPE)
         sides = {f"Feedline (FFmpeg {av.ffmpeg_version_info})": (feedline.torch.DataLoader, dataset)}
         sides |= {name: (torch.utils.data.DataLoader, Clips(dataset, each)) for name, each in peers.items()}
-        loaders = {
-            name: kind(its, BATCH_SIZE, num_workers=WORKERS, generator=torch.Generator().manual_seed(0))
-            for name, (kind, its) in sides.items()
-        }
         print()
-        require_same_clips(loaders)
-        harness.race(title, loaders, options.rounds)
+        require_same_clips(sides)
+        harness.race(title, {name: WholeEpochs(*side) for name, side in sides.items()}, options.rounds)
 
 
 if __name__ == "__main__":
