@@ -198,8 +198,12 @@ def main() -> None:
         clips = options.clips if encoder else options.clips // 2
         dataset = VideoFolder(folder_of(case, videos, clips, options.cache.resolve()), RECIPE)
         sides = {f"Feedline (FFmpeg {av.ffmpeg_version_info})": (feedline.torch.DataLoader, dataset)}
-        sides |= {name: (torch.utils.data.DataLoader, Clips(dataset, each)) for name, each in peers.items()}
         print()
+        for name, decode in peers.items():
+            if case == "av1" and decode is by_decord:
+                print("decord is left out: its FFmpeg has no decoder for AV1.")
+            else:
+                sides[name] = torch.utils.data.DataLoader, Clips(dataset, decode)
         require_same_clips(sides)
         harness.race(title, {name: WholeEpochs(*side) for name, side in sides.items()}, options.rounds)
 
