@@ -56,7 +56,7 @@ class Frames:
 
 def _turn_of(frame: Any) -> tuple[bool, tuple[bool, bool]]:
     """Whether showing the frame swaps its axes, and whether it then reverses the rows and the columns."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    matrix = next((each for each in frame.side_data[:] if each.type.name == "DISPLAYMATRIX"), None)
     a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
     return (False, (d < 0, a < 0)) if abs(a) >= abs(b) else (True, (b < 0, c < 0))
 

@@ -5,7 +5,6 @@ from typing import Any
 
 try:
     av: Any = importlib.import_module("av")
-    importlib.import_module("av.sidedata.sidedata")  # PyAV would import it in each epoch's workers.
 except ImportError as error:
     raise ImportError(
         f'reading video needs PyAV, which the extra "video" installs: pip install ".[video]" ({error})'
