@@ -9,6 +9,7 @@ from contextlib import closing
 import numpy as np
 from docs.manual_text import write_text_files
 from PIL import Image
+from video_files import write_classes
 
 from feedline.cli.sample_images import write_sample_folder
 
@@ -31,6 +32,7 @@ def write_example_files(root):
         database.executemany("INSERT INTO images VALUES (?, ?)", images)
 
     write_text_files(root)
+    write_classes(root / "videos")
 
     (root / "signals").mkdir()
     for number in range(4):
