@@ -123,9 +123,8 @@ class _Visitor:
             case Reader() if maps:
                 raise Unfusable("a function is applied to its samples")
             case Reader():
-                return self._add(
-                    dataset, len(dataset), description, [Note(Outcome.FUSED, type(description).__name__)]
-                )
+                notes = list(description.notes) or [Note(Outcome.FUSED, type(description).__name__)]
+                return self._add(dataset, len(dataset), description, notes)
         route = self._add(dataset, len(description.first), *self._compiler.compile(description, maps))
         self.copies.note(route, *description.sources, pairs=description.pairs)
         return route

@@ -20,6 +20,7 @@ from ..transforms.decode import scaling
 from . import frameworks, progress, registry
 from .blame import StrayStopError, blame_on, culprit_of
 from .error_policy import Attempt, ErrorPolicy
+from .order.mix_epoch import in_epoch
 from .python_readers import reader_for
 from .read_ahead import ReadAhead
 from .reader import Output, Reader, RowSelection
@@ -92,7 +93,8 @@ class BatchMaker:
         With `defer`, a fused batch leaves its last step to `adopt_arrays`.
         """
         if self._job.origin:  # Users' code may have changed what the reader was compiled from.
-            job = registry.compiler().up_to_date(self._job, request.indices)
+            with in_epoch(request.mix_epoch):
+                job = registry.compiler().up_to_date(self._job, request.indices)
             if job is not self._job:
                 self.read_ahead = None  # Its reads are of the old dataset.
                 self._use(job)
@@ -100,7 +102,7 @@ class BatchMaker:
         progress_token = progress.begin_sample.set(attempt.begin_sample)
         tracer = registry.compiler().tracer() if request.traced else None
         try:
-            with self._compose_hooks(), tracer or _UNTRACED:
+            with in_epoch(request.mix_epoch), self._compose_hooks(), tracer or _UNTRACED:
                 fetched = self._fetch(request, allocate, defer or self._job.defers, attempt)
             if tracer is not None:
                 self.report = m.replace(self.report, trace=tracer.trace())
@@ -166,6 +168,8 @@ class BatchMaker:
         if self._stacks_natively:
             if isinstance(loaded, list) and isinstance(loaded[-1], LooseFields):
                 loaded = self._as_dict(loaded[0], loaded[-1], request, allocate)
+            elif names := self.reader.field_names:
+                loaded = dict(zip(names, loaded, strict=True))
             if job.batch_transform is None:
                 return ARRAYS, loaded
             return VALUE, adopt_arrays(job.framework, loaded)

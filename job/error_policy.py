@@ -18,7 +18,6 @@ from ..protocol.messages import BadSample
 from ..system.faults import is_samples_fault, is_transient
 from .blame import blame, culprit_of, take_culprit
 from .failures import missing_thing, one_line
-from .order.mix_epoch import in_epoch
 from .progress import BeginSample, unwatched
 from .reader import Reader
 from .seeding import GeneratorStates, derive
@@ -65,10 +64,6 @@ class ErrorPolicy:
 
     def read(self, reader: Reader, read: Read, read_aside: Read) -> Any:
         """Call `read` under the policy. `read_aside` does the same without using the batch's memory."""
-        with in_epoch(self._request.mix_epoch):
-            return self._read(reader, read, read_aside)
-
-    def _read(self, reader: Reader, read: Read, read_aside: Read) -> Any:
         attempt, start = self._attempt, self._request.position
         divisible = self._divisible and reader.can_repeat
         # Where single samples cannot be put together into the result, they are read only to find the bad.

@@ -9,10 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..protocol.memory import Allocate, aligned_empty
 from ..protocol.messages import Report
+
+if TYPE_CHECKING:
+    from .report import Note
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,11 @@ class Reader(ABC):
         """Whether `batch` works. It may be repeated or killed, so it must run none of users' code."""
         return False
 
+    @property
+    def field_names(self) -> Sequence[str]:
+        """If samples are dicts, the key of each array that `batch` gives."""
+        return ()
+
     def batch(self, selection: RowSelection, output: Output) -> list[Any]:
         """Read one array for each field, equal to the default collation of `samples`."""
         raise NotImplementedError
@@ -103,6 +111,16 @@ class Reader(ABC):
     def started(self, selection: RowSelection) -> RowSelection:
         """Begin reading, and return `selection` with its `reads`. The read-ahead thread may call it."""
         return selection
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        """Its lines in `explain()`, if there is more to say than its name."""
+        return ()
+
+    @property
+    def draws_in_turn(self) -> bool:
+        """Whether, with no key, `batch` draws from the global generators, so that order matters."""
+        return False
 
     def feed_gpu(self) -> None:
         """Tell the reader that its batches will go to a GPU stage."""

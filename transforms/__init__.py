@@ -9,6 +9,7 @@ from .decode.images import decode_image
 from .log_mel import LogMel
 from .mixing import CutMix, MixUp
 from .steps.auto_augment import AutoAugment, RandAugment, TrivialAugmentWide
+from .steps.buckets import ResizeToBucket
 from .steps.colour import ColorJitter, GaussianBlur, Grayscale, RandomGrayscale, RandomSolarize
 from .steps.containers import RandomApply, RandomChoice
 from .steps.erasing import RandomErasing
@@ -49,6 +50,7 @@ __all__ = [
     "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
+    "ResizeToBucket",
     "ToTensor",
     "TransformOrderError",
     "TrivialAugmentWide",

@@ -17,7 +17,7 @@ from PIL import Image
 from ...compiler.provenance import STANDS_FOR
 from ...transforms.core.array_layout import layout_of
 from ...transforms.core.batches import map_members, members_in
-from ...transforms.core.pictures import is_tensor, tensor_of
+from ...transforms.core.pictures import is_clip, is_tensor, tensor_of
 from ...transforms.core.program import Array, Layout
 from ...transforms.decode.pillow_source import pillow_image_of
 from ..known_names import V2
@@ -198,6 +198,8 @@ def _as_image(array: Array, step: Any) -> Any:
     """The array in the type that torchvision's own datasets and steps would have made by this point."""
     if layout_of(array) is Layout.CHW:
         return tensor_of(np.array(array, order="C"))
+    if is_clip(array):
+        return tensor_of(np.array(array, order="C")).movedim(-1, -3)
     if array.dtype == np.uint8 and array.shape[2:] in ((), (1,), (3,), (4,)):
         return pillow_image_of(np.atleast_3d(array))
     raise TypeError(

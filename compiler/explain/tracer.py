@@ -26,6 +26,7 @@ from .definitions import definition_of, place_of
 
 _NATIVE_PACKAGE = f"{backends.__name__}.native"
 _ENGINE = "_engine"  # The native module. Python reports no calls of its functions, so their callers stand in.
+_PYAV = "av"  # Likewise.
 _TORCH_COMPILE = "torch._dynamo.eval_frame"  # Under its calls, it would compile the tracer's functions too.
 _STEP_METHODS = ("__call__", "forward")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
@@ -150,7 +151,10 @@ class Tracer:
             kernels = (name for name in code.co_names if hasattr(engine, name))
             self._kernels[caller.part].update(dict.fromkeys(kernels))
         self._codes.append(code)
-        entered = caller.next[id(code)] = self._called(code, module, author)
+        entered = self._called(code, module, author)
+        if author is _Author.FEEDLINE and _PYAV in code.co_names:
+            entered = self._activity(Outcome.RAN_NATIVELY, _Part("decoding, in FFmpeg"))
+        caller.next[id(code)] = entered
         return entered
 
     def _called(self, code: CodeType, module: str, author: _Author) -> _Activity:

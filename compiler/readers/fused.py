@@ -57,13 +57,22 @@ class FusedDataset(Reader):
             return False
 
     @property
+    def field_names(self) -> Sequence[str]:
+        return self.members[0].field_names
+
+    @property
     def has_loose_fields(self) -> bool:
         return any(isinstance(one, ImageReader) and one.key is not None for one in self.members)
 
     @cached_property
     def draws_in_turn(self) -> bool:
         """Whether any fused step draws from the global generators."""
-        return any(isinstance(one, ImageReader) and one.pipeline.plan.draws_in_turn for one in self.members)
+        return any(
+            one.pipeline.plan.draws_in_turn
+            if isinstance(one, ImageReader)
+            else one.draws_in_turn and not self.by_position
+            for one in self.members
+        )
 
     @cached_property
     def _has_buckets(self) -> bool:
@@ -167,7 +176,8 @@ def _are_blocks(indices: Sequence[Any]) -> bool:
 def _form_of(member: Reader) -> tuple[Any, ...]:
     """The shapes and dtypes of a member's fields, which must match for members to share a batch."""
     fields = member.batch(RowSelection.whole(np.empty(0, np.int64), 0, ()), Output())
-    return tuple(one.key if isinstance(one, LooseFields) else (one.shape, one.dtype) for one in fields)
+    forms = (one.key if isinstance(one, LooseFields) else (one.shape, one.dtype) for one in fields)
+    return *member.field_names, *forms
 
 
 def _plan_for_gpu(gpu: StageSettings, shares: Shares, draws: Draws, allocate: Allocate) -> list[Any] | None:

@@ -42,12 +42,9 @@ class FileKind(NamedTuple):
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 IMAGES = FileKind("ImageFolder", "image", "image_root", IMAGE_EXTENSIONS, (".lst", ".csv", ".tsv", ".txt"))
-LAYOUT_HINT, ScannedImages = IMAGES.layout_hint, Scanned
 
 
-def scan_local(
-    root: Path, classes: list[str] | None, extensions: tuple[str, ...], kind: FileKind = IMAGES
-) -> Scanned:
+def scan_local(root: Path, classes: list[str] | None, extensions: tuple[str, ...], kind: FileKind) -> Scanned:
     """Scan a local folder. `extensions` must be in lower case."""
     if not root.exists():
         raise FileNotFoundError(f"{root} does not exist: check the path. {kind.layout_hint}")
@@ -65,7 +62,7 @@ def scan_remote(
     root: str,
     classes: list[str] | None,
     extensions: tuple[str, ...],
-    kind: FileKind = IMAGES,
+    kind: FileKind,
 ) -> Scanned:
     """Scan a remote folder, listing all the folders of one depth at once."""
     if classes is None:

@@ -33,9 +33,6 @@ class FileList(NamedTuple):
     spans: NDArray[np.float64] | None  # Each start and end, in seconds. An end that is left open is infinite.
 
 
-LIST_SUFFIXES, ImageList = IMAGES.list_suffixes, FileList
-
-
 def read_list(
     name: str,
     suffix: str,

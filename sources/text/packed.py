@@ -11,7 +11,7 @@ import numpy as np
 
 from ...job import progress
 from ...job.blame import blame
-from ...job.reader import Reader, RowSelection
+from ...job.reader import Output, Reader, RowSelection
 from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
 from ..dataset import Dataset
@@ -32,6 +32,17 @@ class PackedReader(Reader):
     documents: Documents
     plan: Cut | Fitted
     pad_id: int
+
+    @property
+    def stacks(self) -> bool:
+        return self.documents.are_in_files
+
+    @property
+    def field_names(self) -> Sequence[str]:
+        return _KEYS
+
+    def batch(self, selection: RowSelection, output: Output) -> list[Any]:
+        return self._filled(selection.rows, output.allocate)
 
     def samples(self, selection: RowSelection) -> Sequence[Any]:
         if self.documents.are_in_files:

@@ -10,6 +10,7 @@ import numpy as np
 from docs.manual_text import write_text_files
 from PIL import Image
 from video_files import write_classes
+from stored_audio import write_manual_speech
 
 from feedline.cli.sample_images import write_sample_folder
 
@@ -25,6 +26,9 @@ def write_example_files(root):
         with tarfile.open(root / "imagenet" / f"train-{number:03}.tar", "w") as shard:
             shard.add(path, f"{number}.jpg")
             shard.add(label, f"{number}.cls")
+            for field, text in (("txt", f"A photograph of class {number}."), ("json", '{"score": 0.5}')):
+                label.write_text(text)
+                shard.add(label, f"{number}.{field}")
 
     with closing(sqlite3.connect(root / "photos.db")) as database, database:
         database.execute("CREATE TABLE images (data, class)")
@@ -33,6 +37,7 @@ def write_example_files(root):
 
     write_text_files(root)
     write_classes(root / "videos")
+    write_manual_speech(root)
 
     (root / "signals").mkdir()
     for number in range(4):

@@ -237,3 +237,12 @@ def test_every_loader_gives_torchs_batches(tokens, documents, anywhere):
         assert listed(batches) == expected
         assert batches[0]["input_ids"].dtype == torch.int64
     assert listed(DataLoader(packed, None)) == listed(packed)
+
+
+def test_tokens_are_written_straight_into_the_batch(tokens, documents):
+    def is_fused(*datasets):
+        return "fused: collation" in DataLoader(torch.utils.data.ConcatDataset(datasets), 4).explain()
+
+    assert is_fused(Packed(tokens, 20), Packed(tokens.take(9), 20, split=False))
+    assert not is_fused(Packed(tokens, 20), Packed(documents, 20))
+    assert not is_fused(Packed(tokens, 20), ArrayDataset(*np.zeros((2, 3, 20), np.int64)))

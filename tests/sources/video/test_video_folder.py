@@ -144,6 +144,21 @@ def test_a_concatenation_stacks_the_clips_of_its_parts(root):
     loader = DataLoader(dataset, 4, **options)
     assert "fused: collation" in loader.explain()
     assert_same(loader, DataLoader(dataset, 4, fuse=False, **options))
+    kinds = feedline.torch.DataLoader, torch.utils.data.DataLoader
+    assert_same(*(seeded(list, kind(dataset, 4, sampler=[4, 0, 5, 1])) for kind in kinds))
+
+
+def test_explain_names_the_steps(root):
+    report = DataLoader(VideoFolder(root, T.Compose([T.CenterCrop(8), np.negative, T.ToTensor()]))).explain()
+    assert "fused: seeking, decoding, CenterCrop\nas written: negative" in report
+    list(loader := DataLoader(VideoFolder(root, RECIPE), 2))
+    assert re.search("ran natively, .*: decoding, in FFmpeg", loader.explain())
+
+
+def test_torchvisions_steps_take_a_clip_inside_a_function(root, frames):
+    dataset = VideoFolder(root, lambda clip: V2_RECIPE(clip), frames=3, stride=1, start=0)
+    expected = seeded(V2_RECIPE, torch.from_numpy(frames[:3]).permute(0, 3, 1, 2))
+    assert torch.equal(seeded(dataset.__getitem__, 0)[0], expected)
 
 
 @pytest.mark.parametrize(
