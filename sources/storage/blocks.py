@@ -22,6 +22,7 @@ from .block_memory import WINDOW_BLOCKS, BlockMemory, own_block, room_for_blocks
 _Numbers = NDArray[np.int64]
 # Takes a block's number and rows that are counted from its start. It gives each row's value or its error.
 Take = Callable[[int, list[int]], Sequence[Any]]
+Explain = Callable[[int, Exception], Exception]  # Takes a row and its error, and gives the error to raise.
 
 BLOCK_BYTES = 4 << 20  # A smaller block would cost more in requests and bookkeeping than in reading.
 _MAX_BLOCK_BYTES = 128 << 20
@@ -31,8 +32,9 @@ _MAX_OPENED_BLOCKS = 1024
 class _Share:
     """The rows that a batch wants of one block. The first thread to ask for one takes them all."""
 
-    def __init__(self, take: Take, number: int) -> None:
+    def __init__(self, take: Take, number: int, first: int, explain: Explain | None) -> None:
         self.rows: list[int] = []
+        self._first, self._explain = first, explain
         self._take, self._number, self._lock = take, number, threading.Lock()
         self._values: Sequence[Any] | None = None
 
@@ -48,19 +50,24 @@ class _Share:
     def value(self, at: int) -> Any:
         value = (self._values or self.take())[at]
         if isinstance(value, Exception):
-            raise value
+            raise self._explain(self._first + self.rows[at], value) if self._explain else value
         return value
 
 
 def read_by_block(
-    bounds: _Numbers, rows: _Numbers, take: Take, is_slow: Callable[[int], bool] | None = None
+    bounds: _Numbers,
+    rows: _Numbers,
+    take: Take,
+    explain: Explain | None = None,
+    is_slow: Callable[[int], bool] | None = None,
 ) -> list[Callable[[], Any]]:
     """One function for each row, which gives its value. Blocks that are slow to get are begun at once."""
     numbers = bounds.searchsorted(rows, "right") - 1
     shares: dict[int, _Share] = {}
     reads: list[Callable[[], Any]] = []
     for number, row in zip(numbers.tolist(), (rows - bounds[numbers]).tolist(), strict=True):
-        share = shares.get(number) or shares.setdefault(number, _Share(take, number))
+        if (share := shares.get(number)) is None:
+            share = shares[number] = _Share(take, number, int(bounds[number]), explain)
         reads.append(partial(share.value, len(share.rows)))
         share.rows.append(row)
     waiting = deque(share for number, share in shares.items() if is_slow and is_slow(number))
@@ -132,7 +139,7 @@ class Blocks(ABC):
     def _pick(self, opened: Any, rows: list[int]) -> Sequence[Any]:
         """Copy these rows out of a block, whose memory may then be reused. A bad row gives its error."""
 
-    def read(self, rows: _Numbers) -> list[Callable[[], Any]]:
+    def read(self, rows: _Numbers, explain: Explain | None = None) -> list[Callable[[], Any]]:
         """Start reading these rows. Calling a result waits for that row's value, or raises its error."""
         access = self._access
         if access is None or access.pid != os.getpid():
@@ -142,7 +149,7 @@ class Blocks(ABC):
             return number not in access.own and not (access.memory and access.memory.has(number))
 
         is_slow = None if isinstance(self.storage, LocalStorage) else is_absent
-        return read_by_block(self.bounds, rows, partial(self._take, access, set()), is_slow)
+        return read_by_block(self.bounds, rows, partial(self._take, access, set()), explain, is_slow)
 
     def _take(self, access: _Access, checked: set[str], number: int, rows: list[int]) -> Sequence[Any]:
         require_unchanged(self.storage, self._file_of(number), checked)

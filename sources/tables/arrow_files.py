@@ -23,7 +23,7 @@ ReadGroup = Callable[[], Any]  # Gives a group's table or record batch, which ma
 
 _GAP_BYTES = 1024  # Writers put a few bytes of metadata between the columns.
 _PARQUET_TRAILER_BYTES = 8
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 256 << 20
 
 
 def arrow() -> Any:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ from ..storage.byte_source import Rows, name_for, packed_bounds
 from .arrow_files import GroupedFile, arrow
 from .cells import Kind
 from .rows import ReadRow, Row, TableRows
+
+_Cells = Callable[[list[int]], list[Any]]  # Copies these rows' cells out of one column.
 
 
 class _Part(NamedTuple):
@@ -35,7 +39,7 @@ class _Parsed(NamedTuple):
 
 
 class _Opened(NamedTuple):
-    columns: dict[str, Any]  # Each wanted column's array, or None if the file lacks it.
+    columns: dict[str, _Cells]
     faults: list[tuple[int, int, str]]
 
 
@@ -85,8 +89,8 @@ class ArrowRows(TableRows):
 
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
         if self._blocks:
-            return self._blocks.read(rows)
-        return read_by_block(self._group_bounds, rows, partial(self._take_mapped, set()))
+            return self._blocks.read(rows, self._explained)
+        return read_by_block(self._group_bounds, rows, partial(self._take_mapped, set()), self._explained)
 
     def _take_mapped(self, checked: set[str], group: int, rows: list[int]) -> Sequence[Row | Exception]:
         number = int(self._first_groups.searchsorted(group, "right")) - 1
@@ -98,9 +102,7 @@ class ArrowRows(TableRows):
 @lru_cache(maxsize=1024)
 def _open_mapped(part: _Part, names: tuple[str, ...]) -> _Opened:
     tables, faults = _parse(part)
-    return _Opened(
-        {name: tables[0][name] if tables and name in part.columns else None for name in names}, faults
-    )
+    return _Opened(_columns_of(tables[0], names) if tables else {}, faults)
 
 
 class _ArrowBlocks(Blocks):
@@ -117,6 +119,9 @@ class _ArrowBlocks(Blocks):
 
     def _load(self, number: int) -> Sequence[Any]:
         tables, faults = _parse(self._parts[number])
+        if len(tables) > 1 and sum(table.get_total_buffer_size() for table in tables) < 16 * BLOCK_BYTES:
+            with suppress(arrow().ArrowException):  # It is only for speed, and not all dictionaries join.
+                tables = [arrow().concat_tables(tables).combine_chunks()]
         schema = tables[0].schema if tables else arrow().schema([])
         sink, noted = _Buffers(), schema.with_metadata({"faults": json.dumps(faults)})
         with arrow().ipc.new_stream(arrow().PythonFile(sink, "w"), noted) as stream:
@@ -126,9 +131,7 @@ class _ArrowBlocks(Blocks):
 
     def _open(self, data: memoryview) -> _Opened:
         table = arrow().ipc.open_stream(arrow().py_buffer(data)).read_all()
-        held = set(table.column_names)
-        columns = {name: table[name] if name in held else None for name in self._names}
-        return _Opened(columns, json.loads(table.schema.metadata[b"faults"]))
+        return _Opened(_columns_of(table, self._names), json.loads(table.schema.metadata[b"faults"]))
 
     def _pick(self, opened: _Opened, rows: list[int]) -> Sequence[Row | Exception]:
         return _pick(opened, rows)
@@ -194,21 +197,40 @@ def _pick_one(opened: _Opened, row: int) -> Row | Exception:
     try:
         return _dicts(opened.columns, [row - left_out])[0]
     except (ValueError, OverflowError) as error:
-        return ValueError(str(error))
+        return error
 
 
-def _dicts(columns: dict[str, Any], rows: list[int]) -> list[Row]:
-    is_run = len(rows) > 1 and rows == list(range(rows[0], rows[0] + len(rows)))
+def _dicts(columns: dict[str, _Cells], rows: list[int]) -> list[Row]:
     dicts: list[Row] = [{} for _ in rows]
-    for name, column in columns.items():
-        if column is None:
-            cells = [None] * len(rows)
-        else:
-            cells = (
-                column.slice(rows[0], len(rows)).to_pylist()
-                if is_run
-                else [column[row].as_py() for row in rows]
-            )
-        for row, cell in zip(dicts, cells, strict=True):
+    for name, cells in columns.items():
+        for row, cell in zip(dicts, cells(rows), strict=True):
             row[name] = cell
     return dicts
+
+
+def _columns_of(table: Any, names: Iterable[str]) -> dict[str, _Cells]:
+    held = set(table.column_names)
+    return {name: _cells_of(table[name]) if name in held else _nulls for name in names}
+
+
+def _cells_of(column: Any) -> _Cells:
+    """Most of a text table's time would go on pyarrow's scalars, so plain text is taken from its buffers."""
+    width: Any = {"string": "i", "large_string": "q"}.get(str(column.type))
+    if width and column.num_chunks == 1 and not column.null_count and not column.chunk(0).offset:
+        _, offsets, text = column.chunk(0).buffers()
+        size = (len(column) + 1) * struct.calcsize(width)
+        return partial(_texts, memoryview(offsets)[:size].cast("B").cast(width), memoryview(text or b""))
+    return partial(_values, column)
+
+
+def _texts(offsets: Any, text: memoryview, rows: list[int]) -> list[Any]:
+    return [str(text[offsets[row] : offsets[row + 1]], "utf-8") for row in rows]
+
+
+def _values(column: Any, rows: list[int]) -> list[Any]:
+    is_run = len(rows) > 1 and rows == list(range(rows[0], rows[0] + len(rows)))
+    return column.slice(rows[0], len(rows)).to_pylist() if is_run else [column[row].as_py() for row in rows]
+
+
+def _nulls(rows: list[int]) -> list[Any]:
+    return [None] * len(rows)

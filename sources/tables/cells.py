@@ -38,7 +38,7 @@ def decoder_for(kind: Kind) -> Decode | None:
         return decode and partial(_decode_items, decode)
     if isinstance(kind, dict):
         decoders = {name: decode for name, each in kind.items() if (decode := decoder_for(each))}
-        return partial(_decode_fields, decoders) if decoders else None
+        return partial(decode_fields, decoders) if decoders else None
     return {"json": parse_json, "number": float}.get(kind)
 
 
@@ -46,7 +46,7 @@ def _decode_items(decode: Decode, items: list[Any]) -> list[Any]:
     return [None if item is None else decode(item) for item in items]
 
 
-def _decode_fields(decoders: dict[str, Decode], fields: dict[str, Any]) -> dict[str, Any]:
+def decode_fields(decoders: dict[str, Decode], fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {
         name: decode(fields[name]) for name, decode in decoders.items() if fields.get(name) is not None
     }

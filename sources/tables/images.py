@@ -51,7 +51,7 @@ class TableImages(ByteSource):
         begun = {row: self._begun.get(row) for row in cached if not cached[row]}
         if unread := [at for at, row in enumerate(numbers) if not cached[row] and not begun[row]]:
             begun.update(zip(rows[unread].tolist(), self.rows.start(rows[unread]), strict=True))
-        return [partial(self._fields, cached[row], begun.get(row)) for row in numbers]
+        return [partial(self._unpickled, cached[row], begun.get(row)) for row in numbers]
 
     def metadata_of(self, row: int) -> bytes:
         read = self._begun.get(row)
@@ -63,7 +63,7 @@ class TableImages(ByteSource):
     def _note(self, read: ReadRow) -> bytes:
         return pickle.dumps({**read(), self.column: None})
 
-    def _fields(self, note: bytes | None, read: Any) -> Row:
+    def _unpickled(self, note: bytes | None, read: Any) -> Row:
         fields: Row = pickle.loads(note or self._note(read))  # A row that is sampled twice shares nothing.
         return fields
 

@@ -156,8 +156,12 @@ class JsonRows(TableRows):
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
         blocks = set(self.block_bounds.searchsorted(rows, "right").tolist())
         lines = self._lines if self._lines and len(rows) < 2 * len(blocks) else self._lines_in_blocks
-        return [partial(self._parsed, read) for read in lines.read(rows)]
+        return [partial(self._parsed, *each) for each in zip(rows.tolist(), lines.read(rows), strict=True)]
 
-    def _parsed(self, read: Callable[[], Any]) -> Row:
-        row = _parse_line(read())
-        return {name: row.get(name) for name in self.kinds}
+    def _parsed(self, row: int, read: Callable[[], Any]) -> Row:
+        line = read()
+        try:
+            cells = _parse_line(line)
+        except ValueError as error:
+            raise self._explained(row, error) from None
+        return {name: cells.get(name) for name in self.kinds}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..storage.base import Found
 from ..storage.byte_source import ByteSource, Read, Rows, digest, packed_bounds, stamps_at
-from .cells import Kind, decoder_for
+from .cells import Kind, decode_fields, decoder_for
 
 Row = dict[str, Any]
 ReadRow = Callable[[], Row]
@@ -41,28 +41,34 @@ class TableRows(ByteSource):
 
     @abstractmethod
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
-        """Like `start`, but cells are left as they are stored, and a bad row raises a ValueError."""
+        """Like `start`, but cells are left as they are stored."""
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
-    def start(self, rows: Rows) -> list[ReadRow]:
+    def start(self, rows: Rows) -> Sequence[ReadRow]:
         """Start reading these rows. Calling a result waits for that row, or raises an error that names it."""
-        return [partial(self._decoded, *each) for each in zip(rows.tolist(), self._start(rows), strict=True)]
+        reads = self._start(rows)
+        if not self._decoders:
+            return reads
+        return [partial(self._decoded, *each) for each in zip(rows.tolist(), reads, strict=True)]
 
     def _decoded(self, row: int, read: ReadRow) -> Row:
+        cells = read()
         try:
-            cells = read()
-            for name, decode in self._decoders.items():
-                if cells[name] is not None:
-                    cells = {**cells, name: decode(cells[name])}
+            return decode_fields(self._decoders, cells)
         except (ValueError, OverflowError) as error:
-            raise OSError(f"cannot read {self.name(row)}: {error}") from None
-        return cells
+            raise self._explained(row, error) from None
+
+    def _explained(self, row: int, error: Exception) -> Exception:
+        """An error in a row's data, with the row's name. The storage's own errors stay as they are."""
+        if isinstance(error, ValueError | OverflowError):
+            return OSError(f"cannot read {self.name(row)}: {error}")
+        return error
 
     def in_order(self, start: int, stop: int) -> Iterator[Row]:
         """These rows, read many at a time. Each batch's reads are begun one batch ahead."""
-        ahead: list[ReadRow] = []
+        ahead: Sequence[ReadRow] = []
         for first in range(start, stop + _ROWS_AT_ONCE, _ROWS_AT_ONCE):
             due, ahead = ahead, self.start(np.arange(first, min(first + _ROWS_AT_ONCE, stop)))
             for read in due:

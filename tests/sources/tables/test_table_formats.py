@@ -58,6 +58,15 @@ def test_blocks_depend_on_the_files_alone(root, name, small_blocks):
             assert [row["id"] for row in table] == list(range(240))
 
 
+def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.tables.arrow_files._PIECE_BYTES", 1000)
+    monkeypatch.setattr("feedline.sources.tables.arrow_rows.BLOCK_BYTES", 1)
+    table = Table(write_parquet(tmp_path / "a.parquet", group=240))
+    assert table._blocks().tolist() == [0, 240]
+    assert list(table) == ROWS
+    assert table[239] == ROWS[239]
+
+
 def test_small_row_groups_are_joined_within_each_file(root):
     assert Table([root / "rows.parquet", root / "stream.arrow"])._blocks().tolist() == [0, 240, 480]
 
@@ -190,7 +199,18 @@ def test_files_whose_schemas_differ(tmp_path, caplog):
     assert len(Table(tmp_path, columns=["c"])) == 3
 
 
-def test_dictionaries_are_looked_up(tmp_path, small_blocks):
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+@pytest.mark.parametrize("texts", [["", "", ""], ["a", None, "猫"], ["\0", "", "é"]])
+def test_texts_may_be_empty_or_null(tmp_path, kind, texts):
+    table = pa.table({"text": pa.array(texts, kind)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=2)
+    for path in (tmp_path / "a.parquet", write_arrow(tmp_path / "a.arrow", table, 2)):
+        assert [row["text"] for row in Table(path)] == texts
+
+
+@pytest.mark.parametrize("block_bytes", [1, 10_000])
+def test_dictionaries_are_looked_up(tmp_path, monkeypatch, block_bytes):
+    monkeypatch.setattr("feedline.sources.tables.arrow_rows.BLOCK_BYTES", block_bytes)
     words = [["a", "b"], ["a", "b"], ["c", "d"], ["c", "d"]]
     table = pa.table({"word": pa.chunked_array([pa.array(each).dictionary_encode() for each in words])})
     write_arrow(tmp_path / "plain.arrow", table)
