@@ -87,7 +87,7 @@ def race_images(datasets: Any, files: list[str], rounds: int) -> None:
         return {**rows, "image": [recipe(image.convert("RGB")) for image in rows["image"]]}
 
     ours, theirs = (
-        sources.Table(files, recipe, image="image", exif_rotation=True),
+        sources.Table(files, recipe, image="image"),
         table.with_transform(augment),
     )
     batches = []
