@@ -58,6 +58,8 @@ class TarShards(EncodedDataset):
             a JSON object. With None, every label is -1. Dicts have a `"label"` only if this is passed.
         classes: The names in label order. Samples labelled with another name are left out.
         exif_rotation: Turn each image as its EXIF data says.
+        shuffle_blocks: Read a few hundred samples at a time, and have `shuffle=True` keep to a few such
+            blocks at once. It saves nearly all the requests to remote shards, and gives another order.
         storage_options: For fsspec, such as credentials or an endpoint.
 
     Attributes:
@@ -78,6 +80,7 @@ class TarShards(EncodedDataset):
         label: str | None = _CLS,
         classes: Iterable[str] | None = None,
         exif_rotation: bool = False,
+        shuffle_blocks: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         names = None if classes is None else checked_classes(classes)
@@ -104,6 +107,8 @@ class TarShards(EncodedDataset):
         del indexes
         _return_freed_memory()
         self._members = members if kept is None else members.select(kept)
+        if shuffle_blocks:
+            self._members = self._members.in_blocks(found.infos)
         self._integer_labels = labels.dtype == np.int64
         self.files, self.exif_rotation = found.files, exif_rotation
         super().__init__(as_root(found.storage, found.files[0]), labels, names, transform)
@@ -111,6 +116,9 @@ class TarShards(EncodedDataset):
     @property
     def _encoded(self) -> TarMembers:
         return self._members
+
+    def _blocks(self) -> NDArray[np.int64] | None:
+        return self._members.blocks.bounds if self._members.blocks else None
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         if not isinstance(self._members, TarSamples):

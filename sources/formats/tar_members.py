@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -36,7 +36,8 @@ class TarMembers(PackedSamples):
     def read_heads(self, rows: Rows, size: int) -> Sequence[Read]:
         """Like `read`, but for at most the first `size` bytes of each image."""
         ranges = [(file, offset, min(whole, BLOCK + size)) for file, offset, whole in self._ranges(rows)]
-        reads = zip(ranges, self.marks[rows].tolist(), self.storage.read_ranges(ranges), strict=True)
+        begun = self.blocks.read(rows) if self.blocks else self.storage.read_ranges(ranges)
+        reads = zip(ranges, self.marks[rows].tolist(), begun, strict=True)
         return [partial(_read_member, file, size, mark, read) for (file, _, size), mark, read in reads]
 
     def place(self, row: int) -> str:
@@ -77,6 +78,12 @@ def _runs_of(members: list[_Member]) -> list[list[_Member]]:
     return runs
 
 
+def _joined(members: list[_Member]) -> list[_Member]:
+    """The members as a block holds them, which is end to end."""
+    offsets = accumulate((each.size for each in members), initial=0)
+    return [each._replace(offset=at) for each, at in zip(members, offsets, strict=False)]
+
+
 @dataclass(eq=False)
 class _SampleRead:
     """The reads of one sample. It keeps the fields' bytes, but not the image's, which may be large."""
@@ -90,7 +97,8 @@ class _SampleRead:
         for run, read in self.runs:
             data = memoryview(read())
             for offset, size, mark, name in run:
-                contents[name] = _content(self.file, size, mark, data[offset - run[0].offset :])
+                if size:
+                    contents[name] = _content(self.file, size, mark, data[offset - run[0].offset :])
         self._kept = {name: bytes(data) for name, data in contents.items() if name is not None}
         return contents.get(None)
 
@@ -116,7 +124,7 @@ class TarSamples(TarMembers):
     _cached: dict[int, bytes] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TarSamples, tuple(getattr(self, each.name) for each in dataclasses.fields(self) if each.init)
+        return self._reduced()
 
     def read(self, rows: Rows) -> Sequence[Read]:
         begun = list(zip(rows.tolist(), self._start(rows), strict=True))
@@ -145,15 +153,19 @@ class TarSamples(TarMembers):
     def restore_metadata(self, notes: Mapping[int, bytes]) -> None:
         self._cached.update(notes)
 
+    def _spans(self, rows: Rows) -> NDArray[np.int64]:
+        return np.concatenate([super()._spans(rows), self.members[rows][..., :2]], axis=1)
+
     def _start(self, rows: Rows) -> list[_SampleRead]:
         samples, ranges = [], []
         columns = self._ranges(rows), self.marks[rows].tolist(), self.members[rows].tolist()
         for (file, *image), mark, others in zip(*columns, strict=True):
             places = zip([[*image, mark], *others], [None, *self.member_names], strict=True)
-            runs = _runs_of([_Member._make([*place, name]) for place, name in places])
+            members = [_Member._make([*place, name]) for place, name in places]
+            runs = [_joined(members)] if self.blocks else _runs_of(members)
             ranges += [(file, run[0].offset, run[-1].offset + run[-1].size - run[0].offset) for run in runs]
             samples.append((file, runs))
-        reads = iter(self.storage.read_ranges(ranges))
+        reads = iter(self.blocks.read(rows) if self.blocks else self.storage.read_ranges(ranges))
         return [_SampleRead(file, [(run, next(reads)) for run in runs]) for file, runs in samples]
 
     def _image(self, row: int, sample: _SampleRead) -> bytes | memoryview:

@@ -15,7 +15,7 @@ from stored_images import IMAGES, RECIPE, batches, contents, tar_bytes, write_re
 from table_files import ROWS, lines_of, write_arrow, write_parquet
 
 from feedline import DataLoader
-from feedline.sources import RecordIO, Table
+from feedline.sources import RecordIO, Table, TarShards
 from feedline.sources.storage import block_memory, blocks
 from feedline.sources.storage.base import FileChangedError, LocalStorage
 
@@ -185,7 +185,7 @@ def write_packed(root, count):
     return images
 
 
-PACKED = pytest.mark.parametrize(("kind", "name"), [(RecordIO, "a.rec")])
+PACKED = pytest.mark.parametrize(("kind", "name"), [(RecordIO, "a.rec"), (TarShards, "a.tar")])
 
 
 @PACKED
@@ -220,3 +220,20 @@ def test_records_that_an_index_reorders_or_omits(tmp_path, small_blocks):
     chosen = np.random.default_rng(0).permutation(60)[:40].tolist()
     (tmp_path / "a.idx").write_text("".join(lines[n] for n in chosen))
     assert contents(RecordIO(tmp_path / "a.rec", shuffle_blocks=True)) == [images[n] for n in chosen]
+
+
+def test_blocks_of_shards_hold_the_fields_wherever_those_lie(tmp_path, small_blocks):
+    members = [(f"{n}.jpg", IMAGES[n]) for n in range(30)] + [
+        (f"{n}.txt", b"caption %d" % n) for n in range(29)
+    ]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(members))
+    with web_server(tmp_path) as server:
+        dataset = pickle.loads(
+            pickle.dumps(TarShards(f"{server.url}/a.tar", fields=["txt"], shuffle_blocks=True))
+        )
+        server.requests.clear()
+        assert [dataset[n]["txt"] for n in range(29)] == [f"caption {n}" for n in range(29)]
+        assert contents(dataset) == IMAGES[:30]
+        assert len(server.requests) <= 6
+        with pytest.raises(ValueError, match="no field 'txt'"):
+            dataset[29]
