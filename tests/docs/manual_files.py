@@ -9,8 +9,8 @@ from contextlib import closing
 import numpy as np
 from docs.manual_text import write_text_files
 from PIL import Image
-from video_files import write_classes
 from stored_audio import write_manual_speech
+from video_files import write_classes
 
 from feedline.cli.sample_images import write_sample_folder
 

@@ -1,6 +1,6 @@
 """Speech to Whisper's features, padded to 30 s: `AudioFolder` and `LogMel` against the usual dataset.
 
-python benchmarks/speech.py FOLDER
+python -m benchmarks.workloads.speech FOLDER
 
 FOLDER holds FLAC files at 16 kHz, with one folder for each speaker. They are also encoded as 48 kHz MP3, as
 Common Voice's are.

@@ -94,7 +94,8 @@ def main() -> None:
             for case, measured in laps.items():
                 command = [
                     sys.executable,
-                    __file__,
+                    "-m",
+                    __spec__.name,
                     f"--workers={arguments.workers}",
                     "--measure",
                     case,

@@ -1,6 +1,6 @@
 """Packed tokens beside LitData on its own format, and the padding that whole documents cost.
 
-python benchmarks/tokens.py gsm8k-train.jsonl [--tokenizer NAME]
+python -m benchmarks.workloads.tokens gsm8k-train.jsonl [--tokenizer NAME]
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Captioned shards on the training recipe, against webdataset under torch, and the padding of length buckets.
 
-python benchmarks/captions.py PHOTOGRAPHS [--speech FOLDER]
+python -m benchmarks.workloads.captions PHOTOGRAPHS [--speech FOLDER]
 """
 
 from __future__ import annotations
