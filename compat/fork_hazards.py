@@ -11,7 +11,6 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from ..job.spec import Job
@@ -46,13 +45,13 @@ def libraries_that_stop_forks() -> dict[str, str]:
 
 
 def _running(table: _Table) -> dict[str, str]:
-    threads = _thread_names()
+    # Any library may have started a Java virtual machine.
+    loaded = [row for row in table if "jpype" in row[1] or row[1][0] in sys.modules]
+    threads = _thread_names() if loaded else ()
     return {
         module: name
-        for name, modules, pattern in table
-        # Any library may have started a Java virtual machine.
-        if ("jpype" in modules or modules[0] in sys.modules)
-        and any(map(re.compile(pattern).fullmatch, threads))
+        for name, modules, pattern in loaded
+        if any(map(re.compile(pattern).fullmatch, threads))
         for module in modules
     }
 
@@ -81,8 +80,9 @@ def _thread_names() -> set[str]:
     names = set()
     with contextlib.suppress(OSError):
         for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(OSError):  # It may have ended.
-                names.add(Path(f"/proc/self/task/{thread}/comm").read_text(errors="replace").strip())
+            # It may have ended.
+            with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "rb", 0) as file:
+                names.add(file.read().decode(errors="replace").strip())
     return names
 
 

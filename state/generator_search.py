@@ -12,12 +12,12 @@ import random
 import sys
 import threading
 import types
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from gc import get_referents
 from itertools import chain, islice, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,6 +73,18 @@ def _global_generators() -> Iterator[Any]:
         yield torch.default_generator
 
 
+class _Traits(NamedTuple):
+    """What the search must know of a class."""
+
+    is_generator: bool
+    is_augmenter: bool
+    slots: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, kind: type) -> _Traits:
+        return cls(_is_generator(kind), _is_augmenter(kind), tuple(_slots_of(kind)))
+
+
 class _Search:
     """A breadth-first search. Containers come last, so that data cannot use up the limit before code."""
 
@@ -82,21 +94,28 @@ class _Search:
         self.containers: deque[tuple[str, Any]] = deque()
         self.cached_methods: deque[tuple[str, Any]] = deque()  # They wait until their instances are known.
         self._seen = {id(generator): ("", generator) for generator in _global_generators()}
+        self._traits: Callable[[type], _Traits] = functools.cache(_Traits.of)
 
     def add(self, held: Held) -> None:
         for name, value in held:
-            if (kind := type(value)) not in _PLAIN and id(value) not in self._seen:
-                self._seen[id(value)] = name, value
-                others = self.cached_methods if _is_cached_method(value) else self.objects
-                (self.containers if kind in _CONTAINERS else others).append((name, value))
+            if (kind := type(value)) in _PLAIN or id(value) in self._seen:
+                continue
+            self._seen[id(value)] = name, value
+            if kind in _CONTAINERS:
+                self.containers.append((name, value))
+            elif kind is _CACHED_FUNCTION and _is_cached_method(value):
+                self.cached_methods.append((name, value))
+            else:
+                self.objects.append((name, value))
 
     def contents(self, name: str, value: Any) -> Held:
         kind = type(value)  # `isinstance` would ask a proxy for its class.
-        if kind in _CONTAINERS:
+        # Each of torch's modules has a dozen empty OrderedDicts.
+        if kind in _CONTAINERS or (kind is OrderedDict and not value):
             return self._items(name, value)
         if issubclass(kind, np.random.Generator):  # Its whole state is in this.
             return [(name, value.bit_generator)]
-        if _is_generator(kind):
+        if self._traits(kind).is_generator:
             if str(getattr(value, "device", "cpu")) == "cpu":
                 self.findings.generators[name] = value
             return ()
@@ -145,10 +164,12 @@ class _Search:
 
     def _items(self, name: str, container: Any) -> Held:
         # A subclass's own methods are the user's code.
-        base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
+        base: Any = next(filter(functools.partial(issubclass, type(container)), _CONTAINERS))
         size = base.__len__(container)
         if base is dict and not size and len(self.findings.sizes) < _MAX_WATCHED:
             self.findings.sizes.append((container, 0))
+        if not size:
+            return ()
         pairs: Iterator[tuple[Any, Any]]
         pairs = iter(dict.items(container)) if base is dict else enumerate(base.__iter__(container))
         read = list(islice(pairs, _SHORT if size <= _SHORT else _FIRST_ITEMS))
@@ -158,12 +179,12 @@ class _Search:
         return [
             (f"{name}[{key if type(key) is str else at!r}]", item)
             for at, (key, item) in enumerate(read)
-            if type(item) not in _PLAIN
+            if type(item) not in _PLAIN and not _is_plain_record(item)
         ]
 
     def _attributes(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = type(value)
-        if _is_augmenter(kind):
+        if self._traits(kind).is_augmenter:
             self.findings.augmenters[name] = value
         owner: Any = threading.local if issubclass(kind, threading.local) else object
         namespace = None
@@ -171,7 +192,7 @@ class _Search:
             namespace = owner.__getattribute__(value, "__dict__")
         if isinstance(namespace, dict):
             yield from self._entries(name, namespace, list(islice(namespace, _MAX_PARTS)))
-        for slot in _slots_of(kind):
+        for slot in self._traits(kind).slots:
             with contextlib.suppress(AttributeError):
                 yield f"{name}.{slot.__name__}", slot.__get__(value)
         if issubclass(kind, _CONTAINERS):
@@ -207,9 +228,15 @@ class _Search:
             self.findings.sizes.append((namespace, len(namespace)))
         for key in keys:
             value = namespace.get(key)
-            if is_watched and (value is None or _is_generator(type(value))):
+            if is_watched and (value is None or self._traits(type(value)).is_generator):
                 self.findings.entries.append((f"{name}.{key}", namespace, key, value))
-            yield f"{name}.{key}", value
+            if type(value) not in _PLAIN:
+                yield f"{name}.{key}", value
+
+
+def _is_plain_record(item: Any) -> bool:
+    """Whether it is a short tuple of plain values, such as a path and its label."""
+    return type(item) is tuple and len(item) <= _SHORT and _PLAIN.issuperset(map(type, item))
 
 
 def _is_part(kind: type) -> bool:
