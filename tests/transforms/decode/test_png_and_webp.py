@@ -1,5 +1,7 @@
 import io
+import shutil
 import struct
+import subprocess
 import zlib
 from dataclasses import dataclass
 from typing import ClassVar
@@ -24,7 +26,16 @@ from feedline.transforms.backends.choice import missing_decoders_reason, vector_
 from feedline.transforms.decode import scaling
 from feedline.transforms.decode.inputs import Decoder, TorchvisionDecoder
 
-pytestmark = pytest.mark.skipif(bool(missing_decoders_reason()), reason=str(missing_decoders_reason()))
+
+@pytest.fixture(autouse=True, scope="module")
+def _with_the_decoders():
+    """A build may lack them only where their headers are missing, which `make test` tries to install."""
+    if reason := missing_decoders_reason():
+        source, compiler = b"#include <libdeflate.h>\n#include <webp/decode.h>\n", shutil.which("c++")
+        command = [compiler, "-x", "c++", "-E", "-"]
+        if compiler and subprocess.run(command, input=source, capture_output=True).returncode == 0:
+            pytest.fail(f"This machine has the decoders' headers, but the build did not use them. {reason}")
+        pytest.skip(reason)
 
 
 def outcome(monkeypatch, back_end, data, window, decoder):
