@@ -9,6 +9,7 @@ NORMALIZERS = {
     f"{V1}.transforms.Normalize": f"{V1}._functional_tensor.normalize",
     f"{V2}._misc.Normalize": f"{V2}.functional._misc.normalize_image",
 }
+TV_FOLDERS = "torchvision.datasets.folder"
 TV_IMAGE = "torchvision.tv_tensors._image.Image"
 TV_RETURN_TYPE_HOME = "torchvision.tv_tensors._torch_function_helpers"
 

@@ -12,19 +12,26 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import Context
 from functools import partial
 from typing import Any
 
-from PIL import Image
+# Pillow imports its TIFF code to read EXIF data, which each epoch's workers would otherwise do again.
+from PIL import Image, TiffImagePlugin  # noqa: F401
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
-from ..transforms.decode.lazy_jpeg import Jpeg, jpeg_of
+from ..compiler.provenance import is_own_method
+from ..transforms.decode.lazy_jpeg import Jpeg, jpeg_of, sound_pixels
+from ..transforms.decode.pillow_decode import warning_limit
 from ..transforms.decode.pillow_source import pillow_image_of
+from ..transforms.decode.png_check import end_after_pixels
 from ..transforms.decode.postponed import CHANNELS, Placeholder, Postponed, placeholder_of
 from .warning import warn
 
 # Pillow 10 keeps the core in a plain attribute, so there only `load` shows that C code is about to get it.
 GUARDS_ITS_CORE = isinstance(vars(Image.Image).get("im"), property)
+_FEWEST_PNG_PIXELS = 64 * 64  # Pillow decodes a smaller file before a native pass has begun.
 
 
 class LazyJpegOpener:
@@ -34,28 +41,74 @@ class LazyJpegOpener:
         self._last_views = [2]  # Until there has been a file, several are expected.
 
     def postpone(self, file: Image.Image) -> Placeholder | None:
-        """Leave `file` as `load` would, but undecoded. If `load` might raise, do nothing and return None."""
-        if not is_unread_jpeg(file):
-            return None
+        """Leave `file` as `load` would, but with a placeholder. If `load` might raise, do nothing.
+
+        Only decoding shows whether a PNG is sound, so native code does that at once.
+        """
+        if not _is_unread_jpeg(file):
+            return _load_png(file) if _is_unread_png(file) and _loads_pngs_alike() else None
         opened: Any = file
         opened.fp.seek(0)
         jpeg = Jpeg(opened.fp.read(), (file.height, file.width), CHANNELS[file.mode], self._last_views)
-        if not jpeg.is_sound():
-            return None
-        opened.im = core = _Core(jpeg)
-        core.belong_to(file)
-        if opened._exclusive_fp:
-            opened.fp.close()
-        opened.tile, opened.fp, opened.map, opened.readonly = [], None, None, 0
-        return core
+        return _leave_as_loaded(file, jpeg) if jpeg.is_sound() else None
 
 
-def is_unread_jpeg(file: Image.Image) -> bool:
+def _leave_as_loaded(file: Any, postponed: Postponed) -> Placeholder:
+    file.im = core = _Core(postponed)
+    core.belong_to(file)
+    if file._exclusive_fp:
+        file.fp.close()
+    file.tile, file.fp, file.map, file.readonly = [], None, None, 0
+    return core
+
+
+def is_unread(file: Image.Image) -> bool:
+    """Whether it is a file of a kind that may be postponed, and nothing has loaded it."""
+    return _is_unread_jpeg(file) or _is_unread_png(file)
+
+
+def _is_unread_jpeg(file: Image.Image) -> bool:
     """Whether it is an unread baseline JPEG with no `draft`. A progressive one cannot be checked cheaply."""
     if type(file) is not JpegImageFile or getattr(file, "fp", None) is None:
         return False
     is_as_opened = file.tile == [("jpeg", (0, 0, *file.size), 0, (file.mode, ""))] and not file.decoderconfig
     return is_as_opened and file.mode in CHANNELS and "progressive" not in file.info
+
+
+def _is_unread_png(file: Any) -> bool:
+    """Whether it is an unread PNG of a moderate size, with 8 bits of grey or of each colour."""
+    if type(file) is not PngImageFile or getattr(file, "fp", None) is None or file.mode not in CHANNELS:
+        return False
+    is_as_opened = [(*tile[:2], tile[3]) for tile in file.tile] == [("zip", (0, 0, *file.size), file.mode)]
+    is_own = all(is_own_method(PngImageFile, name) for name in ("load_prepare", "load_read", "load_end"))
+    return is_as_opened and is_own and _FEWEST_PNG_PIXELS <= file.width * file.height <= warning_limit()
+
+
+def _load_png(file: Any) -> Placeholder | None:
+    file.fp.seek(0)
+    data = file.fp.read()
+    end = end_after_pixels(data)  # Pillow's `load` would add any later chunk to `info`.
+    if end is None or (pixels := sound_pixels(data, CHANNELS[file.mode])) is None:
+        return None
+    file.fp.seek(end)
+    file._text, file.png = file.png.im_text, None
+    return _leave_as_loaded(file, Postponed.of(pixels))
+
+
+@functools.cache
+def _loads_pngs_alike() -> bool:
+    """Try `_load_png` beside Pillow's `load`, as it relies on private attributes."""
+
+    def left_by(load: Callable[[Any], object]) -> list[Any] | None:
+        file: Any = Image.open(stream := io.BytesIO(saved.getvalue()))
+        if load(file) is None:
+            return None
+        return [stream.tell(), file.fp, file.png, file.tile, file.info, file.text, file.tobytes()]
+
+    with suppress(Exception):
+        Image.frombytes("RGB", (16, 16), bytes(range(256)) * 3).save(saved := io.BytesIO(), "PNG")
+        return Context().run(lambda: left_by(_load_png) == left_by(PngImageFile.load))
+    return False
 
 
 def derived(model: Image.Image, postponed: Postponed) -> Image.Image:

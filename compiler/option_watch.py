@@ -11,6 +11,7 @@ from ..state.libraries import class_path
 from ..transforms.core.pictures import is_tensor
 from ..transforms.core.step import Step
 from .segments.builder import is_chain, is_known
+from .segments.wrappers import chain_behind
 from .watch import Watch
 
 _ATOMS = frozenset({int, float, bool, str, type(None)})
@@ -61,6 +62,10 @@ class OptionWatch(Watch):
                 for name, item in attributes.items()
                 if name in MODULE_CONTAINERS or name[0] != "_" or not isinstance(item, dict | set) or item
             )
+        if (chain := chain_behind(option)) is not None:
+            for owner in (option, *type(option).__mro__[:-1]):
+                self.watch(vars(owner))
+            return self.value_of(chain)
         return _ByIdentity(option)
 
 

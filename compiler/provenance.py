@@ -25,6 +25,11 @@ def require_own_methods(instance: object, names: Iterable[str]) -> None:
             raise Unfusable(f"{owner.__name__}.{name} has been replaced")
 
 
+def member_of(kind: type, name: str) -> object:
+    """What the class or a base defines under that name, or None. It runs no descriptor."""
+    return next((vars(owner)[name] for owner in kind.__mro__ if name in vars(owner)), None)
+
+
 def unhooked(function: Any) -> Any:
     """The function that a wrapper of Feedline's stands for. Anything else is returned as it is."""
     if type(function) is not FunctionType:

@@ -8,7 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from ..state.bytecode import names_in
-from .provenance import Unfusable
+from .provenance import Unfusable, member_of
 
 # Loaders and the compiler call these.
 _ENTRIES = ("__getitem__", "__getitems__", "__len__", "__feedline__", "_describe")
@@ -25,7 +25,7 @@ def require_loading_of(base: type, dataset: object) -> None:
     """
     used = _names_used_by(base)
     for name in sorted(used.intersection(vars(dataset))):
-        if isinstance(_member(base, name), _METHODS):
+        if isinstance(member_of(base, name), _METHODS):
             raise Unfusable(f"its {name} is overridden on the instance")
         value = vars(dataset)[name]
         if type(dataset) is not base and type(value) is MethodType and value.__self__ is dataset:
@@ -40,7 +40,7 @@ def require_loading_of(base: type, dataset: object) -> None:
 def _runs_code(member: object, base: type, name: str) -> bool:
     """Whether `member` takes the place of one of `base`'s methods or properties, or is itself a property."""
     is_property = hasattr(type(member), "__get__") and not isinstance(member, _METHODS)
-    return is_property or hasattr(type(_member(base, name)), "__get__")
+    return is_property or hasattr(type(member_of(base, name)), "__get__")
 
 
 def _names_used_by(base: type) -> set[str]:
@@ -54,10 +54,6 @@ def _names_used_by(base: type) -> set[str]:
                 used |= new
                 waiting += new
     return used
-
-
-def _member(kind: type, name: str) -> object:
-    return next((vars(owner)[name] for owner in kind.__mro__ if name in vars(owner)), None)
 
 
 def _function_of(member: Any) -> FunctionType | None:

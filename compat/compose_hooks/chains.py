@@ -14,7 +14,7 @@ from PIL import Image
 
 from ...compiler.option_watch import OptionWatch
 from ...compiler.provenance import Unfusable
-from ...compiler.readers.pipeline import run_as_written
+from ...compiler.readers.pipeline import Kind, run_as_written
 from ...compiler.segments.check import require_like_decoding
 from ...compiler.segments.library_draws import CompiledSegment, may_compile
 from ...compiler.segments.per_image import Form, compile_segment, form_of
@@ -24,10 +24,12 @@ from ...transforms.core.pictures import is_tensor
 from ...transforms.decode.postponed import placeholder_of
 from ..known_names import COMPOSES
 from ..library_changes import require_known_step, require_own_decoding, require_plain_call
-from ..pillow import LazyJpegOpener, can_postpone, is_unread_jpeg
+from ..pillow import LazyJpegOpener, can_postpone, is_unread
 from ..warning import warn
+from .undecoded import UndecodedTensor
 
 _MAX_SEGMENTS = 256
+_DECODED = Form(Kind.BYTE_TENSOR, interleaved=True)  # What `decode_image` gives.
 
 current: ContextVar[Chains | None] = ContextVar("feedline_chains", default=None)
 
@@ -58,7 +60,7 @@ class Chain:
         if isinstance(compose.transforms, list):
             self.options.watch(compose.transforms)
         for member in compose.transforms:
-            if _is_plain_compose(member):
+            if is_plain_compose(member):
                 for name in ("_forward_hooks", "_forward_pre_hooks"):
                     self.options.watch(vars(member).get(name, {}))
                 yield from self._leaves_of(member)
@@ -90,7 +92,17 @@ class Chains:
         return LazyJpegOpener() if Context().run(can_postpone) else None
 
     def run(self, compose: Any, image: Any) -> Any:
-        chain, index = self._chain_of(compose), 0
+        return self._run_from(self._chain_of(compose), 0, image)
+
+    def run_on_undecoded(self, compose: Any, file: UndecodedTensor) -> Any:
+        """As `run` on the tensor that `file` stands for, of which the first segment decodes what it needs."""
+        chain = self._chain_of(compose)
+        segment = None if chain.values[0] is None else self._segment_at(chain, 0, _DECODED)
+        if segment is None or segment.only_moves:
+            return self._run_from(chain, 0, file.tensor())
+        return self._run_from(chain, segment.length, file.given_to(segment))
+
+    def _run_from(self, chain: Chain, index: int, image: Any) -> Any:
         leaves = chain.leaves
         while index < len(leaves):
             form = None if chain.values[index] is None else form_of(image)
@@ -107,7 +119,7 @@ class Chains:
 
     def _suits(self, segment: CompiledSegment, image: Any) -> bool:
         if isinstance(image, Image.Image):
-            opener = self.jpeg_opener if is_unread_jpeg(image) else None
+            opener = self.jpeg_opener if is_unread(image) else None
             return bool(opener.postpone(image) if opener else placeholder_of(image)) or not segment.only_moves
         # The memory order of torch's result depends on gaps between rows, which a segment cannot see.
         has_gaps = self._exact and segment.plan.interleaves and is_tensor(image) and _has_gaps(image)
@@ -148,7 +160,7 @@ def has_plain_members(compose: Any) -> bool:
     return type(members) in (list, tuple) and bool(members)
 
 
-def _is_plain_compose(member: Any) -> bool:
+def is_plain_compose(member: Any) -> bool:
     if class_path(type(member)) not in COMPOSES or not has_plain_members(member):
         return False
     try:

@@ -9,44 +9,22 @@ from __future__ import annotations
 import contextvars
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
-from ...compiler.provenance import STANDS_FOR, is_own_method, unhooked
+from ...compiler.provenance import is_own_method, unhooked
 from ...compiler.segments.check import isolated
 from ...transforms.backends.choice import is_native
+from ..hooking import Hook, Hooked, lock, members_of
 from ..known_names import COMPOSES, V2
 from ..library_changes import is_libraries_function, snapshot
 from ..pillow import can_postpone
 from ..warning import warn
-from . import pillow_calls, torchvision_calls
+from . import folders, pillow_calls, torchvision_calls
 from .chains import Chains, current, has_plain_members
 from .replacement import Replacement
-
-_lock = threading.Lock()
-
-
-class _Hook:
-    """Replaces one function of a class, a module or a dict, unless the user has."""
-
-    def __init__(self, owner: Any, name: Any, function: Callable[..., Any], original: object) -> None:
-        self._name, self._function, self._original = name, function, original
-        self._members = _members_of(owner)
-        self._set = partial(setattr, owner) if isinstance(owner, type) else self._members.__setitem__
-        self._users = 0
-
-    def install(self) -> None:
-        self._users += 1
-        if self._users == 1 and self._members.get(self._name) is self._original:
-            self._set(self._name, self._function)
-
-    def uninstall(self) -> None:
-        self._users -= 1
-        if not self._users and self._members.get(self._name) is self._function:
-            self._set(self._name, self._original)
 
 
 def _is_being_compiled() -> bool:
@@ -54,11 +32,7 @@ def _is_being_compiled() -> bool:
     return "torch.compiler" in sys.modules and bool(sys.modules["torch"].compiler.is_compiling())
 
 
-def _members_of(owner: Any) -> Any:
-    return owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
-
-
-class _NativeHook(_Hook):
+class _NativeHook(Hook):
     """Offers each call to a replacement, once that has passed its trial."""
 
     def __init__(self, replacement: Replacement, original: Callable[..., Any]) -> None:
@@ -76,7 +50,6 @@ class _NativeHook(_Hook):
                     pass  # Its arguments are unusual or wrong. The library takes them, or says why not.
             return original(*arguments, **options)
 
-        setattr(hook, STANDS_FOR, (hook, original))
         setattr(hook, "__prepare_scriptable__", lambda: original)  # noqa: B010 (TorchScript compiles this.)
         super().__init__(replacement.owner, replacement.name, hook, original)
 
@@ -106,7 +79,7 @@ def _native_hooks() -> list[_NativeHook]:
 
 def _hooks_for(replacements: list[Replacement]) -> Iterator[_NativeHook]:
     for replacement in replacements:
-        original = unhooked(_members_of(replacement.owner).get(replacement.name))
+        original = unhooked(members_of(replacement.owner).get(replacement.name))
         if callable(original) and is_libraries_function(original):
             yield _NativeHook(replacement, original)
 
@@ -122,39 +95,20 @@ class ComposeHooks:
     def __init__(self, *, exact: bool = True) -> None:
         """With `exact`, steps whose fused pixels are only close to the library's run as written."""
         self._chains = Chains(exact)
-        self._hooks: list[_Hook] = []
+        self._hooks: list[Hook] = []
         if is_native():
-            with _lock:
-                self._hooks = list(filter(None, map(_compose_hook, COMPOSES)))
+            with lock:
+                self._hooks = list(filter(None, [*map(_compose_hook, COMPOSES), folders.hook()]))
                 self._hooks += _native_hooks()
 
     def __call__(self) -> AbstractContextManager[None]:
-        return _Hooked(self._hooks, self._chains if self._hooks else None)
+        return Hooked(self._hooks, current, self._chains if self._hooks else None)
 
 
-class _Hooked:
-    """A class, since `contextmanager` assigns to an exception that passes through, which may be frozen."""
-
-    def __init__(self, hooks: list[_Hook], chains: Chains | None) -> None:
-        self._hooks, self._chains = hooks, chains
-
-    def __enter__(self) -> None:
-        with _lock:
-            for hook in self._hooks:
-                hook.install()
-        self._token = current.set(self._chains)
-
-    def __exit__(self, *exception: object) -> None:
-        current.reset(self._token)
-        with _lock:
-            for hook in self._hooks:
-                hook.uninstall()
+_compose_hooks: dict[str, Hook | None] = {}
 
 
-_compose_hooks: dict[str, _Hook | None] = {}
-
-
-def _compose_hook(path: str) -> _Hook | None:
+def _compose_hook(path: str) -> Hook | None:
     module, _, name = path.rpartition(".")
     owner, method = getattr(sys.modules.get(module), name, None), COMPOSES[path]
     if owner is None or path in _compose_hooks:
@@ -165,7 +119,7 @@ def _compose_hook(path: str) -> _Hook | None:
     _compose_hooks[path] = None
     with suppress(Exception):  # The hook only calls the members in turn, so the method must do the same.
         if original(owner([lambda text: text + "b", lambda text: text + "c"]), "a") == "abc":
-            _compose_hooks[path] = _Hook(owner, method, _compiling(original), original)
+            _compose_hooks[path] = Hook(owner, method, _compiling(original), original)
     if _compose_hooks[path] is None:
         warn(f"Feedline cannot hook this release of {path}, so it runs as written")
     return _compose_hooks[path]
@@ -179,5 +133,4 @@ def _compiling(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(compose, *inputs, **options)
         return chains.run(compose, inputs[0])
 
-    setattr(call, STANDS_FOR, (call, original))
     return call

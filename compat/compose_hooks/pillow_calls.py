@@ -22,7 +22,7 @@ from ...transforms.decode.lazy_jpeg import Jpeg
 from ...transforms.decode.pillow_decode import warning_limit
 from ...transforms.decode.pillow_source import pixels_of
 from ...transforms.decode.postponed import CHANNELS, Placeholder, Postponed, one_op, placeholder_of
-from ..pillow import GUARDS_ITS_CORE, LazyJpegOpener, PixelAccess, derived, fresh, is_unread_jpeg, tiny_jpeg
+from ..pillow import GUARDS_ITS_CORE, LazyJpegOpener, PixelAccess, derived, fresh, is_unread, tiny_jpeg
 from .chains import current
 from .replacement import Function, Replacement
 
@@ -66,14 +66,14 @@ def _is_plain(image: Any) -> bool:
 def _placeholder(image: Any) -> Placeholder | None:
     if not _is_plain(image):
         return None
-    if (found := placeholder_of(image)) or not is_unread_jpeg(image):
+    if (found := placeholder_of(image)) or not is_unread(image):
         return found
     chains = current.get()
     return chains.jpeg_opener.postpone(image) if chains and chains.jpeg_opener else None
 
 
 def waiting(image: Any) -> Postponed | None:
-    """The pixels of an image that is postponed, or of a JPEG file that can be."""
+    """The pixels of an image that is postponed, or of a file that can be."""
     placeholder = _placeholder(image)
     return placeholder.postponed if placeholder else None
 

@@ -1,6 +1,6 @@
 """torchvision's functions as single native passes, with the bits and the strides of their own results.
 
-A tensor is never postponed. So these need no knowledge of what users' code does before or after them.
+A tensor is not postponed. So these need no knowledge of what users' code does before or after them.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 
 from ...system.mapped_regions import bytes_at
-from ...transforms.backends.choice import normalise, open_images, scale_levels
+from ...transforms.backends.choice import normalise, open_images, scale_levels, size_of_whole_jpeg
 from ...transforms.backends.reference import colour, geometry
 from ...transforms.backends.reference.adjustment import Adjustment
 from ...transforms.core import resampling_count
@@ -28,6 +28,7 @@ from ...transforms.decode.pillow_decode import warning_limit
 from ...transforms.decode.postponed import one_op
 from ..known_names import V1, V1_FUNCTIONS, V2
 from ..pillow import fresh
+from . import undecoded
 from .pillow_calls import adjusted, are_numbers, taken, waiting
 from .replacement import Function, Replacement
 
@@ -219,7 +220,11 @@ def _decode_image(data: Any, mode: Any, apply_exif_orientation: Any) -> Any:
     if not is_bytes or data.stride() != (1,) or mode not in (_UNCHANGED, _RGB) or apply_exif_orientation:
         return NotImplemented
     file = _values(data, "u1").data
-    pixels = sound_pixels(file) if _is_baseline_in_colour(file) else None
+    if not _is_baseline_in_colour(file):
+        return NotImplemented
+    if undecoded.is_wanted.get() and size_of_whole_jpeg(file):
+        return undecoded.UndecodedTensor(file, (data, mode, False))
+    pixels = sound_pixels(file)
     return NotImplemented if pixels is None else torch.from_numpy(pixels).permute(2, 0, 1)
 
 

@@ -38,7 +38,7 @@ def normalize(trials: Trials, img: Array, mean: Array, denominator: Array) -> Ar
             raise Declined
     if mean.shape != denominator.shape or mean.shape not in ((), (1,), (channels,)):
         raise Declined
-    trials.require(_normalizes_alike, img.shape[2:], mean.shape)
+    trials.require(img.shape[2:], mean.shape)
     return _normalized(img, mean, denominator)
 
 
@@ -46,7 +46,7 @@ def _normalized(image: Array, mean: Array, denominator: Array) -> Array:
     return array_functions.normalize(native_level(), image, mean, denominator)
 
 
-def _normalizes_alike(original: Callable[..., Array], depth: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+def normalizes_alike(original: Callable[..., Array], depth: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     mean, denominator = (np.random.default_rng(0).random((2, *shape), np.float32) + 0.1) * 99
     arguments = noise(17, 31, *depth), mean, denominator
     return are_identical(_normalized(*arguments), original(*arguments))
@@ -57,7 +57,7 @@ def multiply_add(trials: Trials, img: Array, factor: float, value: float, inplac
     _channels_of(img)
     if inplace or not _are_numbers(factor, value, under=1e5):
         raise Declined
-    trials.require(_multiplies_alike, img.shape[2:])
+    trials.require(img.shape[2:])
     return _multiplied(img, factor, value)
 
 
@@ -65,7 +65,7 @@ def _multiplied(image: Array, factor: float, value: float) -> Array:
     return array_functions.multiply_add(native_level(), image, factor, value)
 
 
-def _multiplies_alike(original: Callable[..., Array], depth: tuple[int, ...]) -> bool:
+def multiplies_alike(original: Callable[..., Array], depth: tuple[int, ...]) -> bool:
     arguments = noise(17, 31, *depth), 1.3, -30.7  # Tenths make results that are all but whole numbers.
     return are_identical(_multiplied(*arguments), original(*arguments))
 
@@ -77,7 +77,7 @@ def shift_hsv(trials: Trials, img: Array, hue_shift: float, sat_shift: float, va
         raise Declined
     if 0 < abs(hue_shift - round(hue_shift)) < 1e-4:  # Its sum with a hue might round to a whole number.
         raise Declined
-    trials.require(_shifts_alike)
+    trials.require()
     return _shifted(img, *shifts)
 
 
@@ -89,7 +89,7 @@ def _shifted(image: Array, hue: float, saturation: float, value: float) -> Array
     return result
 
 
-def _shifts_alike(original: Callable[..., Array]) -> bool:
+def shifts_alike(original: Callable[..., Array]) -> bool:
     image = noise(24, 83, 3)
     image[0] = image[0, :, :1]  # A grey row.
     cases = (image, -17.6, 21.7, -9.8), (image, 8.6, -13.7, 15.8)
@@ -102,11 +102,11 @@ def is_identity_matrix(trials: Trials, matrix: Array) -> bool:
         raise Declined
     if not any(abs(value - (place % 4 == 0)) > _FAR for place, value in enumerate(matrix.ravel().tolist())):
         raise Declined
-    trials.require(_is_as_strict)
+    trials.require()
     return False
 
 
-def _is_as_strict(original: Callable[..., bool]) -> bool:
+def is_as_strict(original: Callable[..., bool]) -> bool:
     return not original(np.diag([1 + _FAR, 1, 1]))
 
 

@@ -38,6 +38,8 @@ _OTHER_SEGMENTS = {0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}  # Tables, commen
 _ONE_COMPONENT = 0
 _SAMPLINGS = {0x111111, 0x211111, 0x221111, 0x121111, 0x411111}
 
+USUAL_CASES = [(sampling, _BGR) for sampling in (0x111111, 0x211111, 0x221111, _ONE_COMPONENT)]
+
 
 def imread(trials: Trials, filename: str | PosixPath, flags: int = _BGR) -> Array:
     if type(filename) is not str and not (type(filename) is PosixPath and _takes_path_objects()):
@@ -67,7 +69,7 @@ def _checked_decode(trials: Trials, data: bytes, flags: int) -> Array:
     if type(flags) is not int or flags not in _FLAGS or not _is_usual_opencv(flags):
         raise Declined
     header = _header_of(data)
-    trials.require(_decodes_alike, header.sampling, flags)
+    trials.require(header.sampling, flags)
     return _decode(data, header, flags)
 
 
@@ -116,19 +118,21 @@ class _Strict(Decoder):
         raise Declined
 
 
+class _StrictInBgr(_Strict):
+    blue_first = True
+
+
 def _decode(data: bytes, header: _Header, flags: int) -> Array:
     if flags == _UNCHANGED:
         colour = _GREY if header.sampling == _ONE_COMPONENT else _BGR
     else:
         colour = flags & ~_IGNORE_ORIENTATION
     channels = 1 if colour == _GREY else 3
-    decoder = _Strict(_orientation(header.metadata, flags))
+    decoder = (_StrictInBgr if colour == _BGR else _Strict)(_orientation(header.metadata, flags))
     images = open_images(Inputs([data], channels, decoder))
     height, width = images.sizes[0].tolist()
     pixels = np.empty((height, width) if colour == _GREY else (height, width, 3), np.uint8)
     images.render((), None, Layout.HWC, [pixels.reshape(height, width, channels)])
-    if colour == _BGR:
-        pixels = _cv2().cvtColor(pixels, _cv2().COLOR_RGB2BGR)
     return pixels
 
 
@@ -156,7 +160,7 @@ def _probe() -> tuple[bytes, dict[bytes, int]]:
     return file, {upright(pixels, code).tobytes(): code for code in range(1, 9)}
 
 
-def _decodes_alike(original: object, sampling: int, flags: int) -> bool:
+def decodes_alike(original: object, sampling: int, flags: int) -> bool:
     """The trial. It has no file to read, but `imread` and `imdecode` share their decoder."""
     cv2 = _cv2()
     if sampling == _ONE_COMPONENT:

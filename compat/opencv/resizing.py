@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...transforms.backends.choice import vector_level
+from ...transforms.backends.choice import vector_level, vector_levels
 from ...transforms.backends.reference.opencv_resize import Method
 from ...transforms.core.program import Array
 from .trials import Declined, Trials, are_identical, noise
@@ -34,11 +34,13 @@ def resize(trials: Trials, src: Array, dsize: tuple[int, int], *, interpolation:
     width, height = dsize
     if height * width < _FEWEST_PIXELS or (height, width) == src.shape[:2]:
         raise Declined
-    trials.require(_resizes_alike)
+    trials.require()
     return opencv_bilinear(src, height, width)
 
 
-def _resizes_alike(original: Callable[..., Array]) -> bool:
+def resizes_alike(original: Callable[..., Array]) -> bool:
+    if "avx2" not in vector_levels():
+        return False
     image = noise(132, 130, 3)
     sizes = (66, 65), (71, 93), (151, 139)  # OpenCV has another routine for halving.
     return all(are_identical(opencv_bilinear(image, *size), original(image, size[::-1])) for size in sizes)

@@ -17,26 +17,35 @@ class Declined(Exception):
 
 
 class Trials:
-    """The trials of one function of a library. Each is made once, when a call first needs it."""
+    """The trials of one function of a library. Each is made once, when it is first needed."""
 
-    def __init__(self, path: str, original: Callable[..., Any]) -> None:
+    def __init__(self, path: str, original: Callable[..., Any], trial: Callable[..., bool]) -> None:
         self.original = original
-        self._path = path
-        self._passed: dict[Hashable, bool] = {}
+        self._path, self._trial = path, trial
+        self.forget()
 
-    def require(self, trial: Callable[..., bool], *case: Hashable) -> None:
-        """Raise `Declined` unless `trial(original, *case)` is true."""
-        if case not in self._passed:
+    def forget(self) -> None:
+        self._passed: dict[Hashable, bool] = {}
+        self._has_warned = False
+
+    def passes(self, *case: Hashable) -> bool:
+        """Whether `trial(original, *case)` is true."""
+        passed = self._passed  # Another thread may forget it.
+        if case not in passed:
             try:
-                self._passed[case] = trial(self.original, *case)
+                passed[case] = self._trial(self.original, *case)
             except Exception:
-                self._passed[case] = False
-            if not self._passed[case]:
-                warn(
-                    f"Feedline does not match the pixels of the installed {self._path}, so it runs as written"
-                )
-        if not self._passed[case]:
-            raise Declined
+                passed[case] = False
+        return passed[case]
+
+    def require(self, *case: Hashable) -> None:
+        """Raise `Declined` unless the case passes."""
+        if self.passes(*case):
+            return
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"Feedline does not match the pixels of the installed {self._path}, so it runs as written")
+        raise Declined
 
 
 def native_level() -> str:

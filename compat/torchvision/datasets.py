@@ -14,15 +14,14 @@ from ...compiler.readers.pipeline import Kind
 from ...compiler.segments.check import require_like_decoding
 from ...sources.storage.byte_source import WholeFiles
 from ...transforms.decode.inputs import TorchvisionDecoder
-
-_FOLDER = "torchvision.datasets.folder"
+from ..known_names import TV_FOLDERS
 
 
 def _folder(dataset: Any) -> DatasetSpec:
-    folder = sys.modules[_FOLDER]
+    folder = sys.modules[TV_FOLDERS]
     if dataset.loader is not folder.default_loader and dataset.loader is not folder.pil_loader:
         raise Unfusable("it has a custom loader")
-    require_own_functions(_FOLDER, ["default_loader", "pil_loader"])
+    require_own_functions(TV_FOLDERS, ["default_loader", "pil_loader"])
     require_own_functions("PIL.Image", ["open"])
     require_like_decoding()
     _require_known_fields(dataset, "samples", "loader", "transform", "target_transform")
@@ -62,7 +61,7 @@ def _require_known_fields(dataset: Any, *known: str) -> None:
 
 
 DATASETS: dict[str, Callable[[Any], DatasetSpec]] = {
-    **{f"{_FOLDER}.{name}": _folder for name in ("DatasetFolder", "ImageFolder")},
+    **{f"{TV_FOLDERS}.{name}": _folder for name in ("DatasetFolder", "ImageFolder")},
     **{
         f"torchvision.datasets.mnist.{name}": _mnist for name in ("MNIST", "FashionMNIST", "KMNIST", "EMNIST")
     },

@@ -94,7 +94,7 @@ class _ResizedCrop(FromTorch):
         return self.like.size, window if height and width else NOTHING
 
     def emit(self, program: Program, values: Sequence[Any]) -> None:
-        emit_crop(program, *np.array(values).T)
+        emit_crop(program, *(values[0] if len(values) == 1 else np.array(values).T))
         emit_resize(program, self.like.size[0], self.like.size[1], self.like.interpolation)
 
 

@@ -21,6 +21,7 @@ from ...compat.known_names import COMPOSES
 from ...compat.torchvision import choices, draws
 from ...compat.torchvision.v2 import is_v2
 from ...state.libraries import class_path, is_own_class
+from ...transforms.backends.choice import Images
 from ...transforms.compose import Compose, Transform, is_fusable, leaves_of, stages_of
 from ...transforms.core.drawn import Drawn, Generators, undrawn
 from ...transforms.core.plan import Plan, with_info
@@ -35,6 +36,7 @@ from ..provenance import Unfusable
 from ..readers.pipeline import WRAPS, Kind
 from .builder import PositionDraws, SegmentBuilder, is_known, members_of, options_checked, why_unknown
 from .translation import BYTES, TENSORS, Container, Translation
+from .wrappers import chain_behind
 
 _DRAWN = {**draws.DRAWN, **choices.DRAWN}
 _FIXED = (
@@ -241,7 +243,10 @@ class CompiledSegment:
             return self.plan.postpone(placeholder, image.info)
         is_tensor = not is_pillow and not isinstance(image, np.ndarray)
         source = OneImage(image.numpy().transpose(1, 2, 0) if is_tensor else image)
-        pixels, info = self.plan.run_one(source, source.channels, image.info if is_pillow else {})
+        return self.run(source, source.channels, image.info if is_pillow else {})
+
+    def run(self, opened: Images, channels: int, info: dict[Any, Any]) -> Any:
+        pixels, info = self.plan.run_one(opened, channels, info)
         result = WRAPS[self.kind](pixels)
         return with_info(result, info) if self.kind is Kind.PILLOW else result
 
@@ -271,6 +276,8 @@ class OwnCall:
 
 def calls_of(transform: Transform) -> Iterator[Any]:
     """The transforms that `transform` calls in turn, with an `OwnCall` for each call of Feedline's steps."""
+    if (chain := chain_behind(transform)) is not None:
+        transform = chain
     try:
         members = members_of(transform)
     except Unfusable:

@@ -57,6 +57,11 @@ def with_restarts(jpeg: bytes, spacing: int) -> bytes | None:
     return None if vector_level() is None else _engine.with_restarts(jpeg, spacing)
 
 
+def size_of_whole_jpeg(data: bytes | memoryview) -> tuple[int, int] | None:
+    """The height and width of a JPEG that libjpeg is sure to decode without an error. It decodes nothing."""
+    return None if _import_failure else native.size_of_whole_jpeg(data)
+
+
 def scale_levels(levels: Array, out: Array, divides: bool) -> None:
     """Scale flat uint8 to float32 in [0, 1], by a quotient or by a product. It is only native."""
     _engine.scale_levels(levels, out, divides)

@@ -83,6 +83,7 @@ class Decoder:
     """Decodes what native code does not. A subclass follows another library on odd and damaged files."""
 
     follows_pillow: ClassVar[bool] = True  # If not, native code leaves CMYK JPEGs and WebPs to `decode`.
+    blue_first: ClassVar[bool] = False  # Whether native code is to give BGR. It must then get only JPEGs.
 
     exif_rotation: bool = field(default=False, kw_only=True)
 

@@ -10,14 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from ..backends.choice import open_images
-from ..backends.reference import geometry
+from ..backends.choice import open_images, size_of_whole_jpeg
 from ..core.program import Array, Layout, Op, Size
 from . import scaling
 from .inputs import Decoder, Encoded, Inputs
-from .postponed import Postponed, one_op, placeholder_of
-
-_FIRST_PIXEL = (one_op(geometry.crop, 0, 0, 1, 1),)
+from .postponed import Postponed, placeholder_of
 
 
 @dataclass(frozen=True)
@@ -59,13 +56,8 @@ class Jpeg(Postponed):
         return Jpeg(self.data, self.size, 3, self._last_views)
 
     def is_sound(self) -> bool:
-        """Whether it will decode, as users catch errors where they load it. One pixel is enough to tell."""
-        try:
-            images = open_images(Inputs([self.data], decoder=_DECLINING))
-            images.render(_FIRST_PIXEL, None, Layout.HWC, [np.empty((1, 1, 3), np.uint8)])
-        except _Declined:
-            return False
-        return tuple(images.sizes[0].tolist()) == self.size
+        """Whether it will decode, as users catch errors where they load it."""
+        return size_of_whole_jpeg(self.data) == self.size
 
     def _inputs(self, view: Sequence[Op], is_scaled: bool) -> Inputs:
         if is_scaled:
@@ -81,11 +73,11 @@ class Jpeg(Postponed):
         return Inputs([self.data], self.channels, _LENIENT[self.channels])
 
 
-def sound_pixels(data: Encoded) -> Array | None:
-    """The RGB pixels of a file that native code decodes with no complaint, or None."""
+def sound_pixels(data: Encoded, channels: int = 3) -> Array | None:
+    """The pixels of a file that native code decodes with no complaint, or None."""
     try:
-        images = open_images(Inputs([data], decoder=_DECLINING))
-        pixels = np.empty((*images.sizes[0], 3), np.uint8)
+        images = open_images(Inputs([data], channels, _DECLINING))
+        pixels = np.empty((*images.sizes[0], channels), np.uint8)
         images.render((), None, Layout.HWC, [pixels])
     except _Declined:
         return None

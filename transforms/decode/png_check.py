@@ -30,6 +30,18 @@ def is_png_without_metadata(data: bytes) -> bool:
     return True
 
 
+def end_after_pixels(data: bytes) -> int | None:
+    """Where the name of the closing chunk ends, or None unless that chunk comes straight after the pixels."""
+    at, has_pixels = len(_SIGNATURE), False
+    while at + _CHUNK_HEAD.size <= len(data):
+        size, kind = _CHUNK_HEAD.unpack_from(data, at)
+        if has_pixels and kind != b"IDAT":
+            return at + _CHUNK_HEAD.size if kind == b"IEND" else None
+        has_pixels = kind == b"IDAT"
+        at += _CHUNK_HEAD.size + size + 4
+    return None
+
+
 def png_damage(data: bytes, pixels: Array) -> str | None:
     """What is wrong with a file that Pillow decoded to `pixels`. Only a suspect file is inflated again."""
     view, at = memoryview(data), len(_SIGNATURE)

@@ -38,7 +38,7 @@ def decodes(monkeypatch):
     render, get_decoder = native.NativeImages.render, Image._getdecoder
 
     def noting_render(images, ops, table, layout, outs):
-        if isinstance(images._inputs.items[0], bytes | memoryview) and outs[0].shape != (1, 1, 3):
+        if isinstance(images._inputs.items[0], bytes | memoryview):
             seen.append("window" if ops else "whole")
         render(images, ops, table, layout, outs)
 
@@ -55,7 +55,7 @@ def decodes(monkeypatch):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The kernels of each native pass that has run, other than the check of a file."""
+    """The kernels of each native pass that has run."""
     from feedline.compat.compose_hooks.hooks import native_functions
     from feedline.transforms.backends import native
 
@@ -63,7 +63,7 @@ def passes(monkeypatch):
     seen, render = [], native.NativeImages.render
 
     def noting_render(images, ops, table, layout, outs):
-        if current.get() and outs[0].shape != (1, 1, 3):  # Trials run outside the hooks.
+        if current.get():  # Trials run outside the hooks.
             seen.append(" ".join(op.kernel.__name__ for op in ops))
         render(images, ops, table, layout, outs)
 

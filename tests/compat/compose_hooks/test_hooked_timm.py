@@ -92,13 +92,13 @@ def test_the_real_create_loader_decodes_windows_and_still_skips_a_damaged_file(p
     assert_alike(images, their_images)
     assert torch.equal(labels, their_labels) and torch.equal(images[1], images[2])
     assert decodes == ["whole", "Pillow"] + ["window"] * 7
-    assert "Resize, CenterCrop, MaybePILToTensor" in loader.explain()
+    assert "Resize, CenterCrop, MaybePILToTensor" in DataLoader(loader.dataset).explain()
 
 
 def test_timms_transform_on_a_recognised_folder_decodes_windows(photographs, decodes):
     transform = create_transform(32, True, auto_augment="rand-m9-inc1", re_prob=0.5)
     loader = DataLoader(datasets.ImageFolder(photographs, transform), batch_size=8, seed=1)
+    assert "postponed: decoding" in loader.explain()
     images, _ = next(iter(loader))
     assert (images.shape, images.dtype) == ((8, 3, 32, 32), torch.float32)
     assert decodes == ["whole"] + ["window"] * 7
-    assert "postponed: decoding" in loader.explain()

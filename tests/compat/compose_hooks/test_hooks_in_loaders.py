@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hook_checks import assert_alike
+from hook_checks import assert_alike, comparable, seeded
 from PIL import Image, ImageOps, JpegImagePlugin
 from torchvision import datasets
 from torchvision import transforms as v1
@@ -75,9 +75,37 @@ def test_a_hooked_compose_decodes_windows_and_gives_the_seeds_batches(shape, pho
     images = images_of(dataset)
     assert decodes == ["whole"] + ["window"] * 7
     assert_alike(images, images_of(dataset, fuse=False))
-    told = DataLoader(dataset).explain()
+    told = DataLoader(dataset, seed=5).explain()
     assert "if given a Pillow image: RandomResizedCrop, RandomHorizontalFlip, ToTensor" in told
     assert "postponed: decoding" in told
+
+
+class ByProperty(Preset):
+    transforms = property(lambda self: training(), lambda self, value: vars(self).update(transforms=value))
+
+
+@pytest.mark.parametrize("preset", [Preset, Views, ByProperty])
+def test_with_no_seed_a_class_that_only_calls_its_compose_is_fused_as_that(preset, photographs):
+    dataset = datasets.ImageFolder(photographs, preset())
+    loader = DataLoader(dataset, batch_size=4)
+    assert ("fused: collation" in loader.explain()) == (preset is Preset)
+    ours, theirs = (seeded(0, list, each) for each in (loader, torch.utils.data.DataLoader(dataset, 4)))
+    assert comparable(ours) == comparable(theirs)
+
+
+def test_a_change_to_such_a_class_or_its_compose_applies_from_the_next_batch(photographs):
+    class Changing(Preset):
+        pass
+
+    preset = Changing()
+    batches = iter(DataLoader(datasets.ImageFolder(photographs, preset), batch_size=2))
+    assert next(batches)[0].shape == (2, 3, 16, 16)
+    preset.transforms.transforms[0].size = (9, 9)
+    assert next(batches)[0].shape == (2, 3, 9, 9)
+    preset.transforms = v1.Compose([v1.CenterCrop(5), v1.ToTensor()])
+    assert next(batches)[0].shape == (2, 3, 5, 5)
+    Changing.__call__ = lambda self, image: 7
+    assert next(batches)[0].tolist() == [7, 7]
 
 
 def test_fuse_false_turns_it_all_off(photographs, decodes):
@@ -151,8 +179,9 @@ def test_other_threads_run_as_written_meanwhile(photographs, decodes):
 
 def test_explain_names_the_place_and_what_is_left(photographs):
     steps = [v2.RandomCrop(9), ImageOps.invert, v2.ToImage(), v2.ToDtype(torch.float32), v2.RandomErasing()]
-    assert DataLoader(ByHand(photographs, v2.Compose(steps))).explain().splitlines()[1:] == [
-        "as written: the dataset ByHand, because Feedline does not know its class",
+    _, dataset, *lines, _ = DataLoader(ByHand(photographs, v2.Compose(steps))).explain().splitlines()
+    assert dataset.startswith("as written: the dataset ByHand, because Feedline does not know its class (")
+    assert lines == [
         "compiled where it is called: the Compose in ByHand.transform, when it is given one image",
         "  fused, one image at a time, if given a Pillow image: RandomCrop",
         "  as written: invert, because Feedline has no fused form of it",

@@ -22,8 +22,8 @@ PICTURE = Image.fromarray(scene(70, 93))
 FILES = {
     "JPEG": encode(PICTURE, comment=b"hello"),
     "grey JPEG": encode(PICTURE.convert("L")),
-    "PNG": encode(PICTURE, "PNG"),
-    "grey PNG": encode(PICTURE.convert("L"), "PNG"),
+    "PPM": encode(PICTURE, "PPM"),
+    "grey PPM": encode(PICTURE.convert("L"), "PPM"),
 }
 
 
@@ -137,11 +137,11 @@ def test_many_views_of_a_changed_image_do_not_repeat_its_changes(passes):
 
 
 def test_a_real_image_enters_a_pass_at_a_resize(passes):
-    assert_as_written(lambda: ImageOps.flip(opened("PNG").resize((30, 30))))
+    assert_as_written(lambda: ImageOps.flip(opened("PPM").resize((30, 30))))
     assert passes == ["resize upend"]
 
 
-@pytest.mark.parametrize("name", ["JPEG", "PNG"])
+@pytest.mark.parametrize("name", ["JPEG", "PPM"])
 def test_an_enhancer_sees_a_later_change_to_its_image(name):
     def enhanced():
         enhancer = ImageEnhance.Contrast(image := opened(name))

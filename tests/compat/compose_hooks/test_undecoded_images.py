@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from hook_checks import assert_alike, comparable, seeded
 from PIL import Image, ImageChops, ImageDraw, ImageFile, ImageFilter, ImageOps, ImageStat
-from sample_images import encode, odd_files, scene
+from sample_images import encode, odd_files, png, scene, small_pngs
 from torchvision import transforms as v1
 
 from feedline import transforms
+from feedline.compat import pillow
 from feedline.compat.compose_hooks.hooks import ComposeHooks
 from feedline.compat.pillow import GUARDS_ITS_CORE
+from feedline.transforms.backends.choice import missing_decoders_reason
 from feedline.transforms.decode.postponed import placeholder_of
 
 JPEG = encode(scene(48, 64), comment=b"hello")
@@ -155,6 +157,26 @@ def test_odd_files_give_pillows_pixels(name):
         assert_alike(image, seeded(0, VIEW, opened(data))[0])
 
 
+def _loaded_png(data):
+    file = Image.open(stream := io.BytesIO(data))
+    try:
+        file.load()
+    except (OSError, SyntaxError) as error:
+        return False, repr(error)
+    return bool(placeholder_of(file)), [stream.tell(), file.fp, file.text, comparable([file, file.copy()])]
+
+
+@pytest.mark.skipif(not GUARDS_ITS_CORE or bool(missing_decoders_reason()), reason="Pillow loads them all")
+def test_a_png_is_loaded_natively_if_that_leaves_what_pillow_leaves():
+    sound = png(70, 80, before=[(b"tEXt", b"a\0b")]) + b"trailer"
+    damaged = [sound[:-30], sound[:-19], sound[:200] + bytes(9) + sound[209:]]
+    files = [sound, png(70, 80, 0), *damaged, png(70, 80, after=[(b"tEXt", b"a\0b")]), *small_pngs(70, 80)]
+    with ComposeHooks()():
+        are_native, ours = zip(*map(_loaded_png, files), strict=True)
+    assert are_native[:6] == (True, True, False, False, False, False)
+    assert list(ours) == [_loaded_png(data)[1] for data in files]
+
+
 def _other(mode):
     return Image.fromarray(scene(48, 64, 1)).convert(mode)
 
@@ -214,7 +236,15 @@ def _effect(use, image):
     for step in (use, lambda image: image):
         try:
             effects.append(comparable(step(image)))
-        except (ValueError, TypeError, OSError, AttributeError, AssertionError, SystemError) as error:
+        except (
+            ValueError,
+            TypeError,
+            OSError,
+            AttributeError,
+            AssertionError,
+            SystemError,
+            RuntimeError,
+        ) as error:
             effects.append(repr(error))
     return effects
 
@@ -235,9 +265,13 @@ STATES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("after_the_batch", [False, True])
 @pytest.mark.parametrize("state", STATES)
-@pytest.mark.parametrize("colour", ["RGB", "L"])
-def test_every_method_does_what_it_does_on_a_decoded_image(colour, state, after_the_batch):
-    data, hooks = encode(Image.fromarray(scene(48, 64)).convert(colour), comment=b"hello"), ComposeHooks()
+@pytest.mark.parametrize(("colour", "kind"), [("RGB", "JPEG"), ("L", "JPEG"), ("RGB", "PNG")])
+def test_every_method_does_what_it_does_on_a_decoded_image(colour, kind, state, after_the_batch, monkeypatch):
+    if kind == "PNG" and (reason := missing_decoders_reason()):
+        pytest.skip(reason)
+    monkeypatch.setattr(pillow, "_FEWEST_PNG_PIXELS", 0)
+    data = encode(Image.fromarray(scene(48, 64)).convert(colour), kind, comment=b"hello")
+    hooks = ComposeHooks()
 
     def made():
         return STATES[state](Image.open(io.BytesIO(data)))

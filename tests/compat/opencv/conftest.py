@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from feedline.compat.opencv import hooks
 from feedline.compat.opencv.trials import Trials
 from feedline.transforms.backends.choice import is_native
 
@@ -13,6 +14,14 @@ os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
 def _native_only():
     if not is_native():
         pytest.skip("the shortcuts are native code")
+
+
+@pytest.fixture
+def untried():
+    """Forgets the results of earlier trials, and afterwards those of this test's."""
+    hooks._hook_for.cache_clear()
+    yield
+    hooks._hook_for.cache_clear()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from opencv_checks import assert_hooks_change_nothing, noise
 from PIL import Image
 
 from feedline.compat.opencv import decoding, resizing
-from feedline.compat.opencv.hooks import OpenCvHooks
+from feedline.compat.opencv.hooks import OpenCvHooks, hooked_names
 from feedline.transforms.backends.choice import vector_level
 
 cv2 = pytest.importorskip("cv2")
@@ -137,16 +137,27 @@ def test_other_resizes_are_left_to_opencv(served):
 
 
 @needs_avx2
-def test_a_shortcut_with_other_pixels_warns_once_and_is_not_used(read, monkeypatch, served):
+def test_a_shortcut_with_other_pixels_warns_once_and_is_not_used(untried, read, monkeypatch, served):
     decode, bilinear, hooks = decoding._decode, resizing.opencv_bilinear, OpenCvHooks()
     monkeypatch.setattr(decoding, "_decode", lambda *arguments: decode(*arguments) | 1)
     monkeypatch.setattr(resizing, "opencv_bilinear", lambda *arguments: bilinear(*arguments) | 1)
+    assert "resize" in hooked_names()  # A function that the program may never call gets no warning.
     with pytest.warns(RuntimeWarning, match="does not match the pixels") as caught:
         for _ in range(2):
             read(jpeg())
             assert_hooks_change_nothing(lambda: cv2.resize(PICTURE, (80, 90)), hooks)
     assert len(caught) == 3
     assert not served
+
+
+@needs_avx2
+def test_the_usual_trials_are_made_before_any_batch(untried, read, monkeypatch, served):
+    hooked_names()
+    for module in (decoding, resizing):
+        monkeypatch.delattr(module, "noise")  # Any later trial fails.
+    read(jpeg())
+    assert_hooks_change_nothing(lambda: cv2.resize(PICTURE, (80, 90)))
+    assert served == {"imread": 1, "imdecode": 1, "resize": 1}
 
 
 def test_hooks_act_on_one_thread_and_are_gone_afterwards(served):

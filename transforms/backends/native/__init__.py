@@ -14,6 +14,7 @@ from ...decode.orientation import UPRIGHT, reversed_axes
 from ...decode.pillow_decode import pixel_limit, warn_of_size, warning_limit
 from ..reference.erasing import erase_in_place
 from ._engine import Batch, IndexStore, decoders, gluon_rotate, vector_levels
+from ._engine import size_of_whole_jpeg as size_of_whole_jpeg
 
 DECODERS = decoders()  # The library behind each format that this build decodes.
 VECTOR_LEVELS = tuple(vector_levels())
@@ -30,11 +31,14 @@ class NativeImages:
 
     def __init__(self, inputs: Inputs, level: str) -> None:
         self._inputs = inputs
-        self._batch = Batch(len(inputs), level, inputs.channels, inputs.decoder.follows_pillow, JPEG_INDEXES)
+        decoder = inputs.decoder
+        self._batch = Batch(
+            len(inputs), level, inputs.channels, decoder.follows_pillow, JPEG_INDEXES, decoder.blue_first
+        )
         self.sizes = np.zeros((len(inputs), 2), np.int64)
         self._orientations: dict[int, int] = {}  # By row, for the images that native code decodes.
         items = inputs.items
-        if isinstance(items, Files) and not inputs.decoder.exif_rotation:
+        if isinstance(items, Files) and not decoder.exif_rotation:
             self._batch.read_files(items.blob, items.starts, items.ends)
             self._orientations = dict.fromkeys(range(len(items)), UPRIGHT)
         elif isinstance(items, Gathered):
@@ -45,7 +49,7 @@ class NativeImages:
             for row in range(len(inputs)):
                 item = inputs.read(row)
                 if isinstance(item, Encoded):
-                    self._orientations[row] = inputs.decoder.orientation(item)
+                    self._orientations[row] = decoder.orientation(item)
                     self._batch.set_encoded(row, item, self._orientations[row])
                 else:
                     self._batch.set_pixels(row, np.ascontiguousarray(item))

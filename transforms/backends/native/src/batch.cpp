@@ -129,6 +129,7 @@ void Batch::with_source(const Slot& slot, int scale, Use use) const {
 #endif
   JpegSource jpeg(data, slot.size, decoding_.channels, scale, decoding_.indexes, level_.inverse_dct);
   if (jpeg.is_cmyk() && !decoding_.follows_pillow) throw Declined{};
+  if (decoding_.blue_first) jpeg.put_blue_first();
   use(jpeg, jpeg.scaled_height(), jpeg.scaled_width());
 }
 

@@ -34,6 +34,7 @@ struct Decoding {
   int channels;         // With 1, only a JPEG's luma is decoded, and only a grey PNG is taken.
   bool follows_pillow;  // If not, CMYK JPEGs and WebPs are declined.
   IndexStore* indexes;  // May be null.
+  bool blue_first;      // JPEGs are decoded to BGR. It is not for CMYK, or for other formats.
 };
 
 class Batch {

@@ -53,6 +53,16 @@ JpegSource::JpegSource(const uint8_t* data, size_t size, int channels, int scale
   decoder_.scale_denom = scale;
 }
 
+void JpegSource::put_blue_first() {
+  if (decoder_.out_color_space == JCS_RGB) decoder_.out_color_space = JCS_EXT_BGR;
+}
+
+void JpegSource::require_whole() {
+  const uint8_t* const marker = end_of_scan(decoder_.src->next_input_byte, end_);
+  if (jpeg_has_multiple_scans(&decoder_) || marker == end_ || marker[1] != JPEG_EOI) throw Declined{};
+  errors_.guard([&] { jpeg_start_decompress(&decoder_); });
+}
+
 void JpegSource::open(Rect window, Buffer& scratch) {
   window_ = window;
   const uint8_t* scan_data = decoder_.src->next_input_byte;

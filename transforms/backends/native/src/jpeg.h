@@ -22,6 +22,13 @@ class JpegSource final : public JpegFile, public Source {
   int scaled_height() const { return (height() + scale_ - 1) / scale_; }
   int scaled_width() const { return (width() + scale_ - 1) / scale_; }
 
+  // Has a file that is not CMYK decoded to BGR. Call it before `open`.
+  void put_blue_first();
+
+  // Throws unless libjpeg accepts the tables, and one scan runs to the end-of-image marker. Decoding can then
+  // meet damage, but nothing that libjpeg treats as an error. The source cannot be opened afterwards.
+  void require_whole();
+
   void open(Rect window, Buffer& scratch) override;
   const uint8_t* next_row() override;
 

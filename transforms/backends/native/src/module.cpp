@@ -13,6 +13,7 @@
 #include "entropy_hook.h"
 #include "gluon_rotate.h"
 #include "gpu_jpegs_module.h"
+#include "jpeg.h"
 #include "restarts.h"
 #include "tensor_values.h"
 #include "torch_numbers.h"
@@ -75,8 +76,9 @@ const Level& level_named(const std::string& name) {
 
 class PythonBatch {
  public:
-  PythonBatch(size_t count, const std::string& level, int channels, bool follows_pillow, IndexStore* indexes)
-      : batch_(count, level_named(level), {channels, follows_pillow, indexes}) {
+  PythonBatch(size_t count, const std::string& level, int channels, bool follows_pillow, IndexStore* indexes,
+              bool blue_first)
+      : batch_(count, level_named(level), {channels, follows_pillow, indexes, blue_first}) {
     require(channels == 1 || channels == 3, "expected 1 or 3 channels");
   }
 
@@ -179,6 +181,16 @@ std::optional<nb::bytes> with_restarts(nb::bytes data, size_t spacing) {
   return nb::bytes(rewritten.data(), rewritten.size());
 }
 
+std::optional<std::pair<int, int>> size_of_whole_jpeg(Array<const uint8_t, 1> data) {
+  try {
+    JpegSource jpeg(data.data(), data.size(), 3);
+    jpeg.require_whole();
+    return std::pair(jpeg.height(), jpeg.width());
+  } catch (const Declined&) {
+    return {};
+  }
+}
+
 template <typename Item>
 nb::object to_numpy(std::vector<Item>&& items) {
   auto* kept = new std::vector<Item>(std::move(items));
@@ -244,6 +256,7 @@ NB_MODULE(_engine, module) {
   module.def("blur_weights", feedline::weights_of<feedline::BlurWeightTable>);
   module.def("kernel_parameters", feedline::kernel_parameters);
   module.def("with_restarts", feedline::with_restarts);
+  module.def("size_of_whole_jpeg", feedline::size_of_whole_jpeg, "data"_a.noconvert());
   // Converting an output would fill a copy, so those arguments take no conversion.
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
   feedline::add_array_functions(module);
@@ -254,7 +267,8 @@ NB_MODULE(_engine, module) {
       .def(nb::init<size_t>())
       .def_prop_ro("used_bytes", &feedline::IndexStore::used_bytes);
   nb::class_<PythonBatch>(module, "Batch")
-      .def(nb::init<size_t, const std::string&, int, bool, feedline::IndexStore*>(), nb::keep_alive<1, 6>())
+      .def(nb::init<size_t, const std::string&, int, bool, feedline::IndexStore*, bool>(),
+           nb::keep_alive<1, 6>())
       .def("read_files", &PythonBatch::read_files)
       .def("set_encoded", &PythonBatch::set_encoded, "row"_a, "data"_a.noconvert(), "orientation"_a = 1)
       .def("set_pixels", &PythonBatch::set_pixels)
