@@ -14,10 +14,18 @@ from ..system.device_names import describe_size, memory_limit
 from .options import usable_cores
 
 _LIBRARIES = re.compile(r"numpy|pillow|torch|torchvision|mxnet.*|cupy.*")
+# The libraries that each kind of data needs, by the extra that installs them.
+_EXTRAS = {
+    "tables": ["pyarrow"],
+    "text": ["tokenizers"],
+    "video": ["av"],
+    "audio": ["soundfile", "soxr"],
+    "s3": ["aiohttp", "fsspec", "s3fs"],
+}
 
 
 def doctor() -> None:
-    """Show the decoder, the vector level and the GPUs, and check each GPU against the CPU."""
+    """Show the extras, the image decoders and the GPUs, and check each GPU against the CPU."""
     from ..gpu import driver
     from ..gpu.errors import DeviceError
     from ..gpu.probe import probe
@@ -55,6 +63,11 @@ def _describe_host() -> None:
     _say("Feedline", f"{version}, on Python {platform.python_version()}, with {usable_cores()} cores")
     names = sorted(filter(_LIBRARIES.fullmatch, installed))
     _say("Libraries", ", ".join(f"{name} {metadata.version(name)}" for name in names))
+    for extra, needed in _EXTRAS.items():
+        if missing := [name for name in needed if name not in installed]:
+            _say(f"Extra {extra}", f'lacks {", ".join(missing)}: in a clone, run pip install ".[{extra}]"')
+        else:
+            _say(f"Extra {extra}", ", ".join(f"{name} {metadata.version(name)}" for name in needed))
     _say("Decoder", describe_backend())
     if reason := missing_native_reason() or missing_decoders_reason():
         _say("Missing", reason)

@@ -3,6 +3,8 @@
 #   docker build -f deploy/Dockerfile -t feedline:cuda --target cuda .
 # BASE must have the trainers' minor version of Python. PACKAGES are what their datasets import:
 #   --build-arg BASE=python:3.11-slim-bookworm --build-arg PACKAGES="torch torchvision"
+# EXTRAS are Feedline's own, for what the workers read:
+#   --build-arg EXTRAS=s3,tables,video,audio
 ARG BASE=python:3.12-slim-bookworm
 
 FROM ${BASE} AS wheel
@@ -20,8 +22,9 @@ RUN apt-get update \
 ENV PATH=/opt/feedline/bin:$PATH XDG_CACHE_HOME=/tmp/cache
 COPY --from=wheel /wheels /wheels
 ARG PACKAGES=""
+ARG EXTRAS=""
 # Feedline installs without its native code too, so the import is what fails a slow image.
-RUN pip install --no-cache-dir /wheels/*.whl ${PACKAGES} \
+RUN pip install --no-cache-dir "$(echo /wheels/*.whl)${EXTRAS:+[$EXTRAS]}" ${PACKAGES} \
     && python -c "import feedline.transforms.backends.native._engine"
 WORKDIR /home/feedline
 # The dispatcher, a pool's batches, metrics.

@@ -46,8 +46,7 @@ def load(folder: Path, workers: int = 0, **variables: str) -> np.ndarray:
 def check_the_pixels(folder: Path) -> None:
     expected = load(folder, FEEDLINE_BACKEND="reference")
     found = load(folder, workers=2, FEEDLINE_BACKEND="native")
-    error = np.abs(found - expected)
-    assert error.max() <= 2 and error.mean() < 0.3, f"{error.max()} levels from Pillow's pixels"
+    assert np.array_equal(found, expected), f"{np.abs(found - expected).max()} levels from Pillow's pixels"
     with mock.patch.object(
         JpegImagePlugin.JpegImageFile, "load", side_effect=AssertionError("Pillow decoded")
     ):

@@ -22,6 +22,8 @@ from feedline.client.ordering import checkpoint
 from feedline.compiler.readers import cache_store
 from feedline.protocol import messages, wire
 from feedline.server.monitoring.logs import JsonFormatter
+from feedline.sources.storage import block_memory, index_store
+from feedline.sources.text import megatron
 
 HOMES = {
     "feedline": "loader",
@@ -31,6 +33,15 @@ HOMES = {
     "feedline.transforms": "transforms",
     "feedline.sources": "sources",
     "feedline.ray": "cluster",
+}
+# The page that describes a dataset's arguments, if it is not that of `feedline.sources`.
+DATASET_HOMES = {
+    "AudioFolder": "speech",
+    "Mix": "order",
+    "Packed": "text",
+    "Table": "tables",
+    "Tokens": "text",
+    "VideoFolder": "video",
 }
 SOURCE = "\n".join(file.read_text() for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*.py"))
 ALL_FLAGS = [flag for command in COMMANDS for flag in flags_of(command)]
@@ -85,7 +96,9 @@ def test_every_step_is_shown_with_its_arguments_and_defaults(module):
 
 
 def test_every_argument_of_a_dataset_of_launch_and_of_install_is_named():
-    functions = [("sources", each) for each in public("feedline.sources").values()]
+    datasets = public("feedline.sources").items()
+    functions = [(DATASET_HOMES.get(name, "sources"), each) for name, each in datasets]
+    functions += [("order", feedline.ShuffleSampler), ("order", feedline.BucketSampler)]
     functions += [("cluster", feedline.ray.launch), ("torch", public("feedline.torch")["install"])]
     for topic, function in functions:
         assert not set(parameters(function)) - page(topic).names, function
@@ -167,7 +180,10 @@ def test_the_versions_are_todays():
     assert listed.items() >= {
         ("Messages", wire.VERSION),
         ("Checkpoint", checkpoint.VERSION),
+        ("Tokens", megatron._VERSION),
+        ("Index", index_store._FORMAT_VERSION),
         ("Cache", cache_store.LAYOUT_VERSION),
+        ("Blocks", block_memory._LAYOUT_VERSION),
         ("`feedline status --json`", status.JSON_VERSION),
     }
 
