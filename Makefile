@@ -14,6 +14,9 @@ QUICK_TESTS := tests/test_layout.py tests/protocol tests/job tests/compiler test
 	tests/sources/test_image_folder.py tests/sources/test_image_lists.py tests/sources/test_recordio.py \
 	tests/sources/test_tar_shards.py tests/transforms/decode tests/transforms/test_against_torchvision.py \
 	tests/transforms/test_kernel_table.py tests/transforms/test_steps.py tests/gpu/test_planning.py \
+	tests/sources/tables/test_table_formats.py tests/sources/text/test_tokens.py \
+	tests/sources/video/test_video_frames.py tests/sources/audio/test_audio_decoding.py \
+	tests/client/order/test_mix.py tests/client/test_bucket_sampler.py \
 	tests/docs/test_manual_links.py tests/docs/test_manual_reference.py
 PACKAGES := cli client compat compiler gpu job protocol serialise server sources state streams system transforms
 # Python files are used where they lie. A change to one of these needs a new install.

@@ -17,10 +17,10 @@ _LIBRARIES = re.compile(r"numpy|pillow|torch|torchvision|mxnet.*|cupy.*")
 # The libraries that each kind of data needs, by the extra that installs them.
 _EXTRAS = {
     "tables": ["pyarrow"],
-    "text": ["tokenizers"],
+    "text": ["huggingface-hub", "tokenizers"],
     "video": ["av"],
     "audio": ["soundfile", "soxr"],
-    "s3": ["aiohttp", "fsspec", "s3fs"],
+    "s3": ["aiohttp", "fsspec", "s3fs", "yarl"],
 }
 
 
