@@ -20,7 +20,7 @@ parser.add_argument("shards", help="tar files in which each image has a .txt bes
 parser.add_argument("--workers", type=int, default=2)
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--batch-size", type=int, default=64)
-parser.add_argument("--size", type=int, default=256, help="each bucket has about this many pixels, squared")
+parser.add_argument("--size", type=int, default=256, help="a bucket has about the area of such a square")
 parser.add_argument("--seed", type=int, default=0, help="of the weights and the order")
 options = parser.parse_args()
 torch.manual_seed(options.seed)
@@ -35,11 +35,10 @@ print(loader.explain())
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 pooled = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]  # So the model takes images of any shape.
-see = nn.Sequential(nn.Conv2d(3, WIDTH, 8, 8), nn.GELU(), nn.Conv2d(WIDTH, WIDTH, 3, 2, 1), *pooled).to(
-    device
-)
-read = nn.EmbeddingBag(WORDS, WIDTH, padding_idx=0).to(device)
-optimizer = torch.optim.Adam([*see.parameters(), *read.parameters()], lr=0.003)
+image_model = nn.Sequential(nn.Conv2d(3, WIDTH, 8, 8), nn.GELU(), nn.Conv2d(WIDTH, WIDTH, 3, 2, 1), *pooled)
+text_model = nn.EmbeddingBag(WORDS, WIDTH, padding_idx=0)
+models = nn.ModuleList([image_model, text_model]).to(device)
+optimizer = torch.optim.Adam(models.parameters(), lr=0.003)
 
 
 def word_numbers(captions):
@@ -53,8 +52,8 @@ for epoch in range(options.epochs):
     loader.set_epoch(epoch)
     total_loss, shapes = 0.0, set()
     for batch in loader:
-        images = nn.functional.normalize(see(batch["image"].to(device)))
-        captions = nn.functional.normalize(read(word_numbers(batch["txt"]).to(device)))
+        images = nn.functional.normalize(image_model(batch["image"].to(device)))
+        captions = nn.functional.normalize(text_model(word_numbers(batch["txt"]).to(device)))
         own_captions = torch.arange(len(images), device=device)
         loss = nn.functional.cross_entropy(10 * images @ captions.T, own_captions)
         optimizer.zero_grad()

@@ -4,6 +4,8 @@ feedline tokenize web.jsonl web --tokenizer openai-community/gpt2
 feedline tokenize books.parquet books --tokenizer openai-community/gpt2
 python examples/train_language_model.py web books --weights 3 1 --ranks 4 --stop-after 40
 python examples/train_language_model.py web books --weights 3 1 --ranks 3
+
+Tokenizing needs the `text` and `tables` extras.
 """
 
 import argparse

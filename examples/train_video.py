@@ -1,6 +1,8 @@
 """Train a small 3-D convolutional network on a folder of videos.
 
 python examples/train_video.py FOLDER [--address tcp://HOST:7410]
+
+It needs the `video` extra.
 """
 
 import argparse

@@ -67,7 +67,9 @@ def svg(rows: list[Row]) -> str:
     ]
     figures = "; ".join(f"{row.workload}: {row.figure} times {row.peer}" for row in rows)
     conditions = "Each pair was measured in the same run, on the same cores. Longer is better."
-    return picture("Feedline's rate, as a multiple of another loader's", conditions, figures, parts, foot + 24)
+    return picture(
+        "Feedline's rate, as a multiple of another loader's", conditions, figures, parts, foot + 24
+    )
 
 
 def main() -> None:
