@@ -66,10 +66,9 @@ def svg(rows: list[Row]) -> str:
         text(left + scale - 4, foot + 15, "1: level with the peer", 'font-size="12"'),
     ]
     figures = "; ".join(f"{row.workload}: {row.figure} times {row.peer}" for row in rows)
+    title = "Feedline's rate, as a multiple of another loader's"
     conditions = "Each pair was measured in the same run, on the same cores. Longer is better."
-    return picture(
-        "Feedline's rate, as a multiple of another loader's", conditions, figures, parts, foot + 24
-    )
+    return picture(title, conditions, figures, parts, foot + 24)
 
 
 def main() -> None:
