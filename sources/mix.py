@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate
 from typing import Any, SupportsIndex
 
@@ -13,13 +14,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..job.blame import blame_on
-from ..job.order.mix_epoch import MixEpoch, in_epoch, mixes_in
+from ..job.order.mix_epoch import ABSOLUTE, MixEpoch, in_epoch, leaves_samples_out, mixes_in
+from ..job.order.mix_sizes import MixSizes, noted
 from .dataset import Dataset
 from .description import Mixture
-from .ordering.interleaving import ABSOLUTE, LARGEST_RATIO, Interleaving, each_value
+from .ordering.interleaving import LARGEST_RATIO, Interleaving, each_value
 from .ordering.layouts import Layout, Mixed, Plain
-from .ordering.views import blocks_of, layout_or_plain
-from .storage.byte_source import Rows
+from .ordering.views import layout_or_plain, within_epochs
 
 
 class Mix(Dataset):
@@ -35,8 +36,9 @@ class Mix(Dataset):
         self.datasets = tuple(datasets)
         self._sizes = [_size_of(dataset, number) for number, dataset in enumerate(self.datasets)]
         self._turns = Interleaving(_checked_weights(weights, self._sizes))
-        self._length = self._covering_length() if length is None else _count("length", length, 1, ABSOLUTE)
-        self.mix_epoch = MixEpoch()
+        covering = self._covering_length()
+        self._length = covering if length is None else _count("length", length, 1, ABSOLUTE)
+        self.mix_epoch = MixEpoch(self._length < covering or leaves_samples_out(self.datasets))
 
     def _covering_length(self) -> int:
         shares = self._turns.shares
@@ -79,17 +81,20 @@ class Mix(Dataset):
     @property
     def lengths(self) -> NDArray[Any]:
         """The `lengths` of this epoch's samples, if all the datasets have them."""
-        return self._gathered("lengths")
+        return self._sizes_named("lengths")
 
     @property
     def durations(self) -> NDArray[Any]:
         """The `durations` of this epoch's samples, if all the datasets have them."""
-        return self._gathered("durations")
+        return self._sizes_named("durations")
 
     @property
     def image_sizes(self) -> NDArray[Any]:
         """The `image_sizes` of this epoch's samples, if all the datasets have them."""
-        return self._gathered("image_sizes")
+        return self._sizes_named("image_sizes")
+
+    def _sizes_named(self, name: str) -> NDArray[Any]:
+        return noted(MixSizes(self.mix_epoch, self.mix_epoch.get(), partial(self._gathered, name)))
 
     def _gathered(self, name: str) -> NDArray[Any]:
         sources, counts = self._describe().locate(np.arange(self._length))
@@ -111,10 +116,10 @@ class Mix(Dataset):
     def _layout(self) -> Layout:
         parts = zip(self.datasets, self._sizes, self._turns.shares, strict=True)
         layouts = [layout_or_plain(dataset, size) if share else Plain(0) for dataset, size, share in parts]
-        return Mixed(self._length, layouts, self._turns)
-
-    def _blocks(self) -> Rows | None:
-        return blocks_of(self)
+        layout = Mixed(self._length, layouts, self._turns)
+        # A subclass's own code may use an index for something else, so it gets no absolute ones.
+        is_overridden = type(self).__getitem__ is not Mix.__getitem__ or hasattr(self, "__getitems__")
+        return within_epochs(layout) if is_overridden else layout
 
     def _yields_array_images(self) -> bool:
         return all(isinstance(each, Dataset) and each._yields_array_images() for each in self.datasets)

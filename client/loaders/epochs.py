@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...job import registry
-from ...job.order.mix_epoch import last_told
+from ...job.order.mix_epoch import last_told, leaves_samples_out, plan_mixes
 from ...job.seeding import derive
 from ...state.generators import States, global_generators, states_of
 from ...streams.checkpoints import WorkerCheckpoint
@@ -29,6 +29,11 @@ from .options import integer
 
 _AFRESH = "the loader begins an epoch afresh, as its state does not fit"
 _OR_TRUST = "trust_state=True goes on anyway, and may repeat or miss samples"
+_STUCK_MIX = (
+    "the BucketSampler has the sizes of only one epoch of a Mix, so the Mix cannot move on, and some of its "
+    "samples would never come. Give the sampler mix.lengths, mix.durations or mix.image_sizes itself, or "
+    "call mix.set_epoch(n) and make a new sampler for each epoch. To repeat one epoch, call that once"
+)
 
 
 class Epochs:
@@ -155,6 +160,8 @@ class Epochs:
         if loaded is not None and in_mid_epoch:
             parts.restore(loaded.samplers)
         mix_epoch = self._mix_epoch(front, sampling, number, in_mid_epoch)
+        if mix_epoch is not None:
+            plan_mixes(front.job().dataset, mix_epoch)
         keys = None if seed is None else Keys(derive(seed, number, "order"), front.epoch_key(seed, number))
         on_error = front.options.on_error
         needs_spares = on_error != "raise" and not sampling.covers(identity.dataset_length)
@@ -221,10 +228,17 @@ class Epochs:
             return None
         dataset, place = front.job().dataset, self.mix_place
         samplers = nested_samplers(sampling.source).values()
-        # An adopted loader must give the framework's batches, and a BucketSampler has one epoch's sizes.
-        if front.is_adopted or any(isinstance(each, BucketSampler) for each in samplers):
-            told = last_told(dataset)
-            return None if told is None else told.epoch
+        buckets = next((each for each in samplers if isinstance(each, BucketSampler)), None)
+        if buckets is not None and buckets.moves_a_mix:
+            return buckets.epoch
+        # An adopted loader must give the framework's batches, and other buckets are of one epoch's sizes.
+        if front.is_adopted or buckets is not None:
+            if (told := last_told(dataset)) is not None:
+                return told.epoch
+            is_again = self.latest.record is not None and self.latest.record.finished and number > 0
+            if is_again and not front.is_adopted and leaves_samples_out(dataset):
+                raise ValueError(_STUCK_MIX)
+            return None
         if in_mid_epoch:
             place.overrule(dataset, place.lead)
         place.follow(dataset, number)

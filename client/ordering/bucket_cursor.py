@@ -28,10 +28,10 @@ class BucketCursor(SamplerCursor):
         sampler: BucketSampler = self.sampling.source
         if not self._has_pulled:
             self.origin, self._has_pulled = self.settled_origin(), True
-            sampler.set_epoch(self._epoch + 1)
+            sampler.epoch = self._epoch + 1
         if (step := next(self._steps, None)) is None:
             return None
-        spares = sampler.spares_for(step, SPARES) if self._needs_spares else None
+        spares = step.spares(SPARES) if self._needs_spares else None
         end = step.start + len(step.indices)
         return GlobalBatch(step.start, end, sampler.share_of(step), checksum(step.indices, 0), None, spares)
 

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ...job.order.mix_epoch import Told, in_epoch
+from ...job.order.mix_sizes import origin_of
 from ...job.order.permutations import permute, stored_permutation, subkeys
 from ...job.seeding import derive
 from ...transforms.steps.buckets import SHAPES, checked_buckets
-from .buckets import by_length, by_shape
+from .buckets import Buckets, by_length, by_shape
 from .ranks import Ranks, check_ranks, resolve_ranks
 
 _SAMPLES_AT_ONCE = 1 << 14
@@ -29,7 +31,51 @@ class GlobalStep(NamedTuple):
 
     start: int
     indices: list[int]
-    bucket: int
+    alike: NDArray[np.uint32]  # Samples that would leave the batch of one shape, and within its budget.
+
+    def spares(self, count: int) -> list[int]:
+        """Samples that may replace a bad one."""
+        places = (self.start + np.arange(min(count, len(self.alike)))) % len(self.alike)
+        spares: list[int] = self.alike[places].tolist()
+        return spares
+
+
+class Steps:
+    """The buckets, cut into steps."""
+
+    def __init__(self, buckets: Buckets) -> None:
+        self._order, found = buckets
+        self._starts, ends, self._batch_sizes = np.array(found, np.int64).T
+        self._counts = ends - self._starts
+        self._step_counts = -(-self._counts // self._batch_sizes)
+
+    def __len__(self) -> int:
+        return int(self._step_counts.sum())
+
+    def _alike(self, bucket: int) -> NDArray[np.uint32]:
+        bucket = bucket if self._counts[bucket] > 1 else int(self._counts.argmax())
+        return self._order[self._starts[bucket] :][: self._counts[bucket]]
+
+    def shuffled(self, key: int, position: int) -> Iterator[GlobalStep]:
+        shuffled = stored_permutation(len(self), key)
+        buckets = np.repeat(np.arange(len(self._counts)), self._step_counts)[shuffled]
+        first_steps = np.cumsum(self._step_counts) - self._step_counts
+        offsets = (shuffled - first_steps[buckets]) * self._batch_sizes[buckets]
+        counts = np.minimum(self._batch_sizes[buckets], self._counts[buckets] - offsets)
+        ends = np.cumsum(counts)
+        at = int(np.searchsorted(ends, position, "right"))
+        while at < len(ends):
+            some = slice(at, int(np.searchsorted(ends, ends[at] + _SAMPLES_AT_ONCE, "right")))
+            starts, bucket = ends[some] - counts[some], buckets[some].repeat(counts[some])
+            places = np.arange(starts[0], ends[some][-1]) + (offsets[some] - starts).repeat(counts[some])
+            places = permute(places, self._counts[bucket], subkeys(key, bucket))
+            indices = self._order[self._starts[bucket] + places].tolist()
+            first = int(starts[0])
+            for start, end, number in zip(
+                starts.tolist(), ends[some].tolist(), buckets[some].tolist(), strict=True
+            ):
+                yield GlobalStep(start, indices[start - first : end - first], self._alike(number))
+            at = some.stop
 
 
 class BucketSampler:
@@ -40,7 +86,8 @@ class BucketSampler:
     global batch, which the ranks then share.
 
     Args:
-        sizes: Each sample's length, or its (height, width).
+        sizes: Each sample's length, or its (height, width). Given a Mix's own `lengths`, `durations` or
+            `image_sizes`, the sampler moves that Mix on to each epoch, and sorts its samples anew.
         batch_size: The most samples in a batch.
         max_total: The most that a batch may hold once it is padded: its count times its longest length, or
             for images, times its greatest height and width.
@@ -60,28 +107,62 @@ class BucketSampler:
         rank: int | str | None = None,
         world_size: int | str | None = None,
     ) -> None:
-        values, limits = _checked_sizes(sizes), _checked_limits(batch_size, max_total)
-        self.seed, self.epoch = operator.index(seed), 0
+        values, self._limits = _checked_sizes(sizes), _checked_limits(batch_size, max_total)
+        self.seed = operator.index(seed)
         check_ranks(rank, world_size, "pad", seed=self.seed, stream=False, samplers=())
         self._given_ranks = rank, world_size
-        if values.ndim == 2:
-            self._order, found = by_shape(
-                values, SHAPES if buckets is None else checked_buckets(buckets), *limits
-            )
-        elif buckets is None:
-            self._order, found = by_length(values, *limits)
-        else:
+        if buckets is not None and values.ndim != 2:
             raise ValueError(
                 "buckets are aspect ratios, so sizes must have a (height, width) for each sample"
             )
-        self._starts, ends, self._batch_sizes = np.array(found, np.int64).T
-        self._counts = ends - self._starts
-        self._step_counts = -(-self._counts // self._batch_sizes)
+        self._shapes = SHAPES if buckets is None else checked_buckets(buckets)
+        self._mix = origin_of(values)
+        self._epoch, self._steps = 0, self._sorted(values)
+        self._sorted_epoch = self._mix.noted_in if self._mix else 0
+        self._obeyed: Told | None = None
+        self._sort_for(self.epoch)
+
+    def _sorted(self, sizes: NDArray[Any]) -> Steps:
+        limits = self._limits
+        return Steps(by_shape(sizes, self._shapes, *limits) if sizes.ndim == 2 else by_length(sizes, *limits))
+
+    def _sort_for(self, epoch: int) -> None:
+        """Move any Mix to that epoch, and sort the samples that it has there."""
+        if self._mix is None:
+            return
+        self._mix.epoch.move_to(epoch)
+        if epoch != self._sorted_epoch:
+            with in_epoch(epoch):
+                self._steps, self._sorted_epoch = self._sorted(_checked_sizes(self._mix.gather())), epoch
+
+    def _obey_mix(self) -> None:
+        """Take a new call of the Mix's `set_epoch` as one of the sampler's."""
+        if self._mix and (told := self._mix.epoch.told) and told != self._obeyed:
+            self.set_epoch(told.epoch)
+
+    @property
+    def moves_a_mix(self) -> bool:
+        return self._mix is not None
+
+    @property
+    def epoch(self) -> int:
+        """That of the next pass."""
+        self._obey_mix()
+        return self._epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch, self._obeyed = operator.index(epoch), self._mix.epoch.told if self._mix else None
 
     def __len__(self) -> int:
-        return int(self._step_counts.sum())
+        self._obey_mix()
+        return len(self._steps)
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._sort_for(self.epoch)  # Before torch's loader starts its workers.
+        return self._next_pass()
+
+    def _next_pass(self) -> Iterator[list[int]]:
         # As a generator, it counts no pass until the first pull. torch's loader calls `iter()` twice.
         epoch, self.epoch = self.epoch, self.epoch + 1
         for step in self.steps(epoch):
@@ -89,7 +170,8 @@ class BucketSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next pass the order of this epoch."""
-        self.epoch = operator.index(epoch)
+        self.epoch = epoch
+        self._sort_for(self._epoch)
 
     @property
     def _ranks(self) -> Ranks | None:
@@ -114,33 +196,8 @@ class BucketSampler:
 
     def steps(self, epoch: int, position: int = 0) -> Iterator[GlobalStep]:
         """An epoch's steps, from the one that holds the sample at `position`."""
-        key = derive(self.seed, epoch, "buckets")
-        shuffled = stored_permutation(len(self), key)
-        buckets = np.repeat(np.arange(len(self._counts)), self._step_counts)[shuffled]
-        first_steps = np.cumsum(self._step_counts) - self._step_counts
-        offsets = (shuffled - first_steps[buckets]) * self._batch_sizes[buckets]
-        counts = np.minimum(self._batch_sizes[buckets], self._counts[buckets] - offsets)
-        ends = np.cumsum(counts)
-        at = int(np.searchsorted(ends, position, "right"))
-        while at < len(ends):
-            some = slice(at, int(np.searchsorted(ends, ends[at] + _SAMPLES_AT_ONCE, "right")))
-            starts, bucket = ends[some] - counts[some], buckets[some].repeat(counts[some])
-            places = np.arange(starts[0], ends[some][-1]) + (offsets[some] - starts).repeat(counts[some])
-            places = permute(places, self._counts[bucket], subkeys(key, bucket))
-            indices = self._order[self._starts[bucket] + places].tolist()
-            first = int(starts[0])
-            for start, end, number in zip(
-                starts.tolist(), ends[some].tolist(), buckets[some].tolist(), strict=True
-            ):
-                yield GlobalStep(start, indices[start - first : end - first], number)
-            at = some.stop
-
-    def spares_for(self, step: GlobalStep, count: int) -> list[int]:
-        """Samples that may replace a bad one, and leave the batch of one shape and within its budget."""
-        bucket = step.bucket if self._counts[step.bucket] > 1 else self._counts.argmax()
-        places = (step.start + np.arange(min(count, self._counts[bucket]))) % self._counts[bucket]
-        spares: list[int] = self._order[self._starts[bucket] + places].tolist()
-        return spares
+        self._sort_for(epoch)
+        return self._steps.shuffled(derive(self.seed, epoch, "buckets"), position)
 
 
 def _checked_sizes(sizes: ArrayLike) -> NDArray[Any]:

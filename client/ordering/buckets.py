@@ -37,13 +37,26 @@ def by_length(lengths: NDArray[Any], batch_size: int | None, max_total: float | 
     # The bits of floats that are not negative sort as their values do.
     order, bits = _sorted(np.abs(lengths, dtype=np.float32).view(np.uint32))
     keys, buckets, end = bits.view(np.float32), [], len(order)
+    short = _short_batch(keys, batch_size) if batch_size and max_total is None else range(0)
     while end:
         longest = lengths[order[np.searchsorted(keys, keys[end - 1]) : end]].max().item()
         size = _capacity(longest, batch_size, max_total)
         alike = end - int(np.searchsorted(keys, keys[end - 1] * np.float32(_LIKE_LENGTH)))
-        buckets.append(Bucket(max(end - max(alike // size, 1) * size, 0), end, size))
+        lowest = short.stop if end > short.stop else short.start if end > short.start else 0
+        buckets.append(Bucket(max(end - max(alike // size, 1) * size, lowest), end, size))
         end = buckets[-1].start
     return order, sorted(buckets if max_total is None else _with_little_padding(keys, buckets))
+
+
+def _short_batch(keys: NDArray[np.float32], size: int) -> range:
+    """Where among the sorted lengths the one batch that is not full leaves the least padding."""
+    if not (rest := len(keys) % size):
+        return range(0)
+    # Each full batch ends `rest` places sooner if it comes before the short one.
+    saved = np.cumsum(keys[size - 1 + rest :: size] - keys[size - 1 :: size], dtype=np.float64)
+    start = size * int(np.argmin(rest * keys[rest - 1 :: size] - size * np.append(0, saved)))
+    # The shortest samples can stay in the bucket above, where they meet others.
+    return range(start, start + rest) if start else range(0)
 
 
 def _with_little_padding(keys: NDArray[np.float32], buckets: list[Bucket]) -> list[Bucket]:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...job.blame import blame
-from ...job.order.mix_epoch import in_epoch
+from ...job.order.mix_epoch import ABSOLUTE, in_epoch
 from ...sources.description import Mixture
-from ...sources.ordering.interleaving import ABSOLUTE, each_value
+from ...sources.ordering.interleaving import each_value
 from ...sources.storage.byte_source import Rows
 
 # The number of the member that holds each sample, or one number for all, and each sample's row there.

@@ -8,10 +8,15 @@ on `set_epoch`, which writes to memory that their workers share.
 from __future__ import annotations
 
 import os
+import reprlib
 import time
 import weakref
 from contextvars import ContextVar
 from typing import Any, NamedTuple
+
+# A Mix's index `ABSOLUTE + n` is its sample n, counted through all epochs. A shuffle yields these, as it
+# takes rows from anywhere in a source, and so from beyond those that the epoch would have had in order.
+ABSOLUTE = 10**18
 
 _MOST_SEARCHED = 100_000
 
@@ -43,10 +48,10 @@ class Told(NamedTuple):
 
 
 class MixEpoch:
-    """The epoch of one Mix."""
+    """The epoch of one Mix. If it `is_partial`, one epoch leaves some of the Mix's samples out."""
 
-    def __init__(self, epoch: int = 0, told: Told | None = None) -> None:
-        self.told = told
+    def __init__(self, is_partial: bool, epoch: int = 0, told: Told | None = None) -> None:
+        self.is_partial, self.told = is_partial, told
         self._share(epoch)
         _alive.add(self)
 
@@ -62,19 +67,24 @@ class MixEpoch:
     def set(self, epoch: int) -> None:
         if _being_read.get() is not None:
             return  # A loader or an outer Mix is passing its own number on. It will send that when it reads.
+        self.move_to(epoch)
+        self.told = Told(time.monotonic_ns(), epoch)
+
+    def move_to(self, epoch: int) -> None:
+        """Like `set`, but loaders and samplers that count their own epochs do not take it as an order."""
         if self._owner != os.getpid():  # Ranks that one process has started must not move each other on.
             self._share(epoch)
-        self._shared.value, self.told = epoch, Told(time.monotonic_ns(), epoch)
+        self._shared.value = epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.context import get_spawning_popen
 
         shared = {"_shared": self._shared, "_owner": None} if get_spawning_popen() else None
-        return MixEpoch, (self._shared.value, self.told), shared
+        return MixEpoch, (self.is_partial, self._shared.value, self.told), shared
 
 
 def mixes_in(dataset: Any) -> list[Any]:
-    """The outermost Mixes in a dataset, found by way of any attributes that hold datasets."""
+    """The outermost Mixes in a dataset, packed or not, found by way of any attributes that hold datasets."""
     seen: set[int] = set()
     mixes, waiting = [], [dataset] if _alive else []
     while waiting and len(seen) < _MOST_SEARCHED:
@@ -106,3 +116,25 @@ def last_told(dataset: Any) -> Told | None:
 def tell_mixes(dataset: Any, epoch: int) -> None:
     for mix in mixes_in(dataset):
         mix.set_epoch(epoch)
+
+
+def plan_mixes(dataset: Any, epoch: int) -> None:
+    """Have any packed Mix plan that epoch now, so that the workers need not each do so."""
+    for mix in mixes_in(dataset):
+        if plan := getattr(mix, "_plan_epoch", None):
+            plan(epoch)
+
+
+def leaves_samples_out(dataset: Any) -> bool:
+    """Whether a Mix in the dataset needs more than one epoch to give all its samples."""
+    return any(mix.mix_epoch.is_partial for mix in mixes_in(dataset))
+
+
+def index_text(index: Any, most: int = 6) -> str:
+    """An index, or the first `most` of a list, for a message. A Mix's absolute ones become its counts."""
+    shortener, each = reprlib.Repr(), index if type(index) is list else [index]
+    shortener.maxlist = most
+    if not (_alive and each and all(type(one) is int and one >= ABSOLUTE for one in each)):
+        return shortener.repr(index)
+    turns = [one - ABSOLUTE for one in each]
+    return f"{shortener.repr(turns if each is index else turns[0])} of the Mix"

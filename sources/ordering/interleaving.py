@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...job.order.mix_epoch import ABSOLUTE as ABSOLUTE
 from ..storage.byte_source import Rows
 
-# A Mix's index `ABSOLUTE + n` is its sample n, counted through all epochs. A shuffle yields these, as it
-# takes rows from anywhere in a source, and so from beyond those that the epoch would have had in order.
-ABSOLUTE = 10**18
 LARGEST_RATIO = 1 << 40  # Of the total weight to any one weight.
 
 

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...job.order.mix_epoch import ABSOLUTE
 from ...job.order.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation, subkeys
 from ...job.seeding import derive
 from ..storage.byte_source import Rows
-from .interleaving import ABSOLUTE, Interleaving, each_value
+from .interleaving import Interleaving, each_value
 
 _MOST_SPANS = 1 << 20
 
@@ -38,6 +39,7 @@ class Layout(ABC):
     def __init__(self, length: int, parts: Sequence[Layout] = (), *facts: object) -> None:
         self.length = length
         self.has_mix: bool = any(part.has_mix for part in parts)
+        self.run: int = max((part.run for part in parts), default=1)  # As in `Blocks`.
         self.block_count: int = sum(part.block_count for part in parts)
         self._digest: int = derive(length, *(part._digest for part in parts), *map(str, facts))
 
@@ -99,12 +101,16 @@ class _PreparedForEachPass(Layout):
 
 
 class Blocks(_PreparedForEachPass):
-    """A dataset that is read in blocks. They are shuffled, and then the samples of each window of them."""
+    """A dataset that is read in blocks. They are shuffled, and then the samples of each window of them.
 
-    def __init__(self, bounds: Rows) -> None:
+    If neighbouring blocks need some of the same data, they are shuffled in runs of up to `run`. Each window
+    then has the next block of each of a few runs, so that what those share is still in memory.
+    """
+
+    def __init__(self, bounds: Rows, run: int = 1) -> None:
         self._bounds = np.unique(bounds).astype("<i8")  # Empty blocks would take up places in a window.
-        super().__init__(int(self._bounds[-1]), (), zlib.crc32(self._bounds.tobytes()))
-        self.block_count = len(self._bounds) - 1
+        super().__init__(int(self._bounds[-1]), (), zlib.crc32(self._bounds.tobytes(), run - 1))
+        self.block_count, self.run = len(self._bounds) - 1, run
 
     def bounds(self) -> Rows:
         return self._bounds
@@ -115,7 +121,7 @@ class Blocks(_PreparedForEachPass):
         return super().shuffled(positions, key)
 
     def _prepare(self, key: int, number: int) -> Callable[[Rows], Rows]:
-        order = stored_permutation(self.block_count, key)
+        order = _block_order(self.block_count, self.run, key)
         first_rows, starts = self._bounds[order], _starts(np.diff(self._bounds)[order])
         windows = starts[_window_bounds(self.block_count)]
 
@@ -297,14 +303,14 @@ def joined(parts: Sequence[Layout]) -> Layout:
         return Plain(sum(part.length for part in parts))
     whole = Joined(parts)
     bounds = whole.bounds() if all(isinstance(part, Blocks) for part in parts) else None
-    return whole if bounds is None else Blocks(bounds)
+    return whole if bounds is None else Blocks(bounds, whole.run)
 
 
 def picked(base: Layout, rows: Rows | range) -> Layout:
     """The simplest layout for some rows of `base`. A range must ascend."""
     some = Picked(base, rows)
     bounds = some.bounds() if isinstance(base, Blocks) else None
-    return some if bounds is None else Blocks(bounds)
+    return some if bounds is None else Blocks(bounds, some.run)
 
 
 def _starts(lengths: np.typing.ArrayLike) -> Rows:
@@ -313,6 +319,15 @@ def _starts(lengths: np.typing.ArrayLike) -> Rows:
 
 def _holders(starts: Rows, rows: Rows) -> Rows:
     return np.searchsorted(starts, rows, side="right") - 1
+
+
+def _block_order(count: int, run: int, key: int) -> Rows:
+    if run == 1:
+        return stored_permutation(count, key)
+    runs, steps = np.divmod((np.arange(count) + key % count) % count, min(run, -(-count // WINDOW)))
+    run_count = int(runs.max()) + 1
+    groups = _holders(_window_bounds(run_count), stored_permutation(run_count, key))
+    return np.lexsort((steps, groups[runs]))
 
 
 def _window_bounds(blocks: int) -> Rows:

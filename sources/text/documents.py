@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compat.torch.datasets import DATASETS as TORCH_DATASETS
 from ...job.blame import blame_on, note_culprit
 from ...job.order.mix_epoch import in_epoch
 from ...system.faults import NotSamplesFault
-from ..dataset import Selection
-from ..description import Concatenation, Mixture, SubsetOf
-from ..mix import Mix
 from ..ordering.interleaving import each_value
-from ..storage.byte_source import Rows
+from ..storage.byte_source import Rows, packed_bounds
 from ..tables.table import Table
 from .layout import Int64s
 from .packing import Pieces
 from .tokens import Tokens
+from .trails import Holders
 
 _USUAL_COLUMN = "input_ids"
-_FOLLOWED_AT_ONCE = 1 << 20
 
 
 class LengthChangedError(ValueError, NotSamplesFault):
@@ -34,30 +30,29 @@ class LengthChangedError(ValueError, NotSamplesFault):
 class Documents:
     """A dataset's documents, followed through its views to their holders: the datasets that store them.
 
-    The views are followed only once, so a later change to one of them changes nothing here. A Mix always
-    gives the documents of its first epoch.
+    Those of several datasets are numbered through all of them, and `names` tell the datasets apart in
+    messages. A Mix inside a holder always gives the documents of its first epoch.
     """
 
-    def __init__(self, dataset: Any, column: str | None) -> None:
-        self._column, self._holders = column, [dataset]
+    def __init__(self, datasets: Sequence[Any], names: Sequence[str], column: str | None) -> None:
+        self._column, self._holders, self._names = column, list(datasets), names
+        self._firsts = packed_bounds(list(map(len, datasets)))
         self._places: tuple[NDArray[Any], NDArray[Any]] | None = None  # Each document's holder and row there.
         self._starts: Int64s | None = None
-        if type(dataset) is Tokens:  # It has the lengths already, and keeps them out of pickles.
+        if list(map(type, datasets)) == [
+            Tokens
+        ]:  # It has the lengths already, and keeps them out of pickles.
             return
-        count = len(dataset)
+        count, holders = self._firsts[-1], Holders(only_to_sources=False)
         numbers, rows = np.empty(count, np.int32), np.empty(count, np.int64)
-        holders: dict[int, tuple[int, Any]] = {}
-        views: dict[int, object] = {}
-        for first in range(0, count, _FOLLOWED_AT_ONCE):
-            some = np.arange(first, min(first + _FOLLOWED_AT_ONCE, count))
-            for holder, documents, its_rows in _shares(dataset, some, some, views):
-                numbers[documents] = holders.setdefault(id(holder), (len(holders), holder))[0]
-                rows[documents] = its_rows
-        self._holders = [self._narrowed(holder) for _, holder in holders.values()]
+        for first, dataset in zip(self._firsts, datasets, strict=False):
+            for trail, places, positions in holders.trail(dataset).shares():
+                numbers[first + places], rows[first + places] = trail.holder, positions
+        self._holders = list(map(self._narrowed, holders.datasets))
         numbers, rows = (each.astype(np.min_scalar_type(each.max(initial=0))) for each in (numbers, rows))
         self._places, self._starts = (numbers, rows), np.zeros(count + 1, np.int64)
         try:
-            for number, documents in each_value(numbers.astype(np.int64)):
+            for number, documents in each_value(numbers):
                 self._starts[1:][documents] = self._lengths(self._holders[number], documents, rows[documents])
         except Exception as error:
             note_culprit(error)
@@ -77,10 +72,13 @@ class Documents:
     def name(self, document: int) -> str:
         [(holder, _, rows)] = self._held(np.array([document]))
         if type(holder) is Tokens:
-            return f"document {document} ({holder._tokens.name(rows[0])})"
-        if type(holder) is Table:
-            return f"document {document} ({holder._rows.name(rows[0])})"
-        return f"document {document} (sample {rows[0]} of the {type(holder).__name__})"
+            place = holder._tokens.name(rows[0])
+        elif type(holder) is Table:
+            place = holder._rows.name(rows[0])
+        else:
+            place = f"sample {rows[0]} of the {type(holder).__name__}"
+        dataset = int(self._firsts.searchsorted(document, "right")) - 1
+        return f"document {document - self._firsts[dataset]}{self._names[dataset]} ({place})"
 
     def copy(self, pieces: Pieces, out: Int64s) -> None:
         for holder, chosen, rows in self._held(pieces.documents):
@@ -151,7 +149,7 @@ class Documents:
 
     def _tokens_in(self, sample: Any, document: int) -> NDArray[Any]:
         if isinstance(sample, Mapping):
-            sample = sample[self._column_among(list(sample), f"document {document}")]
+            sample = sample[self._column_among(list(sample), "the document")]
         if isinstance(sample, str):
             raise TypeError(f"{self.name(document)} is text: write its tokens with `feedline tokenize` first")
         tokens = np.asarray(() if sample is None else memoryview(sample) if type(sample) is bytes else sample)
@@ -165,47 +163,3 @@ class Documents:
 
 def _is_plain_table(dataset: Any) -> bool:
     return type(dataset) is Table and dataset.row_transform is None and dataset._images is None
-
-
-def _shares(
-    dataset: Any, documents: Rows, positions: Rows, views: dict[int, object]
-) -> Iterator[tuple[Any, Rows, Rows]]:
-    """Each holder of some of these documents, with those that it holds and their rows in it.
-
-    Positions count on through all passes of the dataset, as a Mix inside it goes on from pass to pass.
-    `views` keeps the descriptions, whose indices may be slow to convert.
-    """
-    if not len(positions):
-        return
-    passes, rows = np.divmod(positions, len(dataset))
-    if id(dataset) not in views:
-        views[id(dataset)] = _view_of(dataset)
-    match views[id(dataset)]:
-        case SubsetOf(base, indices):
-            chosen = indices[rows]
-            if (outside := chosen[(chosen < -len(base)) | (chosen >= len(base))]).size:
-                raise IndexError(f"a subset's index {outside[0]} is out of range for {len(base)} samples")
-            yield from _shares(base, documents, passes * len(base) + chosen % len(base), views)
-            return
-        case Mixture(pieces, turns=turns):
-            owners, positions = turns.locate(positions)
-        case Concatenation(pieces, ends):
-            bounds = np.array([0, *ends])
-            owners = bounds.searchsorted(rows, "right") - 1
-            positions = passes * np.diff(bounds)[owners] + rows - bounds[owners]
-        case _:
-            yield dataset, documents, rows
-            return
-    for owner, places in each_value(owners):
-        yield from _shares(pieces[owner], documents[places], positions[places], views)
-
-
-def _view_of(dataset: Any) -> object:
-    """The description of a view. A subclass may read in another way, so only the class itself counts."""
-    kind = type(dataset)
-    if describe := TORCH_DATASETS.get(f"{kind.__module__}.{kind.__qualname__}"):
-        view = describe(dataset)
-        if isinstance(view, SubsetOf):
-            return SubsetOf(view.base, np.asarray(view.indices).astype(np.int64, casting="same_kind"))
-        return view
-    return dataset._describe() if kind in (Selection, Mix) else None

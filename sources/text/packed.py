@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
@@ -11,18 +11,24 @@ import numpy as np
 
 from ...job import progress
 from ...job.blame import blame
+from ...job.order.mix_epoch import mixes_in, tell_mixes
 from ...job.reader import Output, Reader, RowSelection
 from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
 from ..dataset import Dataset
+from ..ordering.layouts import Blocks, Layout
 from ..ordering.views import blocks_of
 from ..storage.byte_source import Rows
 from .documents import Documents
 from .layout import Int64s
+from .mixed_plan import MixedDocuments, MixedPlan
 from .packing import Cut, Fitted
 from .tokens import one_row
 
 _KEYS = ("input_ids", "position_ids")
+# How many neighbouring blocks a shuffle reads in turn. A block's last sequence reaches into the next block,
+# and one block of a Mix's rarer dataset is spread over many of the others'.
+_SPLIT_RUN, _MIXED_RUN = 4, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +36,7 @@ class PackedReader(Reader):
     """Copies documents' tokens to their places in a batch."""
 
     documents: Documents
-    plan: Cut | Fitted
+    plan: Cut | Fitted | MixedPlan
     pad_id: int
 
     @property
@@ -102,12 +108,23 @@ class Packed(Dataset):
             raise TypeError(
                 f"Packed needs a map-style dataset, such as Tokens(path), but got a {type(dataset).__name__}"
             )
-        documents = Documents(dataset, column)
-        if not documents.starts[-1]:
-            raise ValueError(f"there are no tokens to pack in the {type(dataset).__name__}")
+        self._mixes = mixes_in(dataset)
+        mixed = MixedDocuments(dataset) if self._mixes else None
+        documents = (
+            Documents(mixed.sources, mixed.names, column) if mixed else Documents([dataset], [""], column)
+        )
         if not split:
             _require_short(documents, length)
-        plan = (Cut if split else Fitted).of(documents.starts, length, blocks_of(dataset))
+        kind = Cut if split else Fitted
+        plan: Cut | Fitted | MixedPlan
+        if mixed is None:
+            plan = kind.of(documents.starts, length, blocks_of(dataset))
+            self._tokens, self._run = int(documents.starts[-1]), _SPLIT_RUN if split else 1
+        else:
+            plan = MixedPlan(dataset, mixed, documents.starts, kind, length)
+            self._tokens, self._run, self.mix_epoch = plan.tokens, _MIXED_RUN, mixed.epoch
+        if not self._tokens:
+            raise ValueError(f"there are no tokens to pack in the {type(dataset).__name__}")
         self._reader = PackedReader(documents, plan, pad_id)
 
     @property
@@ -116,8 +133,25 @@ class Packed(Dataset):
 
     @property
     def padding(self) -> float:
-        """The share of all the sequences' places that hold padding."""
-        return 1 - int(self._reader.documents.starts[-1]) / (len(self) * self.length)
+        """The share of all the sequences' places that hold padding, in the first epoch."""
+        return 1 - self._tokens / (len(self) * self.length)
+
+    @property
+    def set_epoch(self) -> Callable[[int], None]:
+        """As for a Mix. With none inside, there are no epochs, and no such method."""
+        if not self._mixes:
+            raise AttributeError("this Packed has no set_epoch, as it holds no Mix")
+        return self._set_epoch
+
+    def _set_epoch(self, epoch: int) -> None:
+        told = self.mix_epoch.told
+        tell_mixes(self._mixes, epoch)
+        if self.mix_epoch.told != told:  # Otherwise a loader or an outer Mix decides the epoch.
+            self._plan_epoch(self.mix_epoch.get())
+
+    def _plan_epoch(self, epoch: int) -> None:
+        assert isinstance(self._reader.plan, MixedPlan)
+        self._reader.plan.parts(epoch, self._reader.documents.starts)
 
     def __len__(self) -> int:
         return self._reader.plan.count
@@ -130,6 +164,9 @@ class Packed(Dataset):
 
     def _blocks(self) -> Int64s | None:
         return self._reader.plan.blocks
+
+    def _layout(self) -> Layout | None:
+        return None if (bounds := self._blocks()) is None else Blocks(bounds, self._run)
 
     def __repr__(self) -> str:
         return f"<Packed of {len(self)} sequences of {self.length} tokens, {self.padding:.2%} padding>"

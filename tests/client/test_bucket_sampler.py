@@ -41,6 +41,15 @@ def test_batches_are_full_where_there_are_samples_to_fill_them():
     assert list(map(len, BucketSampler(torch.full((24,), 100), max_total=800))) == [8] * 3
 
 
+@pytest.mark.parametrize("count", [2, 13, 50, 51])
+def test_no_other_place_for_the_short_batch_leaves_less_padding(count):
+    lengths = np.sort(np.random.default_rng(count).integers(1, 100, count) ** 3)
+    cuts = ([*range(4, at + 1, 4), *range(at + count % 4, count, 4)] for at in range(0, count, 4))
+    least = min(padding(lengths, np.split(np.arange(count), each)) for each in cuts)
+    batches = list(BucketSampler(lengths, 4))
+    assert (len(batches), padding(lengths, batches)) == (count // 4 + 1, least)
+
+
 def test_images_are_grouped_by_aspect_ratio_whatever_their_size():
     sizes = np.array([(3, 4), (400, 300), (300, 400), (50, 50), (41, 30), (9, 9)])
     assert sorted(map(sorted, BucketSampler(sizes, 4))) == [[0, 2], [1, 4], [3, 5]]

@@ -147,7 +147,7 @@ VIEWS = {
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_mix_inside_a_view_goes_on_in_each_epoch(view, shuffle):
     epochs = epochs_of(DataLoader(VIEWS[view](three()), 16, shuffle, seed=0), 8)
-    if "wrapper" in view or (view, shuffle) == ("subset", False):  # These reorder an epoch as they please.
+    if (view, shuffle) == ("subset", False):  # It reverses each epoch.
         epochs = [sorted(n for n in epoch if n < 9 * APART) for epoch in epochs]
         assert epochs == list(map(sorted, in_order(three(), 8)))
     else:
@@ -173,12 +173,13 @@ def test_datasets_with_blocks_keep_to_them(view):
     assert [block_reads(rows_of(samples, number)) for number in (0, 1)] == [1, 1]
 
 
-def test_packing_a_mix_keeps_to_a_few_blocks_of_each_dataset():
-    mix = Mix([InBlocks(2000), InBlocks(1000, 1), InBlocks(9, 2)], [8, 1, 1], 4000)
-    batches = DataLoader(Packed(mix.transform(lambda n: [n]), 1), 500, shuffle=True, seed=0)
-    samples = flat(batch["input_ids"][:, 0] for batch in batches)
-    assert block_reads(rows_of(samples, 0)) <= 1.6  # It makes 1.6 passes.
-    assert block_reads(rows_of(samples, 1)) <= 9
+def test_packing_a_mix_reads_the_blocks_of_each_dataset_about_once_a_pass():
+    mix = Mix([InBlocks(3200, block=4), InBlocks(400, 1, 4), InBlocks(9, 2)], [8, 1, 1])
+    loader = DataLoader(Packed(mix.transform(lambda n: [n]), 3), 500, shuffle=True, seed=0)
+    epochs = [flat(batch["input_ids"].ravel() for batch in loader) for _ in range(2)]
+    assert epochs[0][:300] != epochs[1][:300]
+    for samples, number in itertools.product(epochs, (0, 1)):
+        assert block_reads(rows_of(samples, number), kept=24, block=4) < 1.1
 
 
 def images(size, number):
@@ -251,17 +252,62 @@ class Texts(list):
     lengths = property(lambda self: list(map(len, self)))
 
 
-@pytest.mark.parametrize("epoch", [0, 3])
-def test_under_a_bucket_sampler_a_mix_keeps_to_the_epoch_of_its_sizes(epoch):
-    short, long = (Texts("x" * size for size in range(1, end)) for end in (8, 40))
-    mix = Mix([Mix([short, long], [1, 1], 9), long], [2, 1], 50)
-    mix.set_epoch(epoch)
-    assert mix.lengths.tolist() == list(map(len, mix))
+def texts():
+    short, long = (Texts(letter * size for size in range(1, end)) for letter, end in (("x", 8), ("y", 40)))
+    return Mix([Mix([short, long], [1, 1], 9), long], [2, 1], 50)
+
+
+def bucketed(kind, mix, sizes=None, **options):
+    sampler = BucketSampler(mix.lengths if sizes is None else sizes, max_total=60)
+    return kind(Wrapper(mix), batch_sampler=sampler, collate_fn=list, **options)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, data.DataLoader])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_bucket_sampler_moves_its_mix_on(kind, options):
+    expected, loader = in_order(texts(), 8), bucketed(kind, mix := texts(), **options)
     assert not hasattr(mix, "durations")
-    loader = DataLoader(mix, batch_sampler=BucketSampler(mix.lengths, max_total=60))
-    for number in range(3):
-        loader.set_epoch(number)
-        assert max(len(batch) * max(map(len, batch)) for batch in loader) <= 60
+    for epoch, owner in ((0, None), (1, None), (5, mix), (6, None), (2, loader.batch_sampler), (3, None)):
+        if owner is not None:
+            owner.set_epoch(epoch)
+        batches = list(loader)
+        assert (sorted(flat_list(batches)), len(batches)) == (sorted(expected[epoch]), len(loader))
+        assert max(len(batch) * max(map(len, batch)) for batch in batches) <= 60
+
+
+@pytest.mark.parametrize("done", [3, None])
+def test_a_bucketed_mix_resumes_beside_another_loader_of_it(done):
+    first = bucketed(DataLoader, mix := texts(), seed=1)
+    list(first)
+    list(itertools.islice(batches := iter(first), done))
+    second = resumed(bucketed(DataLoader, mix, seed=1), first.state_dict())
+    epochs = [(list(batches) if done and not at else list(first), list(second)) for at in range(3)]
+    assert all(ours == theirs for ours, theirs in epochs)
+    assert sorted(flat_list(epochs[-1][0])) == sorted(in_order(texts(), 5)[3 if done else 4])
+
+
+def test_buckets_that_would_hold_a_mix_back_are_refused():
+    sizes = (mix := texts()).lengths
+    sizes[0] += 1
+    first = sorted(flat_list(loader := bucketed(DataLoader, mix, sizes)))
+    with pytest.raises(ValueError, match="Mix cannot move on"):
+        iter(loader)
+    mix.set_epoch(0)
+    assert sorted(flat_list(loader)) == first
+    whole = Mix(mix.datasets[1:], [1])
+    loader = bucketed(DataLoader, whole, list(whole.lengths))
+    assert sorted(flat_list(loader)) == sorted(flat_list(loader)) == list(whole)
+
+
+def test_users_classes_get_ordinary_indices_and_keep_the_turns():
+    class Numbered(Mix):
+        def __getitem__(self, index):
+            return index
+
+    for dataset in (Numbered(three().datasets, [5, 3, 2], 60), Wrapper(Numbered([range(9)], [1], 60))):
+        assert [sorted(each) for each in epochs_of(DataLoader(dataset, 9, True), 2)] == [list(range(60))] * 2
+    samples = np.array(flat(DataLoader(Wrapper(three()), 9, True, seed=0)))
+    assert abs(np.cumsum(samples < APART) - np.arange(1, 61) / 2).max() < 2
 
 
 @pytest.mark.parametrize("is_mixed_first", [False, True])

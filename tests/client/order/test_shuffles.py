@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from order_datasets import APART, InBlocks, Numbers, block_reads, flat, resumed
+from order_datasets import APART, InBlocks, Numbers, Wrapper, block_reads, flat, resumed
 from torch.utils import data
 
 import feedline.torch
@@ -15,12 +15,13 @@ from feedline import DataLoader, ShuffleSampler
 from feedline.client.ordering import shuffles
 from feedline.job.order.permutations import permute
 from feedline.job.seeding import derive
-from feedline.sources import Mix
+from feedline.sources import Mix, Packed
 from feedline.sources.ordering import layouts
 
 ROWS = np.random.default_rng(0).permutation(3000)
 VIEWS = {
     "itself": lambda blocks: blocks,
+    "wrapper": lambda blocks: Wrapper(data.Subset(Wrapper(blocks), ROWS)),
     "transform": lambda blocks: blocks.transform(int),
     "take": lambda blocks: blocks.take(1234),
     "shard": lambda blocks: blocks.shard(2, 1).transform(int),
@@ -57,6 +58,19 @@ def test_plain_rows_are_spread_among_blocks(is_split):
     for some in np.reshape(samples, (10, -1)) // APART:
         assert (some == 0).sum() == 300
         assert 20 < (some == 1).sum() < 60
+
+
+def test_a_class_that_holds_other_rows_or_itself_has_the_ordinary_shuffle():
+    dataset = Numbers(100)
+    dataset.blocks, dataset.itself = InBlocks(3000), data.Subset(dataset, range(100))
+    assert DataLoader(dataset, shuffle=True, seed=0).state_dict()["order"] == "shuffle(100)"
+
+
+def test_sequences_that_reach_into_the_next_block_seldom_read_it_again():
+    loader = DataLoader(Packed(InBlocks(2800, block=10).transform(lambda n: [n] * 3), 7), 500, True, seed=0)
+    samples = flat(batch["input_ids"].ravel() for batch in loader)
+    assert len(set(samples)) == 2800
+    assert block_reads(samples, kept=24, block=10) < 1.3
 
 
 def test_a_view_too_long_for_a_stored_order_keeps_to_blocks(monkeypatch):

@@ -137,15 +137,67 @@ def test_a_tables_column_is_packed(tmp_path, documents, suffix, split):
         Packed(table, 20, split, column="text")
 
 
-@both_ways
-def test_a_mix_of_documents_is_packed_as_its_first_epoch_is(tokens, split):
+def nested_mix(tokens):
     inner = Mix([tokens.take(7), tokens.shard(3, 1)], [1, 2], length=10)
-    mix = Mix([inner.take(8), torch.utils.data.ConcatDataset([inner, tokens.shard(3, 2)])], [3, 2], length=90)
-    expected = listed(Packed(list(mix), 20, split))
-    mix.set_epoch(3)
-    for dataset in (mix, mix.transform(list)):
-        loader = DataLoader(Packed(dataset, 20, split), None)
-        assert listed(loader) == listed(loader) == expected
+    both = torch.utils.data.ConcatDataset([inner, tokens.shard(3, 2)])
+    return Mix([inner.take(8), both, ["never read"]], [3, 2, 0], length=30)
+
+
+def packed_epochs(mix, split, count):
+    """Each epoch of the mix packed by itself, cut into epochs as long as the first."""
+    each = [mix.set_epoch(epoch) or listed(Packed(list(mix), 20, split)) for epoch in range(2 * count)]
+    assert len(set(map(len, each))) > 1
+    sequences, size = list(itertools.chain(*each)), len(each[0])
+    return [sequences[epoch * size :][:size] for epoch in range(count)]
+
+
+def unbatched(loader):
+    return listed(
+        {key: batch[key][at] for key in batch} for batch in loader for at in range(len(batch["input_ids"]))
+    )
+
+
+@both_ways
+def test_a_packed_mix_goes_on_in_each_epoch(tokens, split):
+    expected = packed_epochs(nested_mix(tokens), split, 6)
+    for dataset in (nested_mix(tokens), nested_mix(tokens).transform(list)):
+        loader = DataLoader(Packed(dataset, 20, split), 5)
+        assert [unbatched(loader) for _ in range(6)] == expected
+        loader.set_epoch(2)
+        assert unbatched(loader) == expected[2]
+    loader = DataLoader(Packed(mix := nested_mix(tokens), 20, split), 50, shuffle=True)
+    mix.set_epoch(5)
+    assert sorted(unbatched(loader), key=str) == sorted(expected[5], key=str)
+    outer = Mix([Packed(nested_mix(tokens), 20, split)], [1], 6 * len(expected[0]))
+    assert unbatched(DataLoader(outer, 7)) == list(itertools.chain(*expected))
+
+
+def test_a_packed_mix_goes_on_in_workers_that_have_their_copy(tokens, on_workers):
+    expected, packed = packed_epochs(nested_mix(tokens), True, 3), Packed(nested_mix(tokens), 20)
+    with DataLoader(packed, 5, persistent_workers=True, **on_workers) as loader:
+        assert [unbatched(loader) for _ in range(3)] == expected
+
+
+def test_set_epoch_moves_a_packed_mix_on_under_torchs_loader(tokens):
+    expected, packed = packed_epochs(nested_mix(tokens), False, 3), Packed(nested_mix(tokens), 20, False)
+    loader = torch.utils.data.DataLoader(packed, 5, num_workers=1, persistent_workers=True)
+    assert [packed.set_epoch(epoch) or unbatched(loader) for epoch in range(3)] == expected
+    assert not hasattr(Packed(tokens, 20), "set_epoch")
+
+
+def test_a_mix_that_cannot_be_followed_is_refused_if_samples_would_be_lost(tokens):
+    class Own(torch.utils.data.Subset):
+        pass
+
+    loader = DataLoader(Packed(Own(Mix([tokens], [1]), range(60)), 20), 5)
+    assert unbatched(loader) == unbatched(loader) == listed(Packed(tokens, 20))
+    list(loader := DataLoader(Packed(Own(Mix([tokens], [1], 30), range(30)), 20), 5, on_error="skip"))
+    with pytest.raises(ValueError, match=r"cannot move a Mix on .* Own"):
+        list(loader)
+    with pytest.raises(ValueError, match="Pack each dataset, and mix the results"):
+        Packed(Mix([tokens], [1], 10**9), 20)
+    with pytest.raises(ValueError, match=r"document 1 of the Mix's dataset 1 .* has 5 tokens"):
+        Packed(Mix([[[1]], [[1], [1] * 5]], [1, 1], 2), 4, split=False)
 
 
 def test_a_mix_of_packed_sources_resumes_on_other_ranks(tmp_path, tokens):
