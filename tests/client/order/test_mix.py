@@ -174,8 +174,8 @@ def test_datasets_with_blocks_keep_to_them(view):
 
 
 def test_packing_a_mix_reads_the_blocks_of_each_dataset_about_once_a_pass():
-    mix = Mix([InBlocks(3200, block=4), InBlocks(400, 1, 4), InBlocks(9, 2)], [8, 1, 1])
-    loader = DataLoader(Packed(mix.transform(lambda n: [n]), 3), 500, shuffle=True, seed=0)
+    mix = Mix([InBlocks(1600, block=4), InBlocks(400, 1, 4), InBlocks(9, 2)], [8, 2, 1])
+    loader = DataLoader(Packed(mix.transform(lambda n: [n]), 5), 500, shuffle=True, seed=0)
     epochs = [flat(batch["input_ids"].ravel() for batch in loader) for _ in range(2)]
     assert epochs[0][:300] != epochs[1][:300]
     for samples, number in itertools.product(epochs, (0, 1)):
