@@ -87,7 +87,7 @@ def _is_unread_png(file: Any) -> bool:
 def _load_png(file: Any) -> Placeholder | None:
     file.fp.seek(0)
     data = file.fp.read()
-    end = end_after_pixels(data)  # Pillow's `load` would add any later chunk to `info`.
+    end = end_after_pixels(data, file.tile[0][2])  # Pillow's `load` would add any later chunk to `info`.
     if end is None or (pixels := sound_pixels(data, CHANNELS[file.mode])) is None:
         return None
     file.fp.seek(end)

@@ -30,13 +30,15 @@ def is_png_without_metadata(data: bytes) -> bool:
     return True
 
 
-def end_after_pixels(data: bytes) -> int | None:
-    """Where the name of the closing chunk ends, or None unless that chunk comes straight after the pixels."""
+def end_after_pixels(data: bytes, start: int) -> int | None:
+    """Where the closing chunk's name ends, if the pixels begin at `start` and that chunk comes next."""
     at, has_pixels = len(_SIGNATURE), False
     while at + _CHUNK_HEAD.size <= len(data):
         size, kind = _CHUNK_HEAD.unpack_from(data, at)
         if has_pixels and kind != b"IDAT":
             return at + _CHUNK_HEAD.size if kind == b"IEND" else None
+        if kind == b"IDAT" and not has_pixels and at + _CHUNK_HEAD.size != start:
+            return None  # The image is a later one of several in the file.
         has_pixels = kind == b"IDAT"
         at += _CHUNK_HEAD.size + size + 4
     return None

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hook_checks import assert_alike, comparable, seeded
 from PIL import Image, ImageChops, ImageDraw, ImageFile, ImageFilter, ImageOps, ImageStat
+from PIL.PngImagePlugin import PngImageFile
 from sample_images import encode, odd_files, png, scene, small_pngs
 from torchvision import transforms as v1
 
@@ -148,6 +149,14 @@ def test_a_damaged_file_raises_where_it_is_opened_or_not_at_all(lenient, monkeyp
     assert OSError in expected
 
 
+def test_a_run_of_0xff_in_a_scan_gives_pillows_pixels():
+    sound = encode(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8), quality=95)
+    files = [sound.replace(b"\xff\0", b"\xff\xff\0", count) for count in (5, 20)]
+    expected = [opened(data).tobytes() for data in files]
+    with ComposeHooks()():
+        assert [opened(data).tobytes() for data in files] == expected
+
+
 @pytest.mark.parametrize("name", odd_files())
 def test_odd_files_give_pillows_pixels(name):
     data = odd_files()[name]
@@ -175,6 +184,14 @@ def test_a_png_is_loaded_natively_if_that_leaves_what_pillow_leaves():
         are_native, ours = zip(*map(_loaded_png, files), strict=True)
     assert are_native[:6] == (True, True, False, False, False, False)
     assert list(ours) == [_loaded_png(data)[1] for data in files]
+
+
+def test_a_png_that_follows_another_in_its_file_has_its_own_pixels():
+    first, second = (Image.new("RGB", (70, 80), colour) for colour in ("red", "blue"))
+    stream = io.BytesIO(encode(first, "PNG") + encode(second, "PNG"))
+    stream.seek(len(encode(first, "PNG")))
+    with ComposeHooks()():
+        assert PngImageFile(stream).convert("RGB").tobytes() == second.tobytes()
 
 
 def _other(mode):

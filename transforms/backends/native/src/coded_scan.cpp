@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "declined.h"
+
 #if defined(__SSE2__)
 #include <emmintrin.h>
 #endif
@@ -49,6 +51,8 @@ bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out, std::vector<
   while (end - data >= 2 && copy_to_escape(data, end - 1, out)) {
     const unsigned code = data[1];
     data += code == 0xFF ? 1 : 2;  // Any number of 0xFF may pad a marker.
+    // The format forbids this, and libjpeg-turbo's pixels then depend on how much of the file it has at hand.
+    if (code == 0xFF && end - data >= 2 && data[1] == 0) throw Declined{"its data has a run of 0xFF bytes"};
     if (code == 0) *out++ = 0xFF;
     if (code == 0 || code == 0xFF) continue;
     const unsigned restart = JPEG_RST0 + (segments.size() - 1) % 8;

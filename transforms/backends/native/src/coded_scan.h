@@ -61,6 +61,7 @@ inline constexpr std::array<uint8_t, 128> kUnzigzag = [] {
 
 // Copies a scan to `out`, which needs as much room as the data, without its stuffing and restart markers.
 // `segments` gets where each starts, and where the last ends. False unless an end-of-image marker ends it.
+// Throws `Declined` for padding that no marker follows.
 bool unstuff(const uint8_t* data, const uint8_t* end, uint8_t* out, std::vector<size_t>& segments);
 
 struct CodedScan {
