@@ -46,6 +46,15 @@ def global_random_state() -> Any:
     return sys.modules["numpy"].random.mtrand._rand
 
 
+def global_random_words() -> bytes | None:
+    """The 624 words of `np.random` and its place in them. `get_state` takes 50 times as long to copy them."""
+    import ctypes
+
+    bits = bit_generator_of(global_random_state())
+    is_usual = type(bits) is sys.modules["numpy"].random.MT19937
+    return ctypes.string_at(bits.ctypes.state_address, 4 * (624 + 1)) if is_usual else None
+
+
 def bit_generator_of(generator: Any) -> Any:
     """That of a RandomState or a Generator. A bit generator is its own."""
     return getattr(generator, "_bit_generator", generator)

@@ -54,6 +54,18 @@ def state_of(generator: Any) -> Any:
     return to_json(generator.get_state(legacy=False))
 
 
+def raw_state_of(generator: Any) -> object:
+    """A value that is equal for equal states only, and is far quicker to get than `state_of`, or else None.
+
+    For `np.random` it leaves out any spare normal number, so compare it only with that of a fresh seeding.
+    """
+    if generator is np.random:
+        return quirks.global_random_words()
+    if hasattr(generator, "getstate"):
+        return random.Random.getstate(_pythons(generator))
+    return generator.get_state().numpy().tobytes() if hasattr(generator, "manual_seed") else None
+
+
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
         _bits_of(generator).state = from_json(state)

@@ -178,6 +178,7 @@ def _opencv_decode(data: bytes, flags: int) -> Array:
     return pixels
 
 
+@functools.cache  # OpenCV too reads its limits only once.
 def _is_usual_opencv(flags: int) -> bool:
     """Whether this release can make the trial's files and knows `flags`, and has its own limits of size."""
     cv2 = _cv2()

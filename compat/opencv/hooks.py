@@ -6,17 +6,16 @@ import functools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from ...compiler.provenance import unhooked
-from ...transforms.backends.choice import is_native
+from ...transforms.backends.choice import is_native, vector_level
 from ..hooking import Hook, Hooked, lock
 from ..quirks import threads_stopped
 from . import albumentations, decoding, resizing
-from .trials import Declined, Trials
+from .trials import Declined, Trials, batch_level
 
 _Function = Callable[..., Any]
 
@@ -48,8 +47,6 @@ _ALBUMENTATIONS = (
     _Shortcut("albucore", albumentations.multiply_add, albumentations.multiplies_alike),
 )
 
-_is_active = ContextVar("feedline_opencv_hooks", default=False)
-
 
 class _ShortcutHook(Hook):
     """It lasts as long as the process, so forked workers inherit the results of its trials."""
@@ -60,7 +57,7 @@ class _ShortcutHook(Hook):
 
         @functools.wraps(original)
         def hook(*arguments: Any, **options: Any) -> Any:
-            if _is_active.get():
+            if batch_level.get():
                 try:
                     return shortcut.function(trials, *arguments, **options)
                 except (Declined, TypeError):  # The second is for arguments that only the library takes.
@@ -82,7 +79,7 @@ class OpenCvHooks:
                 hook.trials.forget()
 
     def __call__(self) -> AbstractContextManager[None]:
-        return Hooked(_hooks(), _is_active, True)
+        return Hooked(_hooks(), batch_level, vector_level())
 
 
 def hooked_names() -> list[str]:

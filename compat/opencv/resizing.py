@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...transforms.backends.choice import vector_level, vector_levels
+from ...transforms.backends.choice import vector_levels
 from ...transforms.backends.reference.opencv_resize import Method
 from ...transforms.core.program import Array
-from .trials import Declined, Trials, are_identical, noise
+from .trials import Declined, Trials, are_identical, native_level, noise
 
 with suppress(ImportError):  # Without it, nothing is hooked.
     from ...transforms.backends.native.array_functions import opencv_bilinear
@@ -21,7 +21,7 @@ _FEWEST_PIXELS = 64 * 64  # For a smaller result, the checks cost more than they
 
 def resize(trials: Trials, src: Array, dsize: tuple[int, int], *, interpolation: int = 1) -> Array:
     """Only on x86. OpenCV's builds for Arm have other arithmetic for some sizes, which a trial might miss."""
-    if type(interpolation) is not int or interpolation != Method.BILINEAR or vector_level() != "avx2":
+    if type(interpolation) is not int or interpolation != Method.BILINEAR or native_level() != "avx2":
         raise Declined
     if type(src) is not np.ndarray or src.dtype != np.uint8 or src.shape[2:] != (3,):
         raise Declined

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import numpy as np
 from ...transforms.backends.choice import vector_level
 from ...transforms.core.program import Array
 from ..warning import warn
+
+# The vector level, while the hooks are active. It is found once for each batch, as that reads the environment.
+batch_level: ContextVar[str | None] = ContextVar("feedline_opencv_hooks", default=None)
 
 
 class Declined(Exception):
@@ -49,7 +53,7 @@ class Trials:
 
 
 def native_level() -> str:
-    level = vector_level()
+    level = batch_level.get() or vector_level()
     if level is None:
         raise Declined
     return level

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...state.generators import States, global_generators, reseed, seeded_as_usual, set_states, states_of
+from ...state.generators import (
+    States,
+    global_generators,
+    raw_state_of,
+    reseed,
+    seeded_as_usual,
+    set_states,
+    states_of,
+)
 from ..owned_generators import OwnedGenerators
 from ..seeding import derive
 
@@ -17,12 +25,17 @@ class WorkerGenerators:
 
     def __init__(self) -> None:
         self._as_seeded: States = {}
+        self._raw_as_seeded: dict[str, object] = {}
         self._owned: OwnedGenerators | None = None
         self._first_seed = 0
         self._set_by_init_fn: States = {}  # Global ones that `worker_init_fn` seeded in a way of its own.
 
     def note_seeding(self) -> None:
-        self._as_seeded |= states_of(global_generators())
+        self._note_as_seeded(global_generators())
+
+    def _note_as_seeded(self, generators: dict[str, Any]) -> None:
+        self._as_seeded |= states_of(generators)
+        self._raw_as_seeded |= {name: raw_state_of(each) for name, each in generators.items()}
 
     def note_start(self, owned: OwnedGenerators, base_seed: int, worker: int) -> None:
         """Begin to follow the job's own generators too. Call it once `worker_init_fn` has run."""
@@ -33,7 +46,7 @@ class WorkerGenerators:
             if not any(seeded_as_usual(generators[name], each) for each in (seed % 2**32, seed))
         }
         self._owned, self._first_seed = owned, base_seed
-        self._as_seeded |= states_of(self._owned_by_name())
+        self._note_as_seeded(self._owned_by_name())
 
     def keep_init_fns_seeds(self, base_seed: int) -> None:
         """After seeding a new pass, keep workers as alike or different as `worker_init_fn` made them."""
@@ -45,8 +58,14 @@ class WorkerGenerators:
             reseed(generators[name], derive(base_seed, repr(state)))
 
     def moved(self) -> States:
-        states = states_of(global_generators() | self._owned_by_name())
+        generators = (global_generators() | self._owned_by_name()).items()
+        states = states_of({name: each for name, each in generators if self._may_have_moved(name, each)})
         return {name: state for name, state in states.items() if state != self._as_seeded.get(name)}
+
+    def _may_have_moved(self, name: str, generator: Any) -> bool:
+        """Most never do, and converting their states would take longer than making a small batch."""
+        raw = self._raw_as_seeded.get(name)
+        return raw is None or raw != raw_state_of(generator)
 
     def owned_states(self) -> States:
         """The states of all the job's own generators, which another trainer may have seeded differently."""
