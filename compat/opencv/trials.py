@@ -12,7 +12,7 @@ from ...transforms.backends.choice import vector_level
 from ...transforms.core.program import Array
 from ..warning import warn
 
-# The vector level, while the hooks are active. It is found once for each batch, as that reads the environment.
+# The vector level while the hooks are active. It is found once a batch, as that reads the environment.
 batch_level: ContextVar[str | None] = ContextVar("feedline_opencv_hooks", default=None)
 
 
