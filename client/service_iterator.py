@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import logging
-import reprlib
 import time
 import weakref
 from collections.abc import Callable, Sequence, Sized
@@ -13,6 +12,7 @@ from typing import Any, NoReturn
 
 from ..job.blame import StrayStopError
 from ..job.failures import fresh, one_line
+from ..job.order.mix_epoch import index_text
 from ..job.spec import BatchRequest, Job, describe_indices
 from ..protocol import messages as m
 from ..protocol.limits import MAX_MESSAGE_BYTES
@@ -417,5 +417,5 @@ def _describe_sample(job: Job, request: BatchRequest, position: int | None) -> s
         return f"item {position} of the stream"
     if position is not None and job.batched:
         with suppress(TypeError, LookupError):  # `__getitems__` takes anything: a slice, say.
-            return f"sample {reprlib.repr(request.indices[position - request.position])}"
+            return f"sample {index_text(request.indices[position - request.position])}"
     return describe_indices(job, request.indices)

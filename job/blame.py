@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import reprlib
+from .order.mix_epoch import index_text
 
 _ATTRIBUTE = "_feedline_culprit"
 _NOTE = "It was raised while loading"
@@ -10,7 +10,7 @@ _NOTE = "It was raised while loading"
 
 def blame(error: BaseException, index: object, name: str | None = None) -> None:
     """Record that `error` came from the sample at `index`, stored as `name` (a file, say)."""
-    blame_on(error, f"sample {reprlib.repr(index)}" + (f" ({name!r})" if name else ""))
+    blame_on(error, f"sample {index_text(index)}" + (f" ({name!r})" if name else ""))
 
 
 def blame_on(error: BaseException, culprit: str) -> None:

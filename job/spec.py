@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import reprlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ import numpy as np
 from ..protocol.codec import Codec, Reducer
 from ..protocol.messages import Encoded
 from ..system.registry import quirks
+from .order.mix_epoch import index_text
 from .reader import Reader, StageSettings
 
 
@@ -130,9 +130,7 @@ def describe_indices(job: Job, indices: Any) -> str:
     if job.stream:
         return "a batch of the stream"
     if not job.batched:
-        return f"sample {reprlib.repr(indices)}"
-    shortener = reprlib.Repr()
-    shortener.maxlist = 64
+        return f"sample {index_text(indices)}"
     with suppress(TypeError):  # `__getitems__` takes anything: a slice, say.
         indices = list(indices.tolist() if hasattr(indices, "tolist") else indices)
-    return f"samples {shortener.repr(indices)}"
+    return f"samples {index_text(indices, most=64)}"

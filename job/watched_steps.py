@@ -14,6 +14,7 @@ from typing import Any
 
 from ..protocol import messages as m
 from .failures import one_line
+from .order.mix_epoch import index_text
 from .progress import NO_SAMPLE, BeginSample
 from .spec import BatchRequest, Job, describe_indices
 
@@ -59,7 +60,7 @@ class StepReporter:
             key = _key_of(index, self._request)
             self.watched |= key in self._suspects  # It may be a replacement for a bad sample.
             if self.watched:
-                step = m.TaskStep(key, one_line(f"loading sample {reprlib.repr(index)}"), is_sample=True)
+                step = m.TaskStep(key, one_line(f"loading sample {index_text(index)}"), is_sample=True)
                 if refusal := self._ask(m.Loading(suspect, step)):
                     raise RuntimeError(refusal)
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ...transforms.backends.choice import shuffle
+
 LONGEST_STORED = 1 << 24  # A longer order is computed.
 WINDOW = 8  # The most blocks whose samples are shuffled together.
 
@@ -21,7 +23,7 @@ Words = NDArray[np.uint64]
 def stored_permutation(length: int, key: int) -> NDArray[Any]:
     order = np.arange(length, dtype=np.int32 if length < 1 << 31 else np.int64)
     # NumPy promises that RandomState's stream never changes. It makes no such promise for Generator.
-    np.random.RandomState([key & 0xFFFFFFFF, key >> 32]).shuffle(order)
+    shuffle(order, [key & 0xFFFFFFFF, key >> 32])
     return order
 
 

@@ -6,7 +6,6 @@ The fork is asked only once the worker's batch has come, so users' code is never
 from __future__ import annotations
 
 import os
-import reprlib
 import sys
 import time
 import zlib
@@ -16,6 +15,7 @@ from typing import Any, Protocol
 
 from ...job.batch_maker import adopt_arrays
 from ...job.failures import one_line
+from ...job.order.mix_epoch import index_text
 from ...job.spec import BatchRequest, Job, describe_indices
 from ...protocol import messages as m
 from ...system.launch import start_method
@@ -196,7 +196,7 @@ class FirstBatchCheck:
             item = "" if difference.sample is None else f"item {difference.sample} of "
             culprit = f"{item}the stream's first batch"
         elif job.batched and difference.sample is not None and isinstance(indices, list | tuple):
-            culprit = f"sample {reprlib.repr(indices[difference.sample])}"
+            culprit = f"sample {index_text(indices[difference.sample])}"
         forks = ""
         if self._private:
             unset = "" if start_method() == "fork" else " and unset FEEDLINE_START_METHOD"

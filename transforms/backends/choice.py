@@ -62,6 +62,15 @@ def size_of_whole_jpeg(data: bytes | memoryview) -> tuple[int, int] | None:
     return None if _import_failure else native.size_of_whole_jpeg(data)
 
 
+def shuffle(values: Array, seed: list[int]) -> None:
+    """Shuffle flat integers in place, as `RandomState(seed)` does."""
+    generator = np.random.RandomState(seed)
+    if _import_failure or values.dtype != np.int32:
+        generator.shuffle(values)
+    else:
+        _engine.shuffle(values, generator.get_state(legacy=False)["state"]["key"])
+
+
 def scale_levels(levels: Array, out: Array, divides: bool) -> None:
     """Scale flat uint8 to float32 in [0, 1], by a quotient or by a product. It is only native."""
     _engine.scale_levels(levels, out, divides)

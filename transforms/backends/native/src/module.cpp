@@ -15,6 +15,7 @@
 #include "gpu_jpegs_module.h"
 #include "jpeg.h"
 #include "restarts.h"
+#include "shuffle.h"
 #include "tensor_values.h"
 #include "torch_numbers.h"
 #include "webp_source.h"
@@ -261,6 +262,7 @@ NB_MODULE(_engine, module) {
   module.def("gluon_rotate", feedline::rotate_planes, "planes"_a, "out"_a.noconvert(), "cosine"_a, "sine"_a);
   feedline::add_array_functions(module);
   feedline::add_gpu_jpegs(module);
+  feedline::add_shuffle(module);
   feedline::add_tensor_values(module);
   feedline::add_torch_numbers(module);
   nb::class_<feedline::IndexStore>(module, "IndexStore")
