@@ -12,6 +12,7 @@ from ..job.order.mix_epoch import mixes_in
 from ..job.reader import Reader
 from ..job.report import Note, Outcome, as_written, remark
 from ..sources.description import Concatenation, MapOf, Mixture, SubsetOf
+from ..sources.image_dataset import ImageDataset
 from ..sources.mix import Repeated
 from ..sources.ordering.interleaving import ABSOLUTE
 from ..sources.storage.byte_source import Rows
@@ -25,9 +26,11 @@ from .members import Maps, MemberCompiler
 from .option_watch import OptionWatch
 from .provenance import Unfusable
 from .readers.fused import FusedDataset
+from .readers.mapped import MappedReader
 from .readers.members import SampleMap, UnfusedReader
 from .readers.routes import Joined, Mixed, Route, Selected, Whole, as_rows
 from .registration import is_registered
+from .segments.builder import name_of
 from .watch import Watch
 
 
@@ -67,7 +70,7 @@ def recognise(dataset: object, *, collated: bool = False, by_position: bool = Tr
 class _Visitor:
     """Goes down through views, carrying their maps to the datasets that hold the samples."""
 
-    def __init__(self, compiler: MemberCompiler, watch: Watch) -> None:
+    def __init__(self, compiler: MemberCompiler, watch: OptionWatch) -> None:
         self.members: list[Reader] = []
         self.notes: list[tuple[str, tuple[Note, ...]]] = []  # Each member's class and notes.
         self.copies = CopiedLists()
@@ -120,14 +123,20 @@ class _Visitor:
                 return self._mix(description, maps)
             case Concatenation():
                 return self._join(description, maps)
-            case Reader() if maps:
-                raise Unfusable("a function is applied to its samples")
             case Reader():
-                notes = list(description.notes) or [Note(Outcome.FUSED, type(description).__name__)]
-                return self._add(dataset, len(dataset), description, notes)
+                return self._add_reader(dataset, description, maps)
         route = self._add(dataset, len(description.first), *self._compiler.compile(description, maps))
         self.copies.note(route, *description.sources, pairs=description.pairs)
         return route
+
+    def _add_reader(self, dataset: Any, reader: Reader, maps: Maps) -> Route:
+        if maps and not reader.sources:  # There is no cache or reading ahead to keep.
+            raise Unfusable("a function is applied to its samples")
+        if isinstance(dataset, ImageDataset):  # Its reader holds a plan that was made from the transform.
+            self._watch.value_of(dataset.image_transform)
+        notes = list(reader.notes) or [Note(Outcome.FUSED, type(reader).__name__)]
+        notes += [as_written_by(one.function, name_of(one.function), "a view applies it") for one in maps]
+        return self._add(dataset, len(dataset), MappedReader(reader, maps) if maps else reader, notes)
 
     def _look_inside(self, base: Any, maps: Maps) -> Route:
         try:

@@ -47,23 +47,28 @@ class LogMel:
                 f"LogMel needs a mono waveform of floats, about -1 to 1, but got {samples.dtype} of shape "
                 f"{samples.shape}: average the channels, and divide 16-bit integers by 32768"
             )
-        features = self._features(samples[: self.pad_to], self.pad_to or len(samples))
+        features = np.empty(self.shape_for(len(samples)), np.float32)
+        self.write(samples, features)
         return tensor_of(features) if is_tensor(waveform) else features
 
-    def _features(self, samples: NDArray[Any], length: int) -> NDArray[np.float32]:
-        count = max(length - self.n_fft % 2, 0) // self.hop
-        features = np.empty((self.n_mels, count), np.float32)
-        if not count:
-            return features
+    def shape_for(self, length: int) -> tuple[int, int]:
+        """The shape of the features of so many samples."""
+        return self.n_mels, max((self.pad_to or length) - self.n_fft % 2, 0) // self.hop
+
+    def write(self, samples: NDArray[Any], out: NDArray[np.float32]) -> None:
+        """Write the features of a 1-D array of floats to `out`, which has their shape."""
+        if not out.size:
+            return
+        samples = samples[: self.pad_to]
         # One window of the padding is enough, as every frame beyond it is silent.
-        signal = np.pad(samples, (0, min(length - len(samples), self.n_fft)))
+        signal = np.zeros(min(self.pad_to or len(samples), len(samples) + self.n_fft))
+        signal[: len(samples)] = samples
         signal = np.pad(signal, self.n_fft // 2, mode="reflect")
-        frames = sliding_window_view(signal, self.n_fft)[:: self.hop][:count]
+        frames = sliding_window_view(signal, self.n_fft)[:: self.hop][: out.shape[1]]
         power = self._mel_power(frames)
         floor = np.float32(max(power.max() * _LEAST_SHARE, _LEAST_POWER))
-        _scale(np.maximum(power, floor, out=power), features[:, : len(frames)])
-        features[:, len(frames) :] = _scale(floor)
-        return features
+        _scale(np.maximum(power, floor, out=power), out[:, : len(frames)])
+        out[:, len(frames) :] = _scale(floor)
 
     def _mel_power(self, frames: NDArray[Any]) -> NDArray[np.float32]:
         power = np.empty((self.n_fft // 2 + 1, len(frames)), np.float32)
@@ -71,7 +76,8 @@ class LogMel:
             block = slice(start, start + _FRAMES_AT_ONCE)
             # This is in float64, as float32's rounding would show in the quiet bands beside a loud tone.
             spectra = np.fft.rfft(frames[block] * _window(self.n_fft))
-            power[:, block] = (spectra.real**2 + spectra.imag**2).T
+            squares = np.square(spectra.astype(np.complex64, order="C").view(np.float32)).ravel()
+            power[:, block] = (squares[::2] + squares[1::2]).reshape(spectra.shape).T
         # Each filter covers a few bins. One matrix product would do 40 times the work, on BLAS's threads.
         mels = np.empty((self.n_mels, len(frames)), np.float32)
         for row, (first, weights) in zip(mels, _filters(self.n_mels, self.n_fft), strict=True):

@@ -38,14 +38,14 @@ def pad_collate(
         batch: The samples. They may be tuples and dicts, to any depth.
         value: What to pad with. A dict gives it for some fields, by key or position, and the others get 0.
         axis: The axis of a sample along which lengths vary.
-        framework: "numpy", "torch" or "mxnet", whose arrays to give. The default is torch if the first sample
-            holds a tensor, and otherwise NumPy.
+        framework: "numpy", "torch" or "mxnet", whose arrays to give. The default is that of the arrays
+            in the first sample.
     """
     if framework not in (None, "numpy", *OPTIONAL):
         raise ValueError(f"framework must be 'numpy', 'torch' or 'mxnet', but got {framework!r}")
     if not len(batch):
         raise ValueError("pad_collate needs at least one sample")
-    framework = framework or ("torch" if _holds_a_tensor(batch[0]) else "numpy")
+    framework = framework or _framework_in(batch[0]) or "numpy"
     return _Collator(value, axis, framework).collate(list(batch), ())
 
 
@@ -124,13 +124,18 @@ class _Collator(NamedTuple):
 def _has_length(item: Any) -> bool:
     if isinstance(item, list):
         return all(issubclass(kind, Number) for kind in set(map(type, item)))
-    return is_array(item) and item.ndim > 0 and not _is_text(item)
+    return (is_array(item) or _is_mxnets(item)) and item.ndim > 0 and not _is_text(item)
 
 
 def _as_array(item: Any) -> Any:
     if isinstance(item, list):
         return np.array(item, None if item else np.int64)
-    return default_convert(item)
+    return item.asnumpy() if _is_mxnets(item) else default_convert(item)
+
+
+def _is_mxnets(item: Any) -> bool:
+    mxnet = sys.modules.get("mxnet")
+    return mxnet is not None and isinstance(item, mxnet.nd.NDArray)
 
 
 def _is_text(item: Any) -> bool:
@@ -146,8 +151,10 @@ def _keys_of(item: Any) -> Any:
     return range(len(item)) if isinstance(item, list | tuple) else ()
 
 
-def _holds_a_tensor(item: Any) -> bool:
-    return is_tensor(item) or any(_holds_a_tensor(item[key]) for key in _keys_of(item))
+def _framework_in(item: Any) -> str | None:
+    if is_tensor(item) or _is_mxnets(item):
+        return "torch" if is_tensor(item) else "mxnet"
+    return next(filter(None, (_framework_in(item[key]) for key in _keys_of(item))), None)
 
 
 def _name(keys: tuple[Any, ...]) -> str:

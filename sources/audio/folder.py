@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import operator
-import os
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +23,7 @@ from ..storage.redaction import redacted, redacting_errors
 from .decoding import AUDIO_EXTENSIONS, audio_libraries
 from .durations import durations_of
 from .reader import AudioReader, Spans
+from .transcripts import Transcripts, librispeech_transcripts
 
 AUDIO = FileKind(
     "AudioFolder",
@@ -33,6 +33,7 @@ AUDIO = FileKind(
     column_words=("audio", "wav"),
     usual_lists=("metadata.csv", "metadata.jsonl"),
     usual_folders=("clips", "wavs"),
+    completes_paths=True,
     has_spans=True,
     has_transcripts=True,
     needs_labels=False,
@@ -51,8 +52,9 @@ class AudioFolder(Dataset):
         transform: Applied to each waveform. It is kept as `audio_transform`.
         sample_rate: The rate to which every file is resampled.
         classes, allow_empty, extensions, path_column, label_column, storage_options: As for `ImageFolder`.
-        audio_root: What a list's paths are relative to. By default the list's own folder, or `clips` in it.
+        audio_root: What a list's paths are relative to. By default its folder, or `clips` or `wavs` in that.
         text_column: The name of the column of transcripts, if it is not a usual one.
+        transcripts: Whether to label a folder's files by LibriSpeech's `*.trans.txt`, and not by class.
 
     Attributes:
         files: The absolute path or URL of each sample's file, as a `PathTable`.
@@ -82,6 +84,7 @@ class AudioFolder(Dataset):
         path_column: str | None = None,
         label_column: str | None = None,
         text_column: str | None = None,
+        transcripts: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         if not isinstance(sample_rate, int | np.integer) or sample_rate < 1:
@@ -101,6 +104,9 @@ class AudioFolder(Dataset):
             storage_options,
             as_transcripts=bool(text_column),
         )
+        if transcripts and found.transcripts is None:
+            texts = librispeech_transcripts(found.storage, list(found.files))
+            found = found._replace(labels=np.full(len(texts), -1, np.int64), classes=[], transcripts=texts)
         self.root, self.files, self._storage = found.root, found.files, found.storage
         self.sample_rate, self.labels, self.classes = int(sample_rate), found.labels, found.classes
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
@@ -118,9 +124,7 @@ class AudioFolder(Dataset):
         row, count = operator.index(index), len(self)
         if not -count <= row < count:
             raise IndexError(f"index {row} is out of range for {count} samples")
-        reader = self._describe()
-        [decode] = reader.start(np.array([row % count]))
-        return reader.sample(row % count, decode)
+        return self._describe().sample(row % count)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} samples at {redacted(str(self.root))}>"
@@ -160,16 +164,3 @@ class AudioFolder(Dataset):
         labels = self.labels if self.transcripts is None else self.transcripts
         source = WholeFiles(self.files, self._storage)
         return AudioReader(source, labels, self._spans, self.sample_rate, self.audio_transform)
-
-
-class Transcripts(PathTable):
-    """A read-only list of texts in two flat arrays, as UTF-8 whatever the file system's encoding is."""
-
-    def __init__(self, texts: Iterable[str]) -> None:
-        super().__init__(text.encode(errors="surrogatepass") for text in texts)
-
-    def __getitem__(self, index: SupportsIndex) -> str:
-        return os.fsencode(super().__getitem__(index)).decode(errors="surrogatepass")
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} transcripts>"

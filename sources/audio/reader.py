@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...job import progress
-from ...job.blame import blame
-from ...job.reader import Reader, RowSelection
-from ...job.scopes import DrawScope
-from ..storage.byte_source import ByteSource, Read, Rows, WholeFiles
+from ...job.reader import Output, RowSelection
+from ...job.report import Note, Outcome, as_written
+from ...transforms.core.program import Array
+from ...transforms.log_mel import LogMel
+from ..file_reader import FileReader
+from ..storage.byte_source import Read, Rows, WholeFiles
 from .decoding import Span, Waveform, decode_audio, decode_audio_file
 
 _Decode = Callable[[int, Span | None], Waveform]  # It waits for one file, and takes a rate and a span.
@@ -29,38 +30,35 @@ class Spans:
 
 
 @dataclass(frozen=True, eq=False)
-class AudioReader(Reader):
-    """Reads `(transform(waveform), label)`."""
+class AudioReader(FileReader):
+    """Reads `(transform(waveform), label)`. Features of a fixed length are written straight into a batch."""
 
-    source: ByteSource
-    labels: Any  # An array, or a table of transcripts.
     spans: Spans | None
     sample_rate: int
-    transform: Callable[[Any], Any] | None
+    transform: Any
 
     @property
-    def sources(self) -> Sequence[ByteSource]:
-        return (self.source,)
+    def notes(self) -> Sequence[Note]:
+        start, transform = "reading, decoding, resampling", self.transform
+        if transform is None or type(transform) is LogMel:
+            return [Note(Outcome.FUSED, start if transform is None else f"{start}, LogMel")]
+        name = getattr(transform, "__name__", type(transform).__name__)
+        return [Note(Outcome.FUSED, start), as_written(name, "of audio's transforms, only LogMel is fused")]
 
-    def with_sources(self, wrap: Callable[[Any, Any], Any]) -> Reader:
-        return replace(self, source=wrap(self.source, None))
+    @property
+    def stacks(self) -> bool:
+        return type(self.transform) is LogMel and self.transform.pad_to is not None and self._labels_stack
+
+    def batch(self, selection: RowSelection, output: Output) -> list[Any]:
+        shape = self.transform.shape_for(self.transform.pad_to)
+        return [self._stacked(selection, output, shape, np.float32), self.labels[selection.rows]]
 
     def started(self, selection: RowSelection) -> RowSelection:
-        return replace(selection, reads=self.start(selection.rows))
+        if selection.reads is not None:
+            return selection
+        return replace(selection, reads=self._start(selection.rows))
 
-    def samples(self, selection: RowSelection) -> list[Any]:
-        samples, begin_sample = [], progress.begin_sample.get()
-        for at, (row, decode) in enumerate(zip(selection.rows.tolist(), selection.reads, strict=True)):
-            begin_sample(selection.positions[at])
-            try:
-                with DrawScope(selection.key, selection.positions[at]):
-                    samples.append(self.sample(row, decode))
-            except Exception as error:
-                blame(error, selection.index(at), self.source.name(row))
-                raise
-        return samples
-
-    def start(self, rows: Rows) -> list[_Decode]:
+    def _start(self, rows: Rows) -> list[_Decode]:
         """Start reading these rows' files, each only once."""
         if self.spans is not None:
             if isinstance(self.source, WholeFiles) and not self.source.is_remote:
@@ -70,16 +68,15 @@ class AudioReader(Reader):
         reads = self.source.read(distinct) if len(rows) else ()
         return [partial(_decode, reads[place]) for place in places.tolist()]
 
-    def sample(self, row: int, decode: _Decode) -> tuple[Any, Any]:
+    def load(self, row: int, read: _Decode, out: Array | None = None) -> Any:
         span = None if self.spans is None else tuple(self.spans.seconds[row].tolist())
         try:
-            waveform = decode(self.sample_rate, span)
+            waveform = read(self.sample_rate, span)
         except ValueError as error:
             raise OSError(f"cannot decode {self.source.name(row)}: {error}") from error
-        label = self.labels[row]
-        if isinstance(label, np.generic | np.ndarray):
-            label = label.copy() if label.ndim else label.item()
-        return waveform if self.transform is None else self.transform(waveform), label
+        if out is not None:
+            return self.transform.write(waveform, out)
+        return waveform if self.transform is None else self.transform(waveform)
 
 
 def _decode(read: Read, sample_rate: int, span: Span | None) -> Waveform:

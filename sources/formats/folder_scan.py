@@ -28,6 +28,7 @@ class FileKind(NamedTuple):
     column_words: tuple[str, ...] = ()  # With "video", a column `video` or `video_path` holds the paths.
     usual_lists: tuple[str, ...] = ()  # A folder that holds one of these is read by that list.
     usual_folders: tuple[str, ...] = ()  # Subfolders in which a list's files are looked for too.
+    completes_paths: bool = False  # Whether a list's paths may lack their ending, or a usual subfolder.
     has_spans: bool = False  # Whether a list may give a start and an end, in seconds.
     has_transcripts: bool = False  # Whether a list may give a text in place of a label.
     needs_labels: bool = True  # If not, a flat folder or a list of paths will do, and every label is -1.

@@ -6,7 +6,7 @@ import os
 import unicodedata
 import warnings
 from collections.abc import Iterable
-from itertools import compress
+from itertools import compress, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,8 +64,8 @@ def find_labelled_files(
         [read] = storage.read_files([name])
         listed = read_list(name, suffix, read(), names, columns, kind, as_transcripts=as_transcripts)
         storage, folder = _folder_of(name, listed, file_root, storage, options)
-        if file_root is None and kind.usual_folders:
-            folder = _folder_that_holds(storage, folder, listed.paths[0], kind)
+        if kind.completes_paths:
+            folder, listed = _completed(storage, folder, listed, endings, kind)
         paths = [_resolve(storage, folder, path) for path in listed.paths]
         if isinstance(storage, LocalStorage):
             paths = [path if path.isascii() else _as_on_disk(path) for path in paths]
@@ -154,11 +154,37 @@ def _folder_of(
     return locate_together([file_root or name, *hosts.values()], options)[0], folder
 
 
-def _folder_that_holds(storage: Storage, folder: str, path: str, kind: FileKind) -> str:
-    """The list's own folder, unless this file is only in a usual subfolder, like Common Voice's `clips`."""
+def _completed(
+    storage: Storage, folder: str, listed: FileList, endings: tuple[str, ...], kind: FileKind
+) -> tuple[str, FileList]:
+    """The folder and the list with what published lists leave out, as a few of the files show it.
+
+    Common Voice leaves out its folder `clips`, and LJSpeech also the ending. Kinetics names a whole video and
+    a span, and its files are cut to that span already, and named for both.
+    """
+    count, spans = len(listed.paths), listed.spans
+
+    def path_of(row: int, ending: str, is_cut: bool) -> str:
+        path = listed.paths[row]
+        if not ending or path.lower().endswith(endings):
+            return path
+        times = "".join(f"_{time:06.0f}" for time in spans[row]) if is_cut and spans is not None else ""
+        return path + times + ending
+
     folders = [folder, *(storage.join(folder, each) for each in kind.usual_folders)]
-    infos = storage.look_up_optional([_resolve(storage, each, path) for each in folders])
-    return next(compress(folders, infos), folder)
+    cuts = (False,) if spans is None else (True, False)
+    for row in dict.fromkeys([0, count // 2, count - 1]):
+        path = listed.paths[row]
+        is_whole = "://" in path or path.lower().endswith(endings)
+        tried = list(product(folders, [("", False), *(() if is_whole else product(endings, cuts))]))
+        names = [_resolve(storage, each, path_of(row, *form)) for each, form in tried]
+        if len(set(names)) == 1:
+            break
+        if found := next(compress(tried, storage.look_up_optional(names)), None):
+            folder, (ending, is_cut) = found
+            paths = [path_of(row, ending, is_cut) for row in range(count)]
+            return folder, listed._replace(paths=paths, spans=None if is_cut else spans)
+    return folder, listed
 
 
 def _resolve(storage: Storage, folder: str, path: str) -> str:

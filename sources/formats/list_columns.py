@@ -32,8 +32,11 @@ _TRANSCRIPT_NAMES = (
 )
 _UNITS = ("", "s", "sec", "secs", "seconds", "time", "timestamp")
 _SPAN_NAMES = tuple(
-    {word + unit for word in words for unit in _UNITS}
+    {word + unit for word in words for unit in _UNITS} | {f"time{word}" for word in words}
     for words in (("start", "begin", "offset"), ("end", "stop"), ("duration",))
+)
+_OTHER_UNIT = re.compile(
+    r"(start|begin|offset)(ms|msec|millis\w*|frames?|samples?)|framestart"
 )
 # A column called `y` may be a coordinate or a year, so it is the label only if no other column could be.
 _NEVER_LABELS = {"", "unnamed0", "index", "split", "fold"}.union(*_PATH_NAMES)
@@ -100,6 +103,11 @@ def _span_columns(name: str, header: list[str]) -> tuple[int | None, ...]:
     """A duration alone makes no span, as it is the whole file's, and is often rounded."""
     found = [columns_named(header, [names]) for names in _SPAN_NAMES]
     if not (found[0] or found[1]):
+        if odd := next((cell for cell in header if _OTHER_UNIT.fullmatch(normalised(cell))), None):
+            raise ValueError(
+                f"{name}: the column {odd!r} seems to begin a span, but not in seconds: give the seconds in "
+                "columns called start and end, or rename it to read whole files"
+            )
         return ()
     if several := next((each for each in found if len(each) > 1), None):
         raise ValueError(f"{name}: {[header[at] for at in several]} mean the same: rename all but one")

@@ -26,7 +26,7 @@ from .list_columns import (
     usual_names,
 )
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _SELDOM_QUOTED = "\t|"
 _MAX_TITLE_ROWS = 20
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
@@ -228,7 +228,7 @@ def _without_titles(name: str, rows: Iterator[_Row], layout: _Layout) -> Iterato
 
 
 def _find_layout(name: str, lines: list[str], columns: Columns, kind: FileKind) -> _Layout:
-    tops = {delimiter: _top_rows(name, lines, delimiter) for delimiter in _DELIMITERS}
+    tops = {delimiter: _top_rows(name, lines, delimiter) for delimiter in DELIMITERS}
     for delimiter, rows in tops.items():
         for cells in rows:
             if found := find_columns(name, cells, columns, kind):

@@ -1,4 +1,4 @@
-"""Lists of files and their labels: MXNet's `.lst`, Caffe's `.txt`, JSON Lines, and tables."""
+"""Lists of files and their labels: MXNet's `.lst`, Caffe's `.txt`, LJSpeech's, JSON Lines, and tables."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,12 @@ from numpy.typing import NDArray
 
 from .folder_scan import IMAGES, FileKind
 from .labels import Labelled, labels_from_text, vectors_as_array
-from .list_columns import Columns, Entry, Role, find_columns, no_such_columns
-from .list_tables import table_entries
+from .list_columns import Columns, Entry, Role, columns_named, find_columns, no_such_columns, usual_names
+from .list_tables import DELIMITERS, table_entries
 
 _TIME = re.compile(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
-_WORDS_OF_A_SENTENCE = 3
+# Three words, or five letters of Thai, Japanese or Chinese, which have no spaces.
+_SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{5}")
 
 
 class FileList(NamedTuple):
@@ -44,14 +46,23 @@ def read_list(
     as_transcripts: bool = False,
 ) -> FileList:
     """Parse a list. With `as_transcripts` the label's column is text, whatever it is called or holds."""
+    kind = kind._replace(has_transcripts=kind.has_transcripts and classes is None)
+    entries, role = _entries(name, suffix, text_of(name, data), columns, kind)
+    if role == "nothing" and classes is not None:
+        entries, role = ((line, path, _folder_name(path), span) for line, path, _, span in entries), "label"
+    return _collect(name, entries, "transcript" if as_transcripts else role, classes, kind)
+
+
+def text_of(name: str, data: bytes) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = len((error.object[: error.start] + b".").splitlines())
         raise ValueError(f"{name}, line {line}: it is not UTF-8 text: save the list again as UTF-8") from None
-    kind = kind._replace(has_transcripts=kind.has_transcripts and classes is None)
-    entries, role = _entries(name, suffix, text, columns, kind)
-    return _collect(name, entries, "transcript" if as_transcripts else role, classes, kind)
+
+
+def _folder_name(path: str) -> str:
+    return PureWindowsPath(path.partition("?")[0]).parent.name  # It takes either kind of slash.
 
 
 def _entries(
@@ -61,8 +72,13 @@ def _entries(
         return _lst_entries(name, text), "label"
     if suffix in (".jsonl", ".json"):
         return _json_entries(name, text, columns, kind)
-    if suffix == ".txt" and columns == (None, None) and _is_caffe_list(text, kind):
-        return _caffe_entries(name, text, kind), "label"
+    if columns == (None, None):
+        _, first = next(numbered_lines(text), (0, ""))
+        if kind.has_transcripts and _is_ljspeech_row(first, kind):
+            return _ljspeech_entries(name, text, first.count("|") + 1), "transcript"
+        # Kinetics' lists for PySlowFast and VideoMAE are Caffe's, but are called .csv.
+        if (suffix == ".txt" or set(first).isdisjoint(DELIMITERS)) and _is_caffe_row(first, kind):
+            return _caffe_entries(name, text, kind), "label"
     return table_entries(name, text, columns, kind)
 
 
@@ -97,7 +113,7 @@ def _collect(
 
 def _are_sentences(distinct: Iterable[str | tuple[str, ...]], row_count: int) -> bool:
     """Whether most rows have a sentence of their own, which as a label would be a class of its own."""
-    count = sum(isinstance(text, str) and len(text.split()) >= _WORDS_OF_A_SENTENCE for text in distinct)
+    count = sum(isinstance(text, str) and bool(_SENTENCE.search(text)) for text in distinct)
     return 2 * count > row_count
 
 
@@ -146,7 +162,7 @@ def _labels(
     return vectors_as_array(np.split(held, ends[:-1]))[chosen], classes or [], None
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank, with their numbers."""
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if stripped := line.strip(" \t\n"):
@@ -154,7 +170,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _lst_entries(name: str, text: str) -> Iterator[Entry]:
-    for number, line in _lines(text):
+    for number, line in numbered_lines(text):
         cells = [cell.strip(" ") for cell in line.split("\t")]
         if len(cells) < 3 or not cells[0].lstrip("-").isdigit():
             raise ValueError(
@@ -164,14 +180,35 @@ def _lst_entries(name: str, text: str) -> Iterator[Entry]:
         yield number, cells[-1], cells[1] if len(cells) == 3 else tuple(cells[1:-1]), ()
 
 
-def _is_caffe_list(text: str, kind: FileKind) -> bool:
-    _, first = next(_lines(text), (0, ""))
+def _is_ljspeech_row(first: str, kind: FileKind) -> bool:
+    """Whether it is a file's name and its text, with bars between. A path and one more cell is a table's."""
+    cells = first.split("|")
+    if len(cells) not in (2, 3) or not set(cells[0]).isdisjoint(DELIMITERS + '"'):
+        return False
+    is_header = columns_named(cells, usual_names(kind)[0]) or columns_named(cells, usual_names(kind)[1])
+    return not (is_header or any(map(kind.matches, cells[1:] if len(cells) == 3 else cells)))
+
+
+def _ljspeech_entries(name: str, text: str, width: int) -> Iterator[Entry]:
+    """Of two texts, the second is the normalised one. But a far shorter cell is a speaker, or is empty."""
+    rows = [(number, line.split("|")) for number, line in numbered_lines(text) if line.strip("| ")]
+    if odd := next((row for row in rows if len(row[1]) != width), None):
+        raise ValueError(
+            f"{name}, line {odd[0]}: expected {width} values with bars between them, as in the first line, "
+            f"but found {str(odd[1])[:200]}"
+        )
+    first, last = (sum(len(cells[at]) for _, cells in rows) for at in (1, -1))
+    text_at = -1 if 2 * last >= first else 1
+    return ((number, cells[0].strip(), cells[text_at].strip(), ()) for number, cells in rows)
+
+
+def _is_caffe_row(first: str, kind: FileKind) -> bool:
     cells = first.rsplit(None, 1)
     return len(cells) == 2 and kind.matches(cells[0]) and not (kind.has_transcripts and "\t" in first)
 
 
 def _caffe_entries(name: str, text: str, kind: FileKind) -> Iterator[Entry]:
-    for number, line in _lines(text):
+    for number, line in numbered_lines(text):
         cells = line.rsplit(None, 1)
         # With a second label, or one that has a space in it, the path would end in a part of the label.
         if len(cells) != 2 or (not kind.matches(cells[0]) and any(map(kind.matches, line.split()))):
@@ -202,7 +239,7 @@ def _json_entries(name: str, text: str, columns: Columns, kind: FileKind) -> tup
 
 
 def _json_rows(name: str, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in _lines(text):
+    for number, line in numbered_lines(text):
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):

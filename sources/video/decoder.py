@@ -19,6 +19,7 @@ from .frame_table import FrameTable, decode_all, mark_of
 from .pyav import av
 
 _NEAR_PACKETS = 16  # Reading past so few costs less than a seek.
+_PACKETS_AT_ONCE = 32
 _PACKETS_TRIED = 8  # After a seek, the first packets of a transport stream may be fragments.
 _SELF_CONTAINED_KEYS = ("vp9", "av1")
 _MOST_OPEN, _MOST_OPEN_BYTES = 8, 192 << 20
@@ -66,8 +67,7 @@ class Decoder:
         # In an open group of pictures, frames that are shown before the key frame refer to the group before.
         key = int(numbers[run.start]) if run.start else 0
         latest, is_sound = key, not run.start
-        for number in [*numbers[run.start : run.stop].tolist(), None]:
-            packet = None if number is None else self._take()
+        for number, packet in chain(self._read_ahead(run), [(None, None)]):
             if self.table.may_discard:
                 codec.skip_frame = "DEFAULT" if number in wanted or number == key else "NONREF"
             try:
@@ -90,6 +90,12 @@ class Decoder:
                     found.setdefault(shown, frame)
         codec.flush_buffers()
         return found
+
+    def _read_ahead(self, run: range) -> Iterator[tuple[int | None, Any]]:
+        """Each packet, after its frame's number. Demuxing many in a row keeps its code in the CPU's cache."""
+        for start in range(run.start, run.stop, _PACKETS_AT_ONCE):
+            numbers = self.table.numbers[start : min(start + _PACKETS_AT_ONCE, run.stop)].tolist()
+            yield from [(number, self._take()) for number in numbers]
 
     def _from_start(self, wanted: list[int]) -> dict[int, Any]:
         found: dict[int, Any] = {}

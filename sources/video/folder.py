@@ -27,7 +27,8 @@ VIDEOS = FileKind(
     "video",
     "video_root",
     VIDEO_EXTENSIONS,
-    column_words=("video", "clip"),
+    column_words=("video", "clip", "youtube"),
+    completes_paths=True,
     has_spans=True,
     needs_labels=False,
 )
@@ -91,8 +92,7 @@ class VideoFolder(ImageDataset):
         row, count = operator.index(index), len(self)
         if not -count <= row < count:
             raise IndexError(f"index {row} is out of range for {count} videos")
-        reader = self._describe()
-        return reader.clip(row % count), reader.label(row)
+        return self._describe().sample(row % count)
 
     def _describe(self) -> VideoReader:
         """The reader is made on each use, because the attributes may be assigned to."""
@@ -101,7 +101,7 @@ class VideoFolder(ImageDataset):
 
         videos = SmallVideos(self.files, self._storage, self.spans)
         choice = ClipChoice(self.frames, self.stride, self.start)
-        return VideoReader(videos, videos, self.labels, choice, self._pipelines.of(self.image_transform))
+        return VideoReader(videos, self.labels, videos, choice, self._pipelines.of(self.image_transform))
 
     def _assign_transform(self, transform: ImageTransform | None) -> None:
         super()._assign_transform(transform)  # It checks the transform, and adapts it to single images.

@@ -8,6 +8,7 @@ whose timestamps prove wrong, is decoded once to find it.
 from __future__ import annotations
 
 import enum
+import math
 import struct
 import zlib
 from array import array
@@ -201,7 +202,8 @@ def _by_timestamps(file: VideoFile, packets: _Packets, codec: Any) -> NDArray[np
         return None
     may_lose_frames = not packets.is_key[0] or times[0] < packets.pts[0]  # They refer to what was cut off.
     may_be_unordered = codec.reorder_depth and np.array_equal(shown, visible)  # Raw streams are muxed so.
-    if not (may_lose_frames or may_be_unordered or codec.field_order > _PROGRESSIVE):
+    may_be_interlaced = getattr(codec, "field_order", math.inf) > _PROGRESSIVE  # PyAV 17 does not tell.
+    if not (may_lose_frames or may_be_unordered or may_be_interlaced):
         return shown
     decoded, expected = _by_decoding(file, _TRIAL_PACKETS), shown[shown < _TRIAL_PACKETS]
     lost = len(expected) - len(decoded)

@@ -56,7 +56,8 @@ class Frames:
 
 def _turn_of(frame: Any) -> tuple[bool, tuple[bool, bool]]:
     """Whether showing the frame swaps its axes, and whether it then reverses the rows and the columns."""
-    matrix = next((each for each in frame.side_data[:] if each.type.name == "DISPLAYMATRIX"), None)
+    # In PyAV 17, `frame.side_data` makes a cycle, which would hold the pixels until the collector ran.
+    matrix = av.sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
     a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
     return (False, (d < 0, a < 0)) if abs(a) >= abs(b) else (True, (b < 0, c < 0))
 

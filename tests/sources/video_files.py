@@ -43,7 +43,7 @@ def write_video(
         if turn:
             stream.set_display_rotation(*turn)
         colours = {"dst_color_range": attributes.get("color_range"), "threads": 1}
-        colours["dst_colorspace"] = {1: "ITU709", 9: "BT2020"}.get(attributes.get("colorspace"))
+        colours["dst_colorspace"] = {1: 1, 9: 9}.get(attributes.get("colorspace"))
         for picture, time in zip(frames, times or range(len(frames)), strict=True):
             frame = av.VideoFrame.from_ndarray(picture).reformat(format=stream.pix_fmt, **colours)
             frame.pts, frame.time_base = time, Fraction(1, 25)

@@ -94,6 +94,28 @@ def test_common_voice_keeps_its_quotation_marks_and_its_clips_are_found(root, tm
     assert [text for _, text in AudioFolder(tmp_path / "train.tsv")] == sentences
 
 
+def test_ljspeech_gives_its_normalised_text(tmp_path):
+    for name in ("LJ001-0001", "LJ001-0002"):
+        write_audio(tmp_path / "wavs" / f"{name}.wav")
+    rows = 'LJ001-0001|"In 1, she said|"In one, she said\r\nLJ001-0002|"No."|"No."\r\n'
+    (tmp_path / "metadata.csv").write_text(rows)
+    assert [text for _, text in AudioFolder(tmp_path)] == ['"In one, she said', '"No."']
+
+
+def test_librispeech_gives_its_speakers_or_its_transcripts(tmp_path):
+    for name in ("19/198/19-198-0000", "19/198/19-198-0001", "26/495/26-495-0000"):
+        write_audio(tmp_path / f"{name}.flac")
+    (tmp_path / "19/198/19-198.trans.txt").write_text("19-198-0001 IT'S TWO\n19-198-0000 ONE\n")
+    assert AudioFolder(tmp_path).labels.tolist() == [0, 0, 1]
+    with pytest.raises(FileNotFoundError, match=r"no file .*26-495\.trans\.txt"):
+        AudioFolder(tmp_path, transcripts=True)
+    (last := tmp_path / "26/495/26-495.trans.txt").write_text("26-495-0001 FOUR\n")
+    with pytest.raises(ValueError, match="no line for 26-495-0000"):
+        AudioFolder(tmp_path, transcripts=True)
+    last.write_text("26-495-0000 THREE\n")
+    assert [text for _, text in AudioFolder(tmp_path, transcripts=True)] == ["ONE", "IT'S TWO", "THREE"]
+
+
 def test_a_folder_with_hugging_faces_metadata_is_read_by_it(tmp_path):
     write_audio(tmp_path / "data" / "a.wav")
     (tmp_path / "metadata.jsonl").write_text(as_json_lines([{"file_name": "data/a.wav", "text": "12"}]))
@@ -114,6 +136,13 @@ def test_a_folder_with_hugging_faces_metadata_is_read_by_it(tmp_path):
         ("a.csv", 'path,text,age\ncat/0.wav,"Well, no"', {}, "Well, no"),
         ("a.csv", 'path,text\ncat/0.wav,"No" she said', {}, '"No" she said'),
         ("a.txt", "cat/0.wav 4", {}, 4),
+        ("a.csv", "cat/0.wav 4", {}, 4),
+        ("a.csv", "cat/0.wav,今天天气很好", {}, "今天天气很好"),
+        ("a.csv", "cat/0|Hello", {}, "Hello"),
+        ("a.txt", "cat/0.wav|12|Hello", {}, "Hello"),
+        ("a.txt", "cat/0.wav|Hello|12", {}, "Hello"),
+        ("a.csv", "id|text\ncat/0|Hello", {}, "Hello"),
+        ("a.txt", "cat\\0.wav", {"classes": ["dog", "cat"]}, 1),
         ("a.txt", "cat/0.wav", {}, -1),
     ],
 )
@@ -132,6 +161,8 @@ def test_other_lists(root, tmp_path, name, text, options, label):
         ("a.csv", "path,start,end\ncat/0.wav,2,1", "line 2: the span ends at 1 s"),
         ("a.csv", "path,start,end\ncat/0.wav,-1,1", "line 2: '-1' is not a time"),
         ("a.csv", "path,text\nnowhere.wav,a", "pass audio_root="),
+        ("a.csv", "cat/0|a|b\ncat/0|a", "line 2: expected 3 values"),
+        ("a.csv", "path,text,start_ms,end_ms\ncat/0.wav,a,0,50", "'start_ms' .* not in seconds"),
     ],
 )
 def test_a_bad_list_is_refused_with_its_line(root, tmp_path, name, text, fault):
@@ -159,7 +190,31 @@ def test_loaders_give_the_datasets_own_samples(root, anywhere):
     )
     with DataLoader(dataset, 3, collate_fn=pad_collate, **anywhere) as loader:
         assert_same(unpadded(loader), dataset)
-        assert "fused: AudioReader" in loader.explain()
+        assert "fused: reading, decoding, resampling, LogMel" in loader.explain()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_padded_features_are_written_straight_into_the_batch(root, workers):
+    dataset = AudioFolder(root, LogMel(pad_to=8000))
+    for labels, stacks in ((dataset.labels, True), (np.ones(6, np.float32), False)):
+        dataset.targets = labels
+        with feedline.torch.DataLoader(dataset, 4, num_workers=workers) as loader:
+            assert ("fused: collation" in loader.explain()) == stacks
+            expected = list(torch.utils.data.DataLoader(dataset, 4))
+            torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
+
+
+def test_a_function_over_the_dataset_keeps_its_cache_and_its_draws(root):
+    dataset = AudioFolder(root, with_noise).transform_first(with_noise).transform(lambda x, y: (x[:9], -y))
+    epochs = []
+    for loader in (
+        torch.utils.data.DataLoader(dataset, 4),
+        *[feedline.torch.DataLoader(dataset, 4, cache="encoded")] * 2,
+    ):
+        torch.manual_seed(0)
+        epochs.append(list(loader))
+        torch.testing.assert_close(epochs[-1], epochs[0], rtol=0, atol=0)
+    assert loader.stats()["cache_hits"] == 6
 
 
 def test_torchs_loader_and_feedlines_give_the_same_tensors(root):

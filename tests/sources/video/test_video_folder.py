@@ -98,6 +98,31 @@ def test_a_span_is_the_frames_that_begin_in_it_at_any_rate(tmp_path):
         dataset[4]
 
 
+@pytest.mark.parametrize(("name", "first"), [("-aB_000001_000002.mp4", 0), ("-aB.mkv", 25)])
+def test_kinetics_list_names_videos_that_are_cut_to_its_spans_or_are_whole(tmp_path, name, first):
+    path = write_video(tmp_path / name, 30)
+    rows = "label,youtube_id,time_start,time_end,split\nrun,gone,0,10,train\nswim,-aB,1,2,train\n"
+    (tmp_path / "train.csv").write_text(rows)
+    clip, label = VideoFolder(tmp_path / "train.csv", frames=1, start=0)[1]
+    assert (numbers_in(clip, decoded(path)), label) == ([first], 1)
+
+
+def test_ucfs_two_lists_can_have_the_same_labels(root, tmp_path):
+    (tmp_path / "train.txt").write_text("jump/0.mp4 1\r\nwalk/0.mp4 2\r\n")
+    (tmp_path / "test.txt").write_text("jump/1.mp4\r\nwalk/1.mp4\r\n")
+    for name in ("train.txt", "test.txt"):
+        dataset = VideoFolder(tmp_path / name, video_root=root, classes=["unused", "jump", "walk"])
+        assert dataset.labels.tolist() == [1, 2]
+
+
+def test_a_step_that_a_view_applies_again_draws_afresh(root):
+    flip = T.RandomHorizontalFlip()
+    dataset = VideoFolder(root, flip, frames=1).transform_first(flip)
+    options = {"batch_size": 4, "sampler": [0, 1, 2, 3] * 4, "seed": 1}
+    assert "fused: seeking" in DataLoader(dataset, **options).explain()
+    assert_same(DataLoader(dataset, **options), DataLoader(dataset, fuse=False, **options))
+
+
 @pytest.mark.parametrize("recipe", [RECIPE, V2_RECIPE], ids=["feedline", "torchvision"])
 def test_with_a_seed_the_clips_depend_on_nothing_else(root, recipe):
     dataset, options = VideoFolder(root, recipe, frames=3), {"shuffle": True, "seed": 3}
@@ -209,7 +234,10 @@ def test_feedlines_steps_take_an_array_of_frames_with_its_masks(frames):
 def test_a_change_to_the_transform_is_obeyed(root):
     dataset = VideoFolder(root, recipe := T.Compose([T.CenterCrop(8)]), frames=1)
     assert dataset[0][0].shape == (1, 8, 8, 3)
+    batches = iter(DataLoader(dataset, 1))
+    next(batches)
     recipe.transforms += [T.ToTensor(), T.ChannelsLast()]
+    assert next(batches)[0].shape == (1, 1, 3, 8, 8)
     assert dataset[0][0].shape == (1, 3, 8, 8)
     assert_same(DataLoader(dataset, 2, seed=0), DataLoader(dataset, 2, seed=0, fuse=False))
     dataset.transform = None
@@ -228,6 +256,7 @@ def test_remote_videos_are_read_whole_or_by_ranges_and_cached(root, monkeypatch,
         server.requests.clear()
         loader.set_epoch(0)
         assert_same(loader, expected)
+        assert loader.stats()["cache_hits"] == 4 * is_small
         assert not is_small or {span for _, _, span in server.requests} == {LOOK_UP}
 
 
