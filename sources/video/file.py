@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ..storage.base import FileInfo, LocalStorage, ReadAt, Storage
 from ..storage.redaction import redacted
 from .pyav import av
@@ -21,6 +23,7 @@ from .pyav import av
 _Result = TypeVar("_Result")
 
 _LOCAL_READ_BYTES, _REMOTE_READ_BYTES = 1 << 17, 1 << 20
+_AMPLE_BYTES = 1 << 29  # More than one frame, or one packet, ever takes.
 _NO_OTHER_FILES = {"protocol_whitelist": "none"}  # A playlist would name files and URLs of its own choosing.
 # FFmpeg otherwise decodes the first frames of every stream, only to describe it.
 _NO_PROBING = {"probesize": "32", "codec_whitelist": "none"}
@@ -62,17 +65,14 @@ class VideoFile:
 
     def open(self, read_at: ReadAt | None = None, *, known_format: str | None = None) -> Any:
         """Open the video's stream. `known_format` is for a container whose header says all that is needed."""
-        try:
-            container = av.open(
-                _Cursor(self, read_at or self.read_at),
-                "r",
-                format=known_format,
-                options=_NO_OTHER_FILES | (_NO_PROBING if known_format else {}),
-                buffer_size=self.read_bytes,
-                metadata_errors="ignore",
-            )
-        except av.error.MemoryError:
-            raise Damaged("its header asks for more memory than there is") from None
+        container = av.open(
+            _Cursor(self, read_at or self.read_at),
+            "r",
+            format=known_format,
+            options=_NO_OTHER_FILES | (_NO_PROBING if known_format else {}),
+            buffer_size=self.read_bytes,
+            metadata_errors="ignore",
+        )
         cover = av.stream.Disposition.attached_pic
         stream = next((each for each in container.streams.video if not each.disposition & cover), None)
         if stream is None or stream.codec_context is None:
@@ -98,8 +98,9 @@ class VideoFile:
             if not self.info.size:
                 raise Damaged("the file is empty")
             result, reason = work(), None
-        except MemoryError:
-            raise
+        except av.error.MemoryError:
+            np.empty(_AMPLE_BYTES, np.uint8)  # If the machine is short of memory, this raises that.
+            reason = "it asks for more memory than any video needs"
         except av.FFmpegError as error:
             reason = error.strerror
         except Damaged as error:

@@ -19,7 +19,7 @@ Window = tuple[slice, slice]  # Rows and columns.
 
 _FOUR_TWO_ZERO = ("yuv420p", "yuvj420p")
 _GRID = 2, 16  # A window starts and ends on whole samples of colour, and on whole vectors.
-_UNSPECIFIED, _RESERVED = 2, 3  # Of FFmpeg's colour matrices. Some encoders write the second for the first.
+_UNSPECIFIED, _RESERVED = 2, 3  # Of FFmpeg's colour tags. Some encoders write the second for the first.
 _PIXEL = np.dtype("V3")  # NumPy turns an array of these many times faster than one of bytes.
 
 
@@ -101,6 +101,7 @@ class _Converter:
         """A window of the frame, with the bits that converting all of it to `size` would give."""
         if frame.colorspace == _RESERVED:
             frame.colorspace = _UNSPECIFIED
+        frame.color_trc = frame.color_primaries = _UNSPECIFIED  # They are unused, and PyAV 17 refuses some.
         form, (height, width) = _Form(frame.format.name, frame.colorspace, frame.color_range), size
         if (
             form.format in _FOUR_TWO_ZERO

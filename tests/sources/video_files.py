@@ -42,10 +42,11 @@ def write_video(
             setattr(stream.codec_context, name, value)
         if turn:
             stream.set_display_rotation(*turn)
-        colours = {"dst_color_range": attributes.get("color_range"), "threads": 1}
-        colours["dst_colorspace"] = {1: 1, 9: 9}.get(attributes.get("colorspace"))
         for picture, time in zip(frames, times or range(len(frames)), strict=True):
-            frame = av.VideoFrame.from_ndarray(picture).reformat(format=stream.pix_fmt, **colours)
+            frame = av.VideoFrame.from_ndarray(picture)
+            if attributes.get("colorspace") in (1, 9):
+                frame.colorspace = attributes["colorspace"]
+            frame = frame.reformat(format=stream.pix_fmt, dst_color_range=attributes.get("color_range"), threads=1)
             frame.pts, frame.time_base = time, Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())

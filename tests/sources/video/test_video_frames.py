@@ -250,6 +250,19 @@ def test_a_damaged_video_is_an_error_that_names_it_and_can_be_skipped(
     assert [len(clips) for clips, _ in loader] == [1]
 
 
+def test_an_allocation_that_ffmpeg_refuses_is_damage_unless_memory_is_short(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise av.error.MemoryError(12, "Cannot allocate memory")
+
+    dataset = clips_of(write_video(tmp_path / "a.mp4", 3))
+    monkeypatch.setattr(frame_table, "packets_of", refuse)
+    with pytest.raises(OSError, match=r"a\.mp4: it asks for more memory"):
+        dataset[0]
+    monkeypatch.setattr("feedline.sources.video.file._AMPLE_BYTES", 1 << 62)
+    with pytest.raises(MemoryError):
+        dataset[0]
+
+
 def test_a_table_is_made_once_and_again_when_the_file_changes(tmp_path, monkeypatch):
     scans = count_calls(monkeypatch, frame_table, "_scan")
     dataset = clips_of(path := write_video(tmp_path / "a.mp4", 9), frames=1, start=100)
