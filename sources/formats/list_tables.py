@@ -233,6 +233,8 @@ def _find_layout(name: str, lines: list[str], columns: Columns, kind: FileKind) 
         for cells in rows:
             if found := find_columns(name, cells, columns, kind):
                 return _Layout(delimiter, cells, len(cells), kind, *found)
+    if kind.has_transcripts and columns == (None, None) and (layout := _ljspeech_layout(lines, kind)):
+        return layout
     for delimiter, rows in tops.items() if columns == (None, None) else ():
         if rows and len(rows[0]) == 2 and kind.matches(rows[0][0]) != kind.matches(rows[0][1]):
             path = int(kind.matches(rows[0][1]))
@@ -243,6 +245,19 @@ def _find_layout(name: str, lines: list[str], columns: Columns, kind: FileKind) 
     if not kind.needs_labels and columns == (None, None) and len(first) == 1 and kind.matches(first[0]):
         return _Layout("\t", [], 1, kind, *Positions(0, 0, "nothing"))
     raise no_such_columns(name, first, columns)
+
+
+def _ljspeech_layout(lines: list[str], kind: FileKind) -> _Layout | None:
+    """The layout if there is no header, and each line is a file's name and one or two texts, between bars."""
+    rows = [line.rstrip().split("|") for line in islice(filter(str.strip, lines), _MAX_TITLE_ROWS)]
+    first = [cell.strip(' "') for cell in rows[0]] if rows else []
+    if len(first) not in (2, 3) or not first[1] or not set(first[0]).isdisjoint(DELIMITERS):
+        return None
+    if any(map(kind.matches, first[1:] if len(first) == 3 else first)):
+        return None  # A path and one more cell may be a label.
+    # Of two texts, the second is the normalised one. But a far shorter cell is a speaker, or is empty.
+    second, last = (sum(len(cells[at]) for cells in rows if cells[1:]) for at in (1, -1))
+    return _Layout("|", [], len(first), kind, 0, len(first) - 1 if 2 * last >= second else 1, "transcript", ())
 
 
 def _top_rows(name: str, lines: list[str], delimiter: str) -> list[list[str]]:

@@ -1,4 +1,4 @@
-"""Lists of files and their labels: MXNet's `.lst`, Caffe's `.txt`, LJSpeech's, JSON Lines, and tables."""
+"""Lists of files and their labels: MXNet's `.lst`, Caffe's `.txt`, JSON Lines, and tables."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .folder_scan import IMAGES, FileKind
 from .labels import Labelled, labels_from_text, vectors_as_array
-from .list_columns import Columns, Entry, Role, columns_named, find_columns, no_such_columns, usual_names
+from .list_columns import Columns, Entry, Role, find_columns, no_such_columns
 from .list_tables import DELIMITERS, table_entries
 
 _TIME = re.compile(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -74,8 +74,6 @@ def _entries(
         return _json_entries(name, text, columns, kind)
     if columns == (None, None):
         _, first = next(numbered_lines(text), (0, ""))
-        if kind.has_transcripts and _is_ljspeech_row(first, kind):
-            return _ljspeech_entries(name, text, first.count("|") + 1), "transcript"
         # Kinetics' lists for PySlowFast and VideoMAE are Caffe's, but are called .csv.
         if (suffix == ".txt" or set(first).isdisjoint(DELIMITERS)) and _is_caffe_row(first, kind):
             return _caffe_entries(name, text, kind), "label"
@@ -178,28 +176,6 @@ def _lst_entries(name: str, text: str) -> Iterator[Entry]:
                 f"but found {line[:200]!r}"
             )
         yield number, cells[-1], cells[1] if len(cells) == 3 else tuple(cells[1:-1]), ()
-
-
-def _is_ljspeech_row(first: str, kind: FileKind) -> bool:
-    """Whether it is a file's name and its text, with bars between. A path and one more cell is a table's."""
-    cells = first.split("|")
-    if len(cells) not in (2, 3) or not set(cells[0]).isdisjoint(DELIMITERS + '"'):
-        return False
-    is_header = columns_named(cells, usual_names(kind)[0]) or columns_named(cells, usual_names(kind)[1])
-    return not (is_header or any(map(kind.matches, cells[1:] if len(cells) == 3 else cells)))
-
-
-def _ljspeech_entries(name: str, text: str, width: int) -> Iterator[Entry]:
-    """Of two texts, the second is the normalised one. But a far shorter cell is a speaker, or is empty."""
-    rows = [(number, line.split("|")) for number, line in numbered_lines(text) if line.strip("| ")]
-    if odd := next((row for row in rows if len(row[1]) != width), None):
-        raise ValueError(
-            f"{name}, line {odd[0]}: expected {width} values with bars between them, as in the first line, "
-            f"but found {str(odd[1])[:200]}"
-        )
-    first, last = (sum(len(cells[at]) for _, cells in rows) for at in (1, -1))
-    text_at = -1 if 2 * last >= first else 1
-    return ((number, cells[0].strip(), cells[text_at].strip(), ()) for number, cells in rows)
 
 
 def _is_caffe_row(first: str, kind: FileKind) -> bool:

@@ -139,6 +139,7 @@ def test_a_folder_with_hugging_faces_metadata_is_read_by_it(tmp_path):
         ("a.csv", "cat/0.wav 4", {}, 4),
         ("a.csv", "cat/0.wav,今天天气很好", {}, "今天天气很好"),
         ("a.csv", "cat/0|Hello", {}, "Hello"),
+        ("a.csv", 'cat/0|"1 ""a"""|"one ""a"""', {}, 'one "a"'),
         ("a.txt", "cat/0.wav|12|Hello", {}, "Hello"),
         ("a.txt", "cat/0.wav|Hello|12", {}, "Hello"),
         ("a.csv", "id|text\ncat/0|Hello", {}, "Hello"),
@@ -161,7 +162,7 @@ def test_other_lists(root, tmp_path, name, text, options, label):
         ("a.csv", "path,start,end\ncat/0.wav,2,1", "line 2: the span ends at 1 s"),
         ("a.csv", "path,start,end\ncat/0.wav,-1,1", "line 2: '-1' is not a time"),
         ("a.csv", "path,text\nnowhere.wav,a", "pass audio_root="),
-        ("a.csv", "cat/0|a|b\ncat/0|a", "line 2: expected 3 values"),
+        ("a.csv", "cat/0|a|b\ncat/0|a", "line 2: expected 3 columns"),
         ("a.csv", "path,text,start_ms,end_ms\ncat/0.wav,a,0,50", "'start_ms' .* not in seconds"),
     ],
 )
