@@ -57,7 +57,7 @@ class FileReader(Reader):
     def _stacked(self, selection: RowSelection, output: Output, shape: Sequence[int], dtype: Any) -> Array:
         """The samples' data, each of this shape, written straight into the batch."""
         nbytes = len(selection) * math.prod(shape) * np.dtype(dtype).itemsize
-        batch = output.allocate(nbytes)[:nbytes].view(dtype).reshape(len(selection), *shape)
+        batch: Array = output.allocate(nbytes)[:nbytes].view(dtype).reshape(len(selection), *shape)
         self._load_each(selection, list(batch))
         return batch
 

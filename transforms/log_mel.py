@@ -15,7 +15,7 @@ from .core.pictures import is_tensor, tensor_of
 _HIGHEST_HZ = 8000  # Half of Whisper's sample rate.
 _LEAST_POWER = 1e-10  # That of silence.
 _LEAST_SHARE = 1e-8  # Every power is raised to at least this share of the largest.
-_FRAMES_AT_ONCE = 128  # So many spectra fit in the processor's cache.
+_FRAMES_AT_ONCE = 256  # So many spectra fit in the processor's cache.
 # Slaney's mel scale is linear up to a knee, and logarithmic above it.
 _KNEE_HZ, _KNEE_MEL, _LOG_STEP = 1000.0, 15.0, np.log(6.4) / 27
 
@@ -76,8 +76,7 @@ class LogMel:
             block = slice(start, start + _FRAMES_AT_ONCE)
             # This is in float64, as float32's rounding would show in the quiet bands beside a loud tone.
             spectra = np.fft.rfft(frames[block] * _window(self.n_fft))
-            squares = np.square(spectra.astype(np.complex64, order="C").view(np.float32)).ravel()
-            power[:, block] = (squares[::2] + squares[1::2]).reshape(spectra.shape).T
+            np.square(np.abs(spectra.astype(np.complex64)).T, out=power[:, block])
         # Each filter covers a few bins. One matrix product would do 40 times the work, on BLAS's threads.
         mels = np.empty((self.n_mels, len(frames)), np.float32)
         for row, (first, weights) in zip(mels, _filters(self.n_mels, self.n_fft), strict=True):

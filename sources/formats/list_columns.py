@@ -35,9 +35,7 @@ _SPAN_NAMES = tuple(
     {word + unit for word in words for unit in _UNITS} | {f"time{word}" for word in words}
     for words in (("start", "begin", "offset"), ("end", "stop"), ("duration",))
 )
-_OTHER_UNIT = re.compile(
-    r"(start|begin|offset)(ms|msec|millis\w*|frames?|samples?)|framestart"
-)
+_OTHER_UNIT = re.compile(r"(start|begin|offset)(ms|msec|millis\w*|frames?|samples?)|framestart")
 # A column called `y` may be a coordinate or a year, so it is the label only if no other column could be.
 _NEVER_LABELS = {"", "unnamed0", "index", "split", "fold"}.union(*_PATH_NAMES)
 _PUNCTUATION = re.compile(r"[\W_]")

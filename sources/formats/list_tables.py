@@ -257,7 +257,8 @@ def _ljspeech_layout(lines: list[str], kind: FileKind) -> _Layout | None:
         return None  # A path and one more cell may be a label.
     # Of two texts, the second is the normalised one. But a far shorter cell is a speaker, or is empty.
     second, last = (sum(len(cells[at]) for cells in rows if cells[1:]) for at in (1, -1))
-    return _Layout("|", [], len(first), kind, 0, len(first) - 1 if 2 * last >= second else 1, "transcript", ())
+    text = len(first) - 1 if 2 * last >= second else 1
+    return _Layout("|", [], len(first), kind, *Positions(0, text, "transcript"))
 
 
 def _top_rows(name: str, lines: list[str], delimiter: str) -> list[list[str]]:

@@ -46,7 +46,9 @@ def write_video(
             frame = av.VideoFrame.from_ndarray(picture)
             if attributes.get("colorspace") in (1, 9):
                 frame.colorspace = attributes["colorspace"]
-            frame = frame.reformat(format=stream.pix_fmt, dst_color_range=attributes.get("color_range"), threads=1)
+            frame = frame.reformat(
+                format=stream.pix_fmt, dst_color_range=attributes.get("color_range"), threads=1
+            )
             frame.pts, frame.time_base = time, Fraction(1, 25)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
