@@ -19,7 +19,7 @@ Window = tuple[slice, slice]  # Rows and columns.
 
 _FOUR_TWO_ZERO = ("yuv420p", "yuvj420p")
 _GRID = 2, 16  # A window starts and ends on whole samples of colour, and on whole vectors.
-_UNSPECIFIED, _RESERVED = 2, 3  # Of FFmpeg's colour matrices. Some encoders write the second for the first.
+_UNSPECIFIED, _RESERVED = 2, 3  # Of FFmpeg's colour tags. Some encoders write the second for the first.
 _PIXEL = np.dtype("V3")  # NumPy turns an array of these many times faster than one of bytes.
 
 
@@ -56,7 +56,8 @@ class Frames:
 
 def _turn_of(frame: Any) -> tuple[bool, tuple[bool, bool]]:
     """Whether showing the frame swaps its axes, and whether it then reverses the rows and the columns."""
-    matrix = next((each for each in frame.side_data[:] if each.type.name == "DISPLAYMATRIX"), None)
+    # In PyAV 17, `frame.side_data` makes a cycle, which would hold the pixels until the collector ran.
+    matrix = av.sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
     a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
     return (False, (d < 0, a < 0)) if abs(a) >= abs(b) else (True, (b < 0, c < 0))
 
@@ -100,6 +101,7 @@ class _Converter:
         """A window of the frame, with the bits that converting all of it to `size` would give."""
         if frame.colorspace == _RESERVED:
             frame.colorspace = _UNSPECIFIED
+        frame.color_trc = frame.color_primaries = _UNSPECIFIED  # They are unused, and PyAV 17 refuses some.
         form, (height, width) = _Form(frame.format.name, frame.colorspace, frame.color_range), size
         if (
             form.format in _FOUR_TWO_ZERO
