@@ -21,12 +21,13 @@ from ...compat.known_names import IMAGE_TRANSFORMS
 from ...job.report import Outcome
 from ...protocol.messages import Timing, Trace
 from ...state.libraries import OWN_PACKAGE, class_path, is_library
-from ...transforms import backends
+from ...transforms import backends, log_mel
 from .definitions import definition_of, place_of
 
 _NATIVE_PACKAGE = f"{backends.__name__}.native"
 _ENGINE = "_engine"  # The native module. Python reports no calls of its functions, so their callers stand in.
 _PYAV = "av"  # Likewise.
+_AUDIO_LIBRARIES = ("soundfile", "soxr")
 _TORCH_COMPILE = "torch._dynamo.eval_frame"  # Under its calls, it would compile the tracer's functions too.
 _STEP_METHODS = ("__call__", "forward")
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
@@ -55,7 +56,7 @@ class _Part(NamedTuple):
     is_helper: bool = False  # Whether it is such a library function. Most are too small to mention.
 
 
-_FEEDLINE = _Part("")
+_FEEDLINE, _AUDIO = _Part(""), _Part("decoding and resampling")
 
 
 class _Activity:
@@ -161,8 +162,12 @@ class Tracer:
         caller, name = self._now, getattr(code, "co_qualname", code.co_name)
         if author is _Author.NATIVE:
             return self._activity(Outcome.RAN_NATIVELY, caller.part)
+        if module == log_mel.__name__:
+            return self._activity(Outcome.RAN_NATIVELY, _Part("LogMel, in NumPy"))
         if author is _Author.FEEDLINE:
             return self._activity(Outcome.RAN_IN_PYTHON, caller.part)
+        if (package := module.partition(".")[0]) in _AUDIO_LIBRARIES and caller.part in (_FEEDLINE, _AUDIO):
+            return self._activity(Outcome.RAN_NATIVELY, _AUDIO, package)
         if code.co_name in _COMPREHENSIONS and caller.outcome is Outcome.RAN_AS_WRITTEN:
             return caller
         if author is _Author.USER:

@@ -20,6 +20,7 @@ from ...transforms.core.randomness import Draws
 from ...transforms.decode.inputs import Decoder, Inputs
 from ...transforms.decode.pillow_decode import damage_is_allowed
 from .cache_store import LAYOUT_VERSION, CacheStore, Entry
+from .members import ImageReader
 
 _NAMES_COMPARED = 16
 _DECODE_ONLY = Plan(())
@@ -147,10 +148,12 @@ def cached(dataset: Any, kind: str, size: int | None) -> tuple[Any, list[Note]]:
         return dataset, [Note(Outcome.NOT_CACHED, "the dataset", "it is in memory already")]
     cache = Cache("", 0, size)
     room = "a quarter of each machine's memory" if size is None else f"{size:,} bytes a machine"
-    notes, marks = [Note(Outcome.CACHED, f"{kind} images, in at most {room}")], []
+    has_images = any(isinstance(one, ImageReader) for one in getattr(dataset, "members", ()))
+    held = f"{kind} images" if has_images else "encoded samples"
+    notes, marks = [Note(Outcome.CACHED, f"{held}, in at most {room}")], []
 
     def wrap(source: ByteSource, decoding: tuple[Decoder, int] | None) -> CachedSource:
-        if kind == "decoded" and decoding is None:
+        if kind == "decoded" and decoding is None and has_images:
             subject = "images that reach your code as Pillow's, with their `info`"
             notes.append(Note(Outcome.CACHED_AS_ENCODED, subject))
         decoder, channels = decoding if decoding and kind == "decoded" else (None, 0)
