@@ -107,10 +107,8 @@ def _spec_of(described: LabelledImages | ImagesWithFields | Arrays) -> DatasetSp
         first, *others = (column_of(values, "values") for values in described.arrays)
         return DatasetSpec(first, tuple(others), kind_of(first), bare=described.unwraps and not others)
     if isinstance(described, ImagesWithFields):
-        decoder, fields = (
-            Decoder(exif_rotation=described.exif_rotation),
-            Fields(described.key, described.fields),
-        )
+        decoder = Decoder(exif_rotation=described.exif_rotation)
+        fields = Fields(described.key, described.fields, described.decode)
         return DatasetSpec(
             ImageFiles(described.images, decoder, fields=fields), (), Kind.ARRAY, described.transform
         )

@@ -41,6 +41,8 @@ class MemberCompiler:
         on_image = maps[:1] if spec.bare else tuple(takewhile(lambda each: each.first_only, maps))
         if isinstance(spec.first, ImageFiles) and spec.first.fields:
             on_image = ()  # A dict has no first field, so every map takes all of it.
+            if decode := spec.first.fields.decode:
+                maps = SampleMap(decode, first_only=False), *maps
         later = maps[len(on_image) :]
         transforms = [] if spec.transform is None else [spec.transform]
         transforms += [each.function for each in on_image]

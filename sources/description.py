@@ -37,6 +37,8 @@ class ImagesWithFields:
     fields: Callable[[Rows], Sequence[Callable[[], dict[str, Any]]]]
     transform: Callable[[Any], Any] | None
     exif_rotation: bool = False
+    # It decodes the dict's audio and video, after the image has been transformed.
+    decode: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

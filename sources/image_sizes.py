@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,18 +34,10 @@ def image_sizes(source: ByteSource, *, exif_rotation: bool = False) -> NDArray[n
 
     An image that cannot be read has the size (0, 0), so that a loader's `on_error` can deal with it.
     """
-    sizes = np.zeros((len(source), 2), np.int64)
-
-    def scan(rows: Rows) -> Arrays:
-        return {"sizes": _measure(source, rows, exif_rotation)}
-
-    for rows, content, stamps in _parts(source):
-        purpose = "image sizes", _FORMAT_VERSION, exif_rotation, content
-        info = FileInfo(len(rows), digest(stamps).hex() if any(stamps) else "")
-        sizes[rows] = cached_scan(purpose, source.place(int(rows[0])), info, partial(scan, rows))["sizes"]
-    # These are tried again, as a setting such as Pillow's limit on pixels may have changed.
-    unknown = np.flatnonzero(sizes[:, 0] == 0)
-    sizes[unknown] = _measure(source, unknown, exif_rotation)
+    purpose = "image sizes", _FORMAT_VERSION, exif_rotation
+    sizes = stored_measures(source, purpose, lambda rows: _measure(source, rows, exif_rotation)).astype(
+        np.int64
+    )
     if len(unknown := np.flatnonzero(sizes[:, 0] == 0)):
         first = source.name(int(unknown[0]))
         if len(unknown) == len(sizes):
@@ -55,12 +48,32 @@ def image_sizes(source: ByteSource, *, exif_rotation: bool = False) -> NDArray[n
     return sizes
 
 
+def stored_measures(
+    source: ByteSource, purpose: tuple[object, ...], measure: Callable[[Rows], NDArray[Any]]
+) -> NDArray[Any]:
+    """A row of numbers for each sample, kept with the indexes. Zeros mean that a sample cannot be read."""
+
+    def scan(rows: Rows) -> Arrays:
+        return {"sizes": measure(rows)}
+
+    parts = [measure(np.arange(0))]
+    for rows, content, stamps in _parts(source):
+        info = FileInfo(len(rows), digest(stamps).hex() if any(stamps) else "")
+        stored = cached_scan((*purpose, content), source.place(int(rows[0])), info, partial(scan, rows))
+        parts.append(stored["sizes"])
+    values = np.concatenate(parts)
+    # These are tried again, as a setting such as Pillow's limit on pixels may have changed.
+    unknown = np.flatnonzero(values[:, 0] == 0)
+    values[unknown] = measure(unknown)
+    return values
+
+
 def _parts(source: ByteSource) -> Iterator[tuple[Rows, object, list[bytes | None]]]:
     """The rows that are stored together, what tells them from others, and stamps that change with them."""
     if isinstance(source, PackedSamples):
         for start, end in pairwise(np.unique(source.bounds).tolist()):
             rows = np.arange(start, end)
-            yield rows, digest(source.offsets[rows].tobytes()), source.stamps(rows[:1])
+            yield rows, digest(source._spans(rows).tobytes()), source.stamps(rows[:1])
         return
     for start in range(0, len(source), _ROWS_STORED_TOGETHER):
         rows = np.arange(start, min(start + _ROWS_STORED_TOGETHER, len(source)))

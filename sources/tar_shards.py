@@ -13,17 +13,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..compat.torchvision.array_steps import yielded
-from ..job.blame import blame
-from ..job.reader import Reader, RowSelection
 from .description import Description, ImagesWithFields
-from .formats.fields import SAMPLE_KEY, Field, checked_fields, kind_of, parse_name
+from .dict_reader import DictReader
+from .formats.fields import (
+    AUDIO,
+    SAMPLE_KEY,
+    VIDEO,
+    Field,
+    ReadDict,
+    alternatives,
+    checked_fields,
+    kind_of,
+    parse_name,
+)
 from .formats.labels import caption_among, checked_classes, labels_from_text
 from .formats.tar_index import Fields, index_shard
 from .formats.tar_members import TarMembers, TarSamples
-from .image_dataset import EncodedDataset, ImageTransform
+from .image_dataset import ImageTransform
+from .media import MEDIA_KINDS, MediaDataset
 from .paths import PathTable
 from .storage.base import FileInfo, Found
-from .storage.byte_source import ByteSource, Rows, packed_bounds
+from .storage.byte_source import ByteSource, Read, Rows, packed_bounds
 from .storage.file_changes import watched
 from .storage.index_store import Arrays, cached_scan, index_each
 from .storage.locations import Location, StorageOptions, as_root, find_files
@@ -40,7 +50,7 @@ class _Default(str):
 _CLS = _Default("cls")
 
 
-class TarShards(EncodedDataset):
+class TarShards(MediaDataset):
     """The samples in WebDataset shards, as `(image, label)`, or with `fields` as dicts.
 
     Each shard is scanned once, and its index is kept for later runs. Members whose names are alike up to
@@ -49,15 +59,19 @@ class TarShards(EncodedDataset):
 
     Args:
         pattern: A file or URL, a glob or brace pattern such as `train-{000..146}.tar`, a folder, or a list.
-        transform: Applied to each image. It is kept as `image_transform`.
+        transform: Applied to each image, and kept as `image_transform`. If the shards have no images, it gets
+            the first audio or video field, and is kept as `media_transform`.
         fields: The fields to yield beside `"image"`, such as `["txt", "json"]`. Each is text, parsed JSON, an
-            image or bytes, by its extension. `"json:KEY"` takes one value of a JSON object. A mapping says
-            how to decode each, as in `{"json": "text"}`. The shards then need no images.
+            image, a waveform, a clip or bytes, by its extension. `"json:KEY"` takes one value of a JSON
+            object, and `"flac;mp3"` whichever a sample has. A mapping says how to decode each, as in
+            `{"json": "text"}`. The shards then need no images.
         image: The image's field, or several to try in turn, as in `"jpg;png"`. By default the only image.
         label: The label's field, which holds a number or a class's name as text. `"json:KEY"` takes it from
             a JSON object. With None, every label is -1. Dicts have a `"label"` only if this is passed.
         classes: The names in label order. Samples labelled with another name are left out.
         exif_rotation: Turn each image as its EXIF data says.
+        sample_rate: As for `AudioFolder`.
+        frames, stride, start: As for `VideoFolder`.
         shuffle_blocks: Read a few hundred samples at a time, and have `shuffle=True` keep to a few such
             blocks at once. It saves nearly all the requests to remote shards, and gives another order.
         storage_options: For fsspec, such as credentials or an endpoint.
@@ -80,11 +94,17 @@ class TarShards(EncodedDataset):
         label: str | None = _CLS,
         classes: Iterable[str] | None = None,
         exif_rotation: bool = False,
+        sample_rate: int = 16000,
+        frames: int = 16,
+        stride: int = 4,
+        start: str | int = "random",
         shuffle_blocks: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
         names = None if classes is None else checked_classes(classes)
-        others = None if fields is None else checked_fields(fields)
+        others = None if fields is None else checked_fields(fields, MEDIA_KINDS)
+        media = {each.key: each.kind for each in others or () if each.kind in (AUDIO, VIDEO)}
+        self._choose_media(media, sample_rate, frames, stride, start)
         wanted = _wanted(image, None if others is not None and label is _CLS and not names else label, others)
         purpose = ("tar", wanted) if others is None else ("tar", wanted, wanted.others, _FIELDS_INDEX_VERSION)
         found = watched(find_files(pattern, ".tar", storage_options))
@@ -98,7 +118,9 @@ class TarShards(EncodedDataset):
         if not len(members):
             raise ValueError(f"there are no samples in {', '.join(found.files[:3])}")
         if others is not None:
-            members = _with_fields(members, indexes, others, wanted, needs_images=bool(image or transform))
+            needs_images = bool(image) or (transform is not None and not media)
+            members = _with_fields(members, indexes, others, wanted, needs_images=needs_images)
+            self._media_key = None if members.has_images else next(iter(media), None)
             self._yields_labels = wanted.label is not None
         texts, codes = _label_texts(indexes)
         if names is None:
@@ -126,7 +148,20 @@ class TarShards(EncodedDataset):
         row = self._row_of(index)
         [read], [fields] = self._members.read(np.array([row])), self._dicts(self._members)(np.array([row]))
         data, sample = bytes(read()), fields()
-        return yielded({**sample, _IMAGE: self._image_of(row, data)}) if self._members.has_images else sample
+        if self._members.has_images:
+            sample = yielded({**sample, _IMAGE: self._image_of(row, data)})
+        decoder = self._decoder()
+        return decoder(sample) if decoder else sample
+
+    def _assign_transform(self, transform: ImageTransform | None) -> None:
+        has_images = not isinstance(self._members, TarSamples) or self._members.has_images
+        if transform is not None and not has_images and not self._media:
+            raise ValueError("these shards have no image, audio or video: use dataset.transform(fn)")
+        super()._assign_transform(transform)
+
+    def _undecoded(self) -> tuple[ByteSource, Callable[[Rows], Sequence[ReadDict]]]:
+        assert isinstance(self._members, TarSamples)
+        return self._members, self._members.read_fields
 
     def _dicts(self, samples: TarSamples) -> _Dicts:
         return _Dicts(samples, self.labels if self._yields_labels else None)
@@ -136,9 +171,9 @@ class TarShards(EncodedDataset):
         if not isinstance(samples, TarSamples):
             return super()._describe()
         if not samples.has_images:
-            return FieldsReader(samples, self._dicts(samples))
-        rotates = bool(self.exif_rotation)
-        return ImagesWithFields(samples, _IMAGE, self._dicts(samples), self.image_transform, rotates)
+            return DictReader(samples, self._dicts(samples).through, self._decoder())
+        rotates, dicts = bool(self.exif_rotation), self._dicts(samples)
+        return ImagesWithFields(samples, _IMAGE, dicts, self.image_transform, rotates, self._decoder())
 
     def _yields_array_images(self) -> bool:
         return not isinstance(self._members, TarSamples) and super()._yields_array_images()
@@ -160,39 +195,18 @@ class _Dicts:
         reads = zip(rows.tolist(), self.samples.read_fields(rows), strict=True)
         return [partial(self._dict_of, *each) for each in reads]
 
+    def through(self, source: ByteSource, rows: Rows) -> list[ReadDict]:
+        """The same for samples with no images. Reading from `source` is what fetches and caches them."""
+        return [partial(_after, *each) for each in zip(source.read(rows), self(rows), strict=True)]
+
     def _dict_of(self, row: int, fields: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         image = {_IMAGE: None} if self.samples.has_images else {}
         return image | fields() | ({} if self.labels is None else {_LABEL: self.labels[row].tolist()})
 
 
-@dataclass(frozen=True, eq=False)
-class FieldsReader(Reader):
-    """Reads shards that have no images. Reading from `source` is what fetches and caches the fields."""
-
-    source: ByteSource
-    dicts: _Dicts
-
-    @property
-    def sources(self) -> Sequence[ByteSource]:
-        return [self.source]
-
-    def with_sources(self, wrap: Callable[[Any, Any], Any]) -> Reader:
-        return replace(self, source=wrap(self.source, None))
-
-    def started(self, selection: RowSelection) -> RowSelection:
-        reads = zip(self.source.read(selection.rows), self.dicts(selection.rows), strict=True)
-        return replace(selection, reads=list(reads))
-
-    def samples(self, selection: RowSelection) -> list[dict[str, Any]]:
-        samples = []
-        for at, (fetch, decode) in enumerate(selection.reads):
-            try:
-                fetch()
-                samples.append(decode())
-            except Exception as error:
-                blame(error, selection.index(at), self.source.name(int(selection.rows[at])))
-                raise
-        return samples
+def _after(fetch: Read, read: ReadDict) -> dict[str, Any]:
+    fetch()
+    return read()
 
 
 def _return_freed_memory() -> None:
@@ -206,8 +220,12 @@ def _wanted(image: str | None, label: str | None, others: tuple[Field, ...] | No
         raise TypeError(
             f'image and label name fields, as "jpg" and "cls" do, but got {image!r} and {label!r}'
         )
-    images = tuple(each.strip(". ").lower() for each in image.split(";")) if image else ()
-    names = None if others is None else tuple(sorted({each.name for each in others} - {SAMPLE_KEY}))
+    images = alternatives(image) if image else ()
+    names = (
+        None
+        if others is None
+        else tuple(sorted({name for each in others for name in each.names} - {SAMPLE_KEY}))
+    )
     label_name, label_key = (None, None) if label is None else parse_name(label)
     return Fields(images, label_name, label_key, names)
 
@@ -236,11 +254,16 @@ def _with_fields(
         found = sorted({name for each in indexes for name in json.loads(each["field_names"].tobytes())})
         return ValueError(f"no sample in {', '.join(images.files[:3])} has {fault}, only {found}: {fix}")
 
-    for name, sizes in zip(names, members[..., 1].T, strict=True):
-        if not sizes.any():
-            raise refusal(f"the field {name!r}", 'correct fields. The image is yielded as "image" unasked')
+    held = {SAMPLE_KEY, *(name for name, sizes in zip(names, members[..., 1].T, strict=True) if sizes.any())}
+    for each in fields:
+        if held.isdisjoint(each.names):
+            raise refusal(
+                f"the field {';'.join(each.names)!r}",
+                'correct fields. The image is yielded as "image" unasked',
+            )
     listed_images = [at for at, name in enumerate(names) if kind_of(name) == "image"]
-    if not images.sizes.any() and not wanted.image and len(listed_images) == 1:  # It is the only image.
+    is_thumbnail = any(each.kind in (AUDIO, VIDEO) for each in fields)
+    if not (images.sizes.any() or wanted.image or is_thumbnail) and len(listed_images) == 1:  # The only one.
         offsets, sizes, marks = members[:, listed_images[0]].T
         images = replace(
             images, offsets=offsets, sizes=sizes.astype(np.uint32), marks=marks.astype(np.uint32)

@@ -62,7 +62,7 @@ class FusedDataset(Reader):
 
     @property
     def has_loose_fields(self) -> bool:
-        return any(isinstance(one, ImageReader) and one.key is not None for one in self.members)
+        return any(getattr(one, "has_loose_fields", False) for one in self.members)
 
     @cached_property
     def draws_in_turn(self) -> bool:
@@ -176,8 +176,13 @@ def _are_blocks(indices: Sequence[Any]) -> bool:
 def _form_of(member: Reader) -> tuple[Any, ...]:
     """The shapes and dtypes of a member's fields, which must match for members to share a batch."""
     fields = member.batch(RowSelection.whole(np.empty(0, np.int64), 0, ()), Output())
-    forms = (one.key if isinstance(one, LooseFields) else (one.shape, one.dtype) for one in fields)
-    return *member.field_names, *forms
+    return *member.field_names, *map(_form_of_field, fields)
+
+
+def _form_of_field(field: Any) -> Any:
+    if isinstance(field, LooseFields):
+        return field.key
+    return list if isinstance(field, list) else (field.shape, field.dtype)
 
 
 def _plan_for_gpu(gpu: StageSettings, shares: Shares, draws: Draws, allocate: Allocate) -> list[Any] | None:

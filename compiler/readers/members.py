@@ -53,6 +53,7 @@ class Fields(NamedTuple):
 
     key: str
     read: Callable[[Rows], Sequence[Callable[[], dict[str, Any]]]]
+    decode: Callable[[dict[str, Any]], dict[str, Any]] | None
 
 
 @dataclass(slots=True)
@@ -214,6 +215,10 @@ class ImageReader(Reader):
     def key(self) -> str | None:
         """The image's key, if the samples are dicts."""
         return self.images.fields.key if isinstance(self.images, ImageFiles) and self.images.fields else None
+
+    @property
+    def has_loose_fields(self) -> bool:
+        return self.key is not None
 
     @property
     def sources(self) -> Sequence[ByteSource]:

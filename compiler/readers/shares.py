@@ -79,12 +79,13 @@ def columns_of(shares: ImageShares, positions: Sequence[int], allocate: Allocate
 
 def merge(
     pieces: Sequence[Any], slots: Sequence[Sequence[int]], positions: Sequence[int], allocate: Allocate
-) -> Array | Deferred | LooseFields:
+) -> Array | Deferred | LooseFields | list[Any]:
     """One field of a batch, from each member's share of it."""
     first = pieces[0]
     if isinstance(first, LooseFields):
-        samples = [sample for piece in pieces for sample in piece.samples]
-        return replace(first, samples=[samples[at] for at in np.argsort(np.concatenate(slots)).tolist()])
+        return replace(first, samples=_in_slots([piece.samples for piece in pieces], slots))
+    if isinstance(first, list):
+        return _in_slots(pieces, slots)
     if all(isinstance(piece, Deferred) and _finish_alike(first, piece) for piece in pieces):
         pixels = _scatter([piece.pixels for piece in pieces], slots, allocate)
         deferred: Deferred = first
@@ -96,6 +97,11 @@ def merge(
         return replace(deferred, pixels=pixels, draws=draws)
     arrays = [piece.finish(aligned_empty) if isinstance(piece, Deferred) else piece for piece in pieces]
     return _scatter(arrays, slots, allocate)
+
+
+def _in_slots(pieces: Sequence[list[Any]], slots: Sequence[Sequence[int]]) -> list[Any]:
+    values = [value for piece in pieces for value in piece]
+    return [values[at] for at in np.argsort(np.concatenate(slots)).tolist()]
 
 
 def _finish_alike(one: Deferred, other: Deferred) -> bool:

@@ -15,6 +15,16 @@ from ...transforms.decode.pillow_decode import open_image
 from .folder_scan import IMAGE_EXTENSIONS
 
 SAMPLE_KEY = "__key__"  # WebDataset's name for the path that a sample's members share.
+AUDIO, VIDEO = "audio", "video"
+
+ReadDict = Callable[[], dict[str, Any]]  # Waits for one sample's fields, or raises that sample's error.
+
+
+class Encoded(NamedTuple):
+    """A field of audio or video. It is decoded last, where the sample's random draws can be made."""
+
+    read: Callable[[], bytes | memoryview]
+    name: str  # For messages.
 
 
 def _text(data: bytes) -> str:
@@ -44,6 +54,8 @@ DECODERS: dict[str, Callable[[bytes], Any]] = {
     "image": _image,
     "array": _array,
     "bytes": bytes,
+    AUDIO: bytes,
+    VIDEO: bytes,
 }
 _KINDS = {
     **dict.fromkeys(("txt", "text", "caption", "transcript"), "text"),
@@ -67,7 +79,7 @@ class Field(NamedTuple):
     """One entry of a sample's dict."""
 
     key: str  # As the user wrote it.
-    name: str  # What follows the first dot of its member's name, in lower case.
+    names: tuple[str, ...]  # What may follow the first dot of its member's name, in lower case.
     json_key: str | None
     kind: str  # One of DECODERS.
 
@@ -80,7 +92,14 @@ class Field(NamedTuple):
         return value[self.json_key]
 
 
-def checked_fields(fields: Iterable[str] | Mapping[str, str | None]) -> tuple[Field, ...]:
+def alternatives(names: str) -> tuple[str, ...]:
+    """The fields in `"jpg;png"`, of which a sample gives the first that it has."""
+    return tuple(each.strip(". ").lower() for each in names.split(";"))
+
+
+def checked_fields(
+    fields: Iterable[str] | Mapping[str, str | None], media_kinds: Mapping[str, str]
+) -> tuple[Field, ...]:
     """Parse the argument `fields`: a name, several, or a mapping from each to how it is decoded."""
     keys = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]
     if not all(isinstance(key, str) for key in keys):
@@ -91,5 +110,7 @@ def checked_fields(fields: Iterable[str] | Mapping[str, str | None]) -> tuple[Fi
         kind = fields[key] if isinstance(fields, Mapping) else None
         if kind is not None and kind not in DECODERS:
             raise ValueError(f"the field {key!r} can be decoded as one of {list(DECODERS)}, but not {kind!r}")
-        checked.append(Field(key, name, json_key, "json" if json_key else kind or kind_of(name)))
+        names = alternatives(name)
+        kind = kind or media_kinds.get(names[0].rpartition(".")[2]) or kind_of(names[0])
+        checked.append(Field(key, names, json_key, "json" if json_key else kind))
     return tuple(checked)

@@ -17,7 +17,7 @@ from ..paths import PathTable
 from ..storage.base import FileChangedError
 from ..storage.byte_source import PackedSamples, Read, Rows, digest
 from ..storage.redaction import redacted
-from .fields import SAMPLE_KEY, Field
+from .fields import AUDIO, SAMPLE_KEY, VIDEO, Encoded, Field
 from .tar import BLOCK, header_crc
 
 _MAX_GAP_BYTES = 1 << 16  # Reading past this much between two members costs less than another request.
@@ -180,15 +180,21 @@ class TarSamples(TarMembers):
         return (self._begun.get(row) or self._start(np.array([row]))[0]).fields
 
     def _decoded(self, row: int, read: Callable[[], dict[str, bytes]]) -> dict[str, Any]:
-        raw, sample = read(), dict[str, Any]()
-        for each in self.fields:
-            if each.name != SAMPLE_KEY and each.name not in raw:
-                raise ValueError(f"{self.name(row)} has no field {each.name!r}")
-            try:
-                sample[each.key] = self.names[row] if each.name == SAMPLE_KEY else each.decode(raw[each.name])
-            except (ImportError, MemoryError):
-                raise
-            except Exception as error:  # Each decoder has its own types.
-                fault = f"cannot decode the field {each.name!r} of {self.name(row)} as {each.kind}"
-                raise OSError(f"{fault}: {error}") from error
-        return sample
+        raw = read()
+        return {each.key: self._value(row, each, raw) for each in self.fields}
+
+    def _value(self, row: int, wanted: Field, raw: dict[str, bytes]) -> Any:
+        if wanted.names == (SAMPLE_KEY,):
+            return self.names[row]
+        name = next((name for name in wanted.names if name in raw), None)
+        if name is None:
+            raise ValueError(f"{self.name(row)} has no field {';'.join(wanted.names)!r}")
+        if wanted.kind in (AUDIO, VIDEO):
+            return Encoded(partial(bytes, raw[name]), f"the field {name!r} of {self.name(row)}")
+        try:
+            return wanted.decode(raw[name])
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:  # Each decoder has its own types.
+            fault = f"cannot decode the field {name!r} of {self.name(row)} as {wanted.kind}"
+            raise OSError(f"{fault}: {error}") from error

@@ -3,38 +3,39 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .base import FileChangedError, LocalStorage, Storage
-from .block_memory import WINDOW_BLOCKS, BlockMemory, own_block, room_for_blocks
+from .block_access import BlockAccess
+from .block_memory import WINDOW_BLOCKS
 
 _Numbers = NDArray[np.int64]
-# Takes a block's number and rows that are counted from its start. It gives each row's value or its error.
+# Takes a block's number and ascending rows, counted from its start. It gives each row's value or its error.
 Take = Callable[[int, list[int]], Sequence[Any]]
 Explain = Callable[[int, Exception], Exception]  # Takes a row and its error, and gives the error to raise.
 
 BLOCK_BYTES = 4 << 20  # A smaller block would cost more in requests and bookkeeping than in reading.
 _MAX_BLOCK_BYTES = 128 << 20
-_MAX_OPENED_BLOCKS = 1024
 
 
 class _Share:
     """The rows that a batch wants of one block. The first thread to ask for one takes them all."""
 
-    def __init__(self, take: Take, number: int, first: int, explain: Explain | None) -> None:
-        self.rows: list[int] = []
-        self._first, self._explain = first, explain
+    def __init__(self, take: Take, number: int, rows: list[int], start: int, turn: int) -> None:
+        self.rows, self.start = rows, start  # They begin at `start` among the batch's sorted rows.
+        self.turn = turn  # Blocks are taken in an order that varies, so that workers read different ones.
         self._take, self._number, self._lock = take, number, threading.Lock()
         self._values: Sequence[Any] | None = None
 
@@ -47,33 +48,54 @@ class _Share:
                     self._values = [error] * len(self.rows)
             return self._values
 
-    def value(self, at: int) -> Any:
-        value = (self._values or self.take())[at]
+
+class BlockReads(Sequence[Callable[[], Any]]):
+    """One function for each of a batch's rows, which gives its value. Each block is visited once."""
+
+    def __init__(self, bounds: _Numbers, rows: _Numbers, take: Take, explain: Explain | None = None) -> None:
+        order = rows.argsort()
+        self._sorted, self._explain = rows[order], explain
+        numbers = bounds.searchsorted(self._sorted, "right") - 1
+        self.ranks: list[int] = order.argsort().tolist()  # Each row's place among the sorted rows.
+        self._numbers: list[int] = numbers.tolist()
+        self._shares: dict[int, _Share] = {}
+        within, start = (self._sorted - bounds[numbers]).tolist(), 0
+        while start < len(within):
+            number = self._numbers[start]
+            stop = bisect_right(self._numbers, number, start)
+            self._shares[number] = _Share(take, number, within[start:stop], start, order.item(start))
+            start = stop
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [partial(self._value, rank) for rank in self.ranks[at]]
+        return partial(self._value, self.ranks[at])
+
+    def __iter__(self) -> Iterator[Callable[[], Any]]:
+        return (partial(self._value, rank) for rank in self.ranks)
+
+    def begin(self, is_ready: Callable[[int], bool]) -> None:
+        """Start getting the blocks that are not ready, on other threads."""
+        waiting = deque(share for number, share in self._shares.items() if not is_ready(number))
+        for _ in range(min(len(waiting), WINDOW_BLOCKS)):
+            threading.Thread(
+                target=_take_in_turn, args=[waiting], name="feedline-blocks", daemon=True
+            ).start()
+
+    def by_block(self) -> list[Sequence[Any]]:
+        """What each block gave. Together they have the sorted rows."""
+        taken = {share: share.take() for share in sorted(self._shares.values(), key=attrgetter("turn"))}
+        return [taken[share] for share in self._shares.values()]
+
+    def _value(self, rank: int) -> Any:
+        share = self._shares[self._numbers[rank]]
+        value = share.take()[rank - share.start]
         if isinstance(value, Exception):
-            raise self._explain(self._first + self.rows[at], value) if self._explain else value
+            raise self._explain(self._sorted.item(rank), value) if self._explain else value
         return value
-
-
-def read_by_block(
-    bounds: _Numbers,
-    rows: _Numbers,
-    take: Take,
-    explain: Explain | None = None,
-    is_slow: Callable[[int], bool] | None = None,
-) -> list[Callable[[], Any]]:
-    """One function for each row, which gives its value. Blocks that are slow to get are begun at once."""
-    numbers = bounds.searchsorted(rows, "right") - 1
-    shares: dict[int, _Share] = {}
-    reads: list[Callable[[], Any]] = []
-    for number, row in zip(numbers.tolist(), (rows - bounds[numbers]).tolist(), strict=True):
-        if (share := shares.get(number)) is None:
-            share = shares[number] = _Share(take, number, int(bounds[number]), explain)
-        reads.append(partial(share.value, len(share.rows)))
-        share.rows.append(row)
-    waiting = deque(share for number, share in shares.items() if is_slow and is_slow(number))
-    for _ in range(min(len(waiting), WINDOW_BLOCKS)):
-        threading.Thread(target=_take_in_turn, args=[waiting], name="feedline-blocks", daemon=True).start()
-    return reads
 
 
 def _take_in_turn(waiting: deque[_Share]) -> None:
@@ -90,32 +112,13 @@ def require_unchanged(storage: Storage, name: str, checked: set[str]) -> None:
         checked.add(name)
 
 
-class _Access:
-    """What one process holds of a dataset's blocks."""
-
-    def __init__(self, name: str, rows: _Numbers) -> None:
-        self.pid = os.getpid()
-        self.memory: BlockMemory | None = None
-        with suppress(OSError):  # Without shared memory, each process reads blocks for itself.
-            self.memory = BlockMemory(name, rows) if sys.platform == "linux" else None
-        self.shared: dict[int, tuple[int, Any]] = {}  # Each opened block, and the serial of its data.
-        self.own: dict[int, tuple[int, Any]] = {}  # Each block that could not be shared, and its size.
-
-    def keep(self, number: int, size: int, opened: Any) -> None:
-        """Keep a block that could not be shared, and as many of the latest others as there is room for."""
-        latest = [(number, (size, opened)), *reversed(self.own.copy().items())][: 2 * WINDOW_BLOCKS]
-        room = room_for_blocks()
-        count = sum(total <= room for total in accumulate(size for _, (size, _) in latest))
-        self.own = dict(reversed(latest[: count or 1]))
-
-
 class Blocks(ABC):
     """A dataset's samples, served from the blocks that this machine has lately read.
 
     Processes share the blocks that have one `name`, so that must change with all that decides their bytes.
     """
 
-    _access: _Access | None = None  # Each process opens its own at first use.
+    _access: BlockAccess | None = None  # Each process opens its own at first use.
 
     def __init__(self, storage: Storage, name: str, bounds: _Numbers) -> None:
         self.storage, self.name = storage, name
@@ -128,8 +131,8 @@ class Blocks(ABC):
     def _file_of(self, number: int) -> str: ...
 
     @abstractmethod
-    def _load(self, number: int) -> Sequence[Any]:
-        """Read a block from its file, as buffers that are to be joined."""
+    def _load(self, number: int) -> Iterable[Any]:
+        """Read a block from its file, as buffers that are to be joined. They may not all fit in memory."""
 
     @abstractmethod
     def _open(self, data: memoryview) -> Any:
@@ -139,44 +142,33 @@ class Blocks(ABC):
     def _pick(self, opened: Any, rows: list[int]) -> Sequence[Any]:
         """Copy these rows out of a block, whose memory may then be reused. A bad row gives its error."""
 
-    def read(self, rows: _Numbers, explain: Explain | None = None) -> list[Callable[[], Any]]:
+    def read(self, rows: _Numbers, explain: Explain | None = None) -> BlockReads:
         """Start reading these rows. Calling a result waits for that row's value, or raises its error."""
-        access = self._access
-        if access is None or access.pid != os.getpid():
-            access = self._access = _Access(self.name, np.diff(self.bounds))
+        reads = BlockReads(self.bounds, rows, partial(self._take, set()), explain)
+        if not isinstance(self.storage, LocalStorage):
+            reads.begin(self._own_access().has)
+        return reads
 
-        def is_absent(number: int) -> bool:
-            return number not in access.own and not (access.memory and access.memory.has(number))
+    def _own_access(self) -> BlockAccess:
+        if self._access is None or self._access.pid != os.getpid():
+            self._access = BlockAccess(self.name, np.diff(self.bounds))
+        return self._access
 
-        is_slow = None if isinstance(self.storage, LocalStorage) else is_absent
-        return read_by_block(self.bounds, rows, partial(self._take, access, set()), explain, is_slow)
-
-    def _take(self, access: _Access, checked: set[str], number: int, rows: list[int]) -> Sequence[Any]:
+    def _take(self, checked: set[str], number: int, rows: list[int]) -> Sequence[Any]:
         require_unchanged(self.storage, self._file_of(number), checked)
-        if own := access.own.get(number):
-            return self._pick(own[1], rows)
-        if access.memory is None:
-            data = own_block(self._load(number)).data
-        else:
-            with access.memory.locks() as locks:
-                data, serial = access.memory.get(locks, number, len(rows), partial(self._load, number))
-                if serial:
-                    return self._pick(self._opened(access, number, data, serial), rows)
-        opened = self._open(data)
-        access.keep(number, len(data), opened)
-        return self._pick(opened, rows)
+        access = self._own_access()
+        try:
+            return self._pick(access.opened(number, len(rows), self._load_unchanged, self._open), rows)
+        finally:
+            access.release()
 
-    def _opened(self, access: _Access, number: int, data: memoryview, serial: int) -> Any:
-        known = access.shared.get(number)
-        if known is None or known[0] != serial:
-            if len(access.shared) >= _MAX_OPENED_BLOCKS:
-                access.shared.clear()
-            known = access.shared[number] = serial, self._open(data)
-        return known[1]
+    def _load_unchanged(self, number: int) -> Iterator[Any]:
+        yield from self._load(number)
+        require_unchanged(self.storage, self._file_of(number), set())
 
 
 class PackedBlocks(Blocks):
-    """Blocks of samples that are plain bytes. One holds the samples' bounds, and then the samples."""
+    """Blocks of samples that are plain bytes. One holds the samples, their bounds and their number."""
 
     def __init__(
         self,
@@ -184,7 +176,7 @@ class PackedBlocks(Blocks):
         name: str,
         bounds: _Numbers,
         files: Sequence[str],
-        read: Callable[[_Numbers], Sequence[bytes | memoryview]],
+        read: Callable[[_Numbers], Iterable[bytes | memoryview]],
     ) -> None:
         super().__init__(storage, name, bounds)
         self._files, self._read = files, read  # Each block's file, and what reads a block's rows.
@@ -192,14 +184,15 @@ class PackedBlocks(Blocks):
     def _file_of(self, number: int) -> str:
         return self._files[number]
 
-    def _load(self, number: int) -> Sequence[Any]:
-        rows = np.arange(self.bounds[number], self.bounds[number + 1])
-        parts = self._read(rows)  # Every sample has the same number of parts.
-        ends = np.cumsum([8 * (1 + len(rows)), *map(len, parts)], dtype=np.int64)
-        return [ends[:: len(parts) // len(rows)].tobytes(), *parts]
+    def _load(self, number: int) -> Iterator[Any]:
+        rows, ends = np.arange(self.bounds[number], self.bounds[number + 1]), array("q", [0])
+        for part in self._read(rows):  # Every sample has the same number of parts.
+            ends.append(ends[-1] + len(part))
+            yield part
+        yield (ends[:: (len(ends) - 1) // len(rows)] + array("q", [len(rows)])).tobytes()
 
     def _open(self, data: memoryview) -> Any:
-        return data, data[: data[:8].cast("q")[0]].cast("q")
+        return data, data[-8 * (data[-8:].cast("q")[0] + 2) :].cast("q")
 
     def _pick(self, opened: Any, rows: list[int]) -> Sequence[Any]:
         data, starts = opened

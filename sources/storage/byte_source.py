@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from typing import Any
@@ -160,7 +160,7 @@ class PackedSamples(ByteSource):
         """Start reading each row's range of its file."""
         return self.blocks.read(rows) if self.blocks else self.storage.read_ranges(self._ranges(rows))
 
-    def _read_block(self, rows: Rows) -> Sequence[bytes | memoryview]:
+    def _read_block(self, rows: Rows) -> Iterable[bytes | memoryview]:
         """Read all the parts of a block's rows, in order."""
         spans = self._spans(rows)
         gap = max(_GAP_BYTES, _GAP_SAMPLES * int(spans[..., 1].sum()) // len(rows))

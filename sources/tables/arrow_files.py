@@ -19,11 +19,12 @@ import numpy as np
 from ..storage.base import LocalStorage, Storage
 from ..storage.index_store import Arrays
 
-ReadGroup = Callable[[], Any]  # Gives a group's table or record batch, which may have further columns.
+ReadGroup = Iterable[Any]  # Parses a group's record batches, which may have further columns.
 
 _GAP_BYTES = 1024  # Writers put a few bytes of metadata between the columns.
 _PARQUET_TRAILER_BYTES = 8
-_PIECE_BYTES = 256 << 20
+_PIECE_BYTES, _PIECE_ROWS = 32 << 20, 1 << 16  # A larger row group is parsed in pieces.
+_FETCHED_BYTES, _BUFFER_BYTES = 128 << 20, 8 << 20  # A larger row group is also fetched in pieces.
 
 
 def arrow() -> Any:
@@ -96,7 +97,7 @@ class GroupedFile(ABC):
 
     @abstractmethod
     def groups(self, numbers: Sequence[int], columns: Sequence[str]) -> list[ReadGroup]:
-        """Fetch these groups' bytes. Calling a result parses one group, so that damage costs no other."""
+        """Fetch these groups' bytes. Each is parsed only as it is iterated, so that damage costs no other."""
 
     @property
     def is_mapped(self) -> bool:
@@ -129,23 +130,29 @@ class ParquetFile(GroupedFile):
         leaves = [leaf for leaf, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
         chunks = [group.column(leaf) for group in map(metadata.row_group, numbers) for leaf in leaves]
         spans = [(_start_of(chunk), chunk.total_compressed_size) for chunk in chunks]
-        fetched = dict(zip(spans, self.storage.read_together(self.name, spans, _GAP_BYTES), strict=True))
+        is_huge = sum(size for _, size in spans) > _FETCHED_BYTES
+        fetched = (
+            {}
+            if is_huge
+            else dict(zip(spans, self.storage.read_together(self.name, spans, _GAP_BYTES), strict=True))
+        )
 
         def read_at(offset: int, size: int) -> bytes | memoryview:
             return fetched.get((offset, size)) or self.storage.read_range(self.name, offset, size)
 
         file = _parquet().ParquetFile(
-            as_file(read_at, self.size), metadata=metadata, pre_buffer=False, page_checksum_verification=True
+            as_file(read_at, self.size),
+            metadata=metadata,
+            buffer_size=_BUFFER_BYTES * is_huge,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
-        return [partial(self._read_group, file, number, columns) for number in numbers]
+        return [self._pieces(file, number, columns) for number in numbers]
 
-    def _read_group(self, file: Any, number: int, columns: Sequence[str]) -> Any:
-        """Read a group in pieces, as pyarrow cannot give over 2 GiB of a nested column at once."""
+    def _pieces(self, file: Any, number: int, columns: Sequence[str]) -> ReadGroup:
         rows, size = int(self.index["rows"][number]), int(self.index["sizes"][number])
-        batch_size = -(-rows // (size // _PIECE_BYTES + 1))
-        return arrow().Table.from_batches(
-            list(file.iter_batches(batch_size, [number], columns, use_threads=False))
-        )
+        batch_size = min(-(-rows // (size // _PIECE_BYTES + 1)), _PIECE_ROWS)
+        yield from file.iter_batches(batch_size, [number], columns, use_threads=False)
 
 
 @lru_cache(maxsize=32)
@@ -187,7 +194,7 @@ class ArrowFile(GroupedFile):
             if len(columns) < len(file.schema):
                 fields = list(map(file.schema.get_field_index, columns))
                 file = arrow().ipc.open_file(source, options=_options(fields))
-        return [partial(file.get_batch, number) for number in numbers]
+        return [map(file.get_batch, [number]) for number in numbers]
 
 
 class ArrowStream(GroupedFile):
@@ -222,12 +229,12 @@ class ArrowStream(GroupedFile):
             schema, *messages = self.storage.read_together(self.name, spans, 0)
         data = dict(zip(batches, messages, strict=True))
         return [
-            partial(_last_batch, [schema, *(data[each] for each in needed if each < number), data[number]])
+            _last_batch([schema, *(data[each] for each in needed if each < number), data[number]])
             for number in numbers
         ]
 
 
-def _last_batch(parts: list[memoryview]) -> Any:
+def _last_batch(parts: list[memoryview]) -> ReadGroup:
     """Parse the stream that these parts make, without joining them. No message lies in two."""
     waiting = deque(parts)
 
@@ -240,7 +247,7 @@ def _last_batch(parts: list[memoryview]) -> Any:
     batches = list(stream)
     if len(batches) != len(parts) - 1:
         raise ValueError("its record batch is damaged")
-    return batches[-1]
+    yield batches[-1]
 
 
 @lru_cache(maxsize=256)

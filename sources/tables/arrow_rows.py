@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 
 from ...system.faults import is_samples_fault
 from ..storage.base import Found
-from ..storage.blocks import BLOCK_BYTES, Blocks, read_by_block, require_unchanged
+from ..storage.blocks import BLOCK_BYTES, BlockReads, Blocks, require_unchanged
 from ..storage.byte_source import Rows, name_for, packed_bounds
+from .arrow_cells import Cells, cells_of
 from .arrow_files import GroupedFile, arrow
 from .cells import Kind
 from .rows import ReadRow, Row, TableRows
 
-_Cells = Callable[[list[int]], list[Any]]  # Copies these rows' cells out of one column.
+_Fault = tuple[int, int, str]  # The first of some rows that cannot be read, their number, and why.
 
 
 class _Part(NamedTuple):
@@ -31,16 +32,23 @@ class _Part(NamedTuple):
     columns: tuple[str, ...]
 
 
-class _Parsed(NamedTuple):
-    """A part's sound groups as tables, and the first row, the length and the fault of each other."""
-
-    tables: list[Any]
-    faults: list[tuple[int, int, str]]
-
-
 class _Opened(NamedTuple):
-    columns: dict[str, _Cells]
-    faults: list[tuple[int, int, str]]
+    columns: dict[str, Cells]  # They leave out the rows that cannot be read.
+    faults: list[_Fault]
+
+
+class _Picked(Sequence[Row]):
+    """Some rows, which are held as columns."""
+
+    def __init__(self, opened: _Opened, rows: list[int]) -> None:
+        self.columns = {name: cells(rows) for name, cells in opened.columns.items()}
+        self._count = len(rows)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, at: Any) -> Any:
+        return {name: cells[at] for name, cells in self.columns.items()}
 
 
 class ArrowRows(TableRows):
@@ -81,16 +89,25 @@ class ArrowRows(TableRows):
     def lengths(self, column: str, block: int) -> list[int]:
         part = self._parts[block]
         if isinstance(self.kinds[column], list) and column in part.columns:
-            tables, faults = _parse(part._replace(columns=(column,)))
-            chunks = [getattr(chunk, "storage", chunk) for table in tables for chunk in table[column].chunks]
+            faults: list[_Fault] = []
+            batches = _batches(part._replace(columns=(column,)), faults)
+            chunks = [getattr(batch[column], "storage", batch[column]) for batch in batches]
             if not faults and all(hasattr(chunk, "value_lengths") for chunk in chunks):
                 return [length or 0 for chunk in chunks for length in chunk.value_lengths().to_pylist()]
         return super().lengths(column, block)
 
+    def columns_in(self, reads: Sequence[ReadRow]) -> dict[str, list[Any]]:
+        taken = reads.by_block() if isinstance(reads, BlockReads) else []
+        blocks = [each.columns for each in taken if isinstance(each, _Picked)]
+        if not isinstance(reads, BlockReads) or len(blocks) < len(taken):
+            return {}
+        joined = {name: list(chain.from_iterable([each[name] for each in blocks])) for name in self.kinds}
+        return {name: list(map(cells.__getitem__, reads.ranks)) for name, cells in joined.items()}
+
     def _start(self, rows: Rows) -> Sequence[ReadRow]:
         if self._blocks:
             return self._blocks.read(rows, self._explained)
-        return read_by_block(self._group_bounds, rows, partial(self._take_mapped, set()), self._explained)
+        return BlockReads(self._group_bounds, rows, partial(self._take_mapped, set()), self._explained)
 
     def _take_mapped(self, checked: set[str], group: int, rows: list[int]) -> Sequence[Row | Exception]:
         number = int(self._first_groups.searchsorted(group, "right")) - 1
@@ -101,12 +118,12 @@ class ArrowRows(TableRows):
 
 @lru_cache(maxsize=1024)
 def _open_mapped(part: _Part, names: tuple[str, ...]) -> _Opened:
-    tables, faults = _parse(part)
-    return _Opened(_columns_of(tables[0], names) if tables else {}, faults)
+    faults: list[_Fault] = []
+    return _Opened(_columns_of(list(_batches(part, faults)), names), faults)
 
 
 class _ArrowBlocks(Blocks):
-    """Blocks that have been decompressed. Each is an Arrow stream, whose schema lists any damaged groups."""
+    """Blocks that have been decompressed. Each is an Arrow stream, its faults as JSON, and their size."""
 
     def __init__(
         self, name: str, bounds: NDArray[np.int64], parts: Sequence[_Part], names: tuple[str, ...]
@@ -117,21 +134,21 @@ class _ArrowBlocks(Blocks):
     def _file_of(self, number: int) -> str:
         return self._parts[number].file.name
 
-    def _load(self, number: int) -> Sequence[Any]:
-        tables, faults = _parse(self._parts[number])
-        if len(tables) > 1 and sum(table.get_total_buffer_size() for table in tables) < 16 * BLOCK_BYTES:
-            with suppress(arrow().ArrowException):  # It is only for speed, and not all dictionaries join.
-                tables = [arrow().concat_tables(tables).combine_chunks()]
-        schema = tables[0].schema if tables else arrow().schema([])
-        sink, noted = _Buffers(), schema.with_metadata({"faults": json.dumps(faults)})
-        with arrow().ipc.new_stream(arrow().PythonFile(sink, "w"), noted) as stream:
-            for table in tables:
-                stream.write_table(table)
-        return sink
+    def _load(self, number: int) -> Iterator[Any]:
+        part, faults = self._parts[number], list[_Fault]()
+        batches, sink, stream = _batches(part, faults), _Buffers(), None
+        for batch in _joined(list(batches)) if len(part.groups) > 1 else batches:
+            stream = stream or arrow().ipc.new_stream(arrow().PythonFile(sink, "w"), batch.schema)
+            stream.write_batch(batch)
+            yield from sink
+            sink.clear()
+        noted = json.dumps(faults).encode()
+        yield noted + len(noted).to_bytes(8, "little")
 
     def _open(self, data: memoryview) -> _Opened:
-        table = arrow().ipc.open_stream(arrow().py_buffer(data)).read_all()
-        return _Opened(_columns_of(table, self._names), json.loads(table.schema.metadata[b"faults"]))
+        end = len(data) - 8 - int.from_bytes(data[-8:], "little")
+        batches = list(arrow().ipc.open_stream(arrow().py_buffer(data[:end]))) if end else []
+        return _Opened(_columns_of(batches, self._names), json.loads(bytes(data[end:-8])))
 
     def _pick(self, opened: _Opened, rows: list[int]) -> Sequence[Row | Exception]:
         return _pick(opened, rows)
@@ -160,31 +177,44 @@ def _merged(rows: list[int], sizes: list[int]) -> list[list[int]]:
     return blocks
 
 
-def _parse(part: _Part) -> _Parsed:
-    parsed, first = _Parsed([], []), 0
-    for group, read in zip(part.groups, part.file.groups(part.groups, part.columns), strict=True):
-        count = int(part.file.index["rows"][group])
+def _batches(part: _Part, faults: list[_Fault]) -> Iterator[Any]:
+    """A part's record batches. The rows that are left out, as they are damaged, are added to `faults`."""
+    end, groups = 0, part.file.groups(part.groups, part.columns) if part.columns else []
+    for group, batches in zip(part.groups, groups, strict=False):
+        first, end = end, end + int(part.file.index["rows"][group])
         try:
-            table = read().select(part.columns)
-            table.validate()
-            if part.columns and table.num_rows != count:
-                raise ValueError(f"it has {table.num_rows} rows, and should have {count}")
-            is_batch = isinstance(table, arrow().RecordBatch)
-            parsed.tables.append(arrow().Table.from_batches([table]) if is_batch else table)
+            for whole in batches:
+                batch = whole.select(part.columns)
+                batch.validate()
+                if first + batch.num_rows > end:
+                    raise ValueError("it has too many rows")
+                first += batch.num_rows
+                yield batch
+            if first < end:
+                raise ValueError("it has too few rows")
         except (ValueError, OSError, arrow().ArrowException) as error:
             if getattr(error, "errno", None) or not is_samples_fault(error):
                 raise
-            parsed.faults.append(
-                (first, count, f"its row group, number {group}, is damaged: {error}".strip())
-            )
-        first += count
-    return parsed
+            faults.append((first, end - first, f"its row group, number {group}, is damaged: {error}".strip()))
+
+
+def _joined(batches: list[Any]) -> list[Any]:
+    """Small batches as one. It is only for speed, and not all dictionaries join."""
+    if batches and sum(batch.get_total_buffer_size() for batch in batches) < 16 * BLOCK_BYTES:
+        with suppress(arrow().ArrowException):
+            return list(arrow().Table.from_batches(batches).combine_chunks().to_batches())
+    return batches
+
+
+def _columns_of(batches: list[Any], names: Iterable[str]) -> dict[str, Cells]:
+    held = set(batches[0].schema.names if batches else ())
+    return {name: cells_of([batch[name] for batch in batches if name in held]) for name in names}
 
 
 def _pick(opened: _Opened, rows: list[int]) -> Sequence[Row | Exception]:
     if not opened.faults:
         try:
-            return _dicts(opened.columns, rows)
+            return _Picked(opened, rows)
         except (ValueError, OverflowError):  # The bad rows are found below.
             pass
     return [_pick_one(opened, row) for row in rows]
@@ -195,42 +225,7 @@ def _pick_one(opened: _Opened, row: int) -> Row | Exception:
         return ValueError(fault)
     left_out = sum(count for first, count, _ in opened.faults if first < row)
     try:
-        return _dicts(opened.columns, [row - left_out])[0]
+        picked: Row = _Picked(opened, [row - left_out])[0]
     except (ValueError, OverflowError) as error:
         return error
-
-
-def _dicts(columns: dict[str, _Cells], rows: list[int]) -> list[Row]:
-    dicts: list[Row] = [{} for _ in rows]
-    for name, cells in columns.items():
-        for row, cell in zip(dicts, cells(rows), strict=True):
-            row[name] = cell
-    return dicts
-
-
-def _columns_of(table: Any, names: Iterable[str]) -> dict[str, _Cells]:
-    held = set(table.column_names)
-    return {name: _cells_of(table[name]) if name in held else _nulls for name in names}
-
-
-def _cells_of(column: Any) -> _Cells:
-    """Most of a text table's time would go on pyarrow's scalars, so plain text is taken from its buffers."""
-    width: Any = {"string": "i", "large_string": "q"}.get(str(column.type))
-    if width and column.num_chunks == 1 and not column.null_count and not column.chunk(0).offset:
-        _, offsets, text = column.chunk(0).buffers()
-        size = (len(column) + 1) * struct.calcsize(width)
-        return partial(_texts, memoryview(offsets)[:size].cast("B").cast(width), memoryview(text or b""))
-    return partial(_values, column)
-
-
-def _texts(offsets: Any, text: memoryview, rows: list[int]) -> list[Any]:
-    return [str(text[offsets[row] : offsets[row + 1]], "utf-8") for row in rows]
-
-
-def _values(column: Any, rows: list[int]) -> list[Any]:
-    is_run = len(rows) > 1 and rows == list(range(rows[0], rows[0] + len(rows)))
-    return column.slice(rows[0], len(rows)).to_pylist() if is_run else [column[row].as_py() for row in rows]
-
-
-def _nulls(rows: list[int]) -> list[Any]:
-    return [None] * len(rows)
+    return picked

@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import msgspec
+
+from ..formats.fields import AUDIO, VIDEO
 
 Kind = Any
 Decode = Callable[[Any], Any]  # It is never given None. It raises ValueError for a bad cell.
@@ -31,7 +34,7 @@ _WORDS = {
 def decoder_for(kind: Kind) -> Decode | None:
     """The function that turns a stored cell into a row's value, or None if the cell is the value.
 
-    Every cell of every format passes through here, except the encoded image that a `Table` is told of.
+    Every cell of every format passes through here. Images, audio and video are decoded later.
     """
     if isinstance(kind, list):
         decode = decoder_for(kind[0])
@@ -66,6 +69,22 @@ def parse_json(text: str | bytes) -> Any:
 def kinds_in(fields: Any) -> dict[str, Kind]:
     """The kind of each field of an Arrow schema or struct."""
     return {field.name: _kind_of(field) for field in fields}
+
+
+def holds_files(kind: Kind) -> bool:
+    """Whether it is Hugging Face's struct for an encoded file."""
+    return isinstance(kind, dict) and bool(kind.keys() & {"bytes", "path"})
+
+
+def media_in(schema: Any) -> dict[str, str]:
+    """The kind of each column of audio or video, by what `datasets` has noted or else by its name."""
+    kinds = {name: name for name, kind in kinds_in(schema).items() if holds_files(kind)}
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for name in kinds.keys() & features.keys():
+            if "_type" in features[name]:
+                kinds[name] = features[name]["_type"].lower() if features[name].get("decode", True) else ""
+    return {name: kind for name, kind in kinds.items() if kind in (AUDIO, VIDEO)}
 
 
 def _kind_of(field: Any) -> Kind:

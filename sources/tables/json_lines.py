@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -60,6 +60,10 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
     yield last
 
 
+def _is_row(line: bytes) -> bool:
+    return line.startswith(b"{") or bool(line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\f\v\x1a"))
+
+
 def scan_lines(storage: Storage, name: str, size: int, encoding: str) -> tuple[dict[str, Kind], Arrays]:
     """Find the file's columns and its rows. A line that cannot be parsed is a row, which fails when read."""
     offsets, sizes, blanks, offset = array("q"), array("I"), array("q"), 0
@@ -68,7 +72,7 @@ def scan_lines(storage: Storage, name: str, size: int, encoding: str) -> tuple[d
     for line in _lines(_chunks(storage, name, size, encoding)):
         if not offsets and line.strip() == b"{":
             raise ValueError("it is indented JSON, and JSON Lines has one object on each line")
-        if line.startswith(b"{") or line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\f\v\x1a"):
+        if _is_row(line):
             try:
                 row = _parse_line(line)
                 seen.update(dict.fromkeys(zip(row, map(type, row.values()), strict=True)))
@@ -119,13 +123,12 @@ class _Lines(PackedSamples):
     def _block_starts(self, number: int) -> NDArray[np.int64]:
         return super()._block_starts(number)[: 1 if self.encodings[number] else None]
 
-    def _read_block(self, rows: Rows) -> Sequence[bytes | memoryview]:
+    def _read_block(self, rows: Rows) -> Iterable[bytes | memoryview]:
         number = int(self.bounds.searchsorted(rows[0], "right")) - 1
         if not self.encodings[number]:
             return super()._read_block(rows)
         chunks = _chunks(self.storage, self.files[number], self.file_sizes[number], self.encodings[number])
-        text = memoryview(b"".join(chunks))
-        return [text[offset : offset + size] for _, offset, size in self._ranges(rows)]
+        return filter(_is_row, _lines(chunks))
 
 
 class JsonRows(TableRows):

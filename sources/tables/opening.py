@@ -17,13 +17,13 @@ from ..storage.index_store import Arrays, cached_scan, index_each
 from ..storage.redaction import redacted
 from .arrow_files import ArrowFile, ArrowStream, GroupedFile, ParquetFile
 from .arrow_rows import ArrowRows
-from .cells import Kind, common_kind, kinds_in
+from .cells import Kind, common_kind, kinds_in, media_in
 from .json_lines import JsonRows, encoding_of, scan_lines
 from .rows import TableRows
 
 log = logging.getLogger("feedline")
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _HEAD_BYTES = 32
 _GROUPED: dict[str, tuple[bytes, type[GroupedFile]]] = {
     "parquet": (b"PAR1", ParquetFile),
@@ -37,6 +37,7 @@ class _Indexed(NamedTuple):
     info: FileInfo
     form: str  # A key of `_GROUPED`, or else the encoding of JSON Lines.
     kinds: dict[str, Kind]
+    media: dict[str, str]
     arrays: Arrays
 
     @property
@@ -58,17 +59,23 @@ def open_rows(found: Found, columns: Sequence[str] | None) -> TableRows:
         )
     kinds = _common_kinds(files, columns)
     if False in names:
-        return JsonRows(found, [file.arrays for file in files], [file.form for file in files], kinds)
-    grouped = [
-        _GROUPED[file.form][1](found.storage, file.name, file.info.size, file.arrays) for file in files
-    ]
-    return ArrowRows(found, grouped, [file.kinds for file in files], kinds)
+        rows: TableRows = JsonRows(
+            found, [file.arrays for file in files], [file.form for file in files], kinds
+        )
+    else:
+        grouped = [
+            _GROUPED[file.form][1](found.storage, file.name, file.info.size, file.arrays) for file in files
+        ]
+        rows = ArrowRows(found, grouped, [file.kinds for file in files], kinds)
+    media = {column: kind for file in files for column, kind in file.media.items()}
+    rows.media = {column: media[column] for column in kinds if column in media}
+    return rows
 
 
 def _indexed(storage: Storage, name: str, info: FileInfo) -> _Indexed:
     index = cached_scan(("table", _INDEX_VERSION), name, info, partial(_scan, storage, name, info.size))
-    form, kinds = json.loads(index.pop("about").tobytes())
-    return _Indexed(name, info, form, kinds, index)
+    form, kinds, media = json.loads(index.pop("about").tobytes())
+    return _Indexed(name, info, form, kinds, media, index)
 
 
 def _scan(storage: Storage, name: str, size: int) -> Arrays:
@@ -81,18 +88,18 @@ def _scan(storage: Storage, name: str, size: int) -> Arrays:
             raise ValueError("it is empty, so its copying or writing has failed")
         if form := next((form for form, (magic, _) in _GROUPED.items() if head.startswith(magic)), ""):
             schema, index = _GROUPED[form][1].scan(storage, name, size)
-            kinds = kinds_in(schema)
+            kinds, media = kinds_in(schema), media_in(schema)
             if len(kinds) < len(schema):
                 raise ValueError(f"two of its columns have one name: {schema.names}")
         else:
-            form = encoding_of(head)
+            form, media = encoding_of(head), {}
             kinds, index = scan_lines(storage, name, size, form)
     except (ValueError, OSError, NotImplementedError) as error:
         if getattr(error, "errno", None) or not is_samples_fault(error):
             raise
         raise ValueError(f"cannot read {name}: {error}") from None
     require_unchanged(storage, name, set())
-    return {**index, "about": np.frombuffer(json.dumps([form, kinds]).encode(), np.uint8)}
+    return {**index, "about": np.frombuffer(json.dumps([form, kinds, media]).encode(), np.uint8)}
 
 
 def _common_kinds(files: Sequence[_Indexed], columns: Sequence[str] | None) -> dict[str, Kind]:

@@ -25,6 +25,7 @@ class TableRows(ByteSource):
     """The rows of a table's files, with the wanted columns. As bytes, for a cache, a row is its pickle."""
 
     block_bounds: NDArray[np.int64]  # Each block's first row, and then the number of rows.
+    media: dict[str, str]  # The kind of each column that the files show to be audio or video.
 
     def __init__(self, found: Found, counts: Sequence[int], kinds: Mapping[str, Kind]) -> None:
         self.storage, self.files, self.infos = found
@@ -52,6 +53,10 @@ class TableRows(ByteSource):
         if not self._decoders:
             return reads
         return [partial(self._decoded, *each) for each in zip(rows.tolist(), reads, strict=True)]
+
+    def columns_in(self, reads: Sequence[ReadRow]) -> dict[str, list[Any]]:
+        """Each column's cells in what `start` gave. It is empty if they must be read row by row."""
+        return {}
 
     def _decoded(self, row: int, read: ReadRow) -> Row:
         cells = read()

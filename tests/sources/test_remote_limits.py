@@ -497,7 +497,12 @@ def test_https_is_read_only_from_a_server_with_a_trusted_certificate(secure):
 
 FORKS = """
 import gc, os, sys
+import aiohttp
 from feedline.sources import RecordIO
+
+# aiohttp closes a connection that has been idle for some seconds, and the forks may take longer.
+connect = aiohttp.TCPConnector.__init__
+aiohttp.TCPConnector.__init__ = lambda self, **options: connect(self, **options | dict(keepalive_timeout=1e6))
 
 datasets = [RecordIO(url, storage_options=options) for url, options in {places!r}]
 

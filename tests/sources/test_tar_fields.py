@@ -204,6 +204,17 @@ def test_a_remote_sample_is_one_request_and_none_once_it_is_cached(shard, tmp_pa
             assert batches(others, cache="decoded") == batches(others, fuse=False)
 
 
+@pytest.mark.parametrize("without", [(), ("jpg", "png")])
+def test_fields_that_are_read_ahead_stay_with_their_samples(shard, tmp_path, without):
+    pytest.importorskip("fsspec.implementations.http")
+    transform, order = None if without else RECIPE, [[n % 10, (n + 1) % 10, n % 10] for n in range(20)]
+    local = shard(files_of(range(10), without), transform, fields=["txt", "json"])
+    options = {"batch_sampler": order, "batch_size": 1, "shuffle": False}
+    with web_server(tmp_path) as server:
+        dataset = TarShards(f"{server.url}/a.tar", transform, fields=["txt", "json"])
+        assert batches(dataset, num_workers=1, prefetch_factor=4, **options) == batches(local, **options)
+
+
 def test_members_that_lie_far_apart_are_read_separately(shard):
     files = sorted(files_of(), key=lambda file: file[0][3:] != "txt")
     apart = shard(files, RECIPE, "b.tar", fields=FIELDS)

@@ -6,7 +6,10 @@ import os
 import pickle
 import secrets
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,10 +79,40 @@ def test_random_access_keeps_more_blocks(no_slack):
     assert len(source.loads) == 60
 
 
+def shrink_memory(monkeypatch, room):
+    monkeypatch.setattr(block_memory, "usable_memory", lambda: 4 * room)
+
+
+def test_blocks_that_are_too_large_for_the_memory_are_shared_on_disk(monkeypatch, tmp_path, no_slack):
+    shrink_memory(monkeypatch, 100_000)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    first = Counted(80)
+    second = Counted(80, first.name)
+    first.check([0])
+    second.check([1])
+    assert not second.loads
+    read_by_windows(first)
+    assert sorted(first.loads) == list(range(80))
+    on_disk = os.fstat(first._access.disk._handle.descriptor)
+    assert first.bytes_held() <= 8192 and not first._access.own and not list(tmp_path.iterdir())
+    assert (on_disk.st_dev, on_disk.st_mode & 0o077) == (tmp_path.stat().st_dev, 0)
+    assert on_disk.st_blocks * 512 < 40 * ROWS_A_BLOCK * len(sample(3 * ROWS_A_BLOCK))
+
+
+def test_random_access_to_more_than_the_memory_holds_does_not_read_a_block_for_each_row(
+    monkeypatch, no_slack
+):
+    shrink_memory(monkeypatch, 1_300_000)
+    source = Counted(60)
+    for row in np.random.default_rng(0).permutation(60 * ROWS_A_BLOCK)[:900].tolist():
+        source.check([row])
+    assert len(source.loads) <= 3 * 60
+
+
 @pytest.mark.parametrize("room", [10_000, 300_000])
 def test_readers_get_the_right_bytes_while_others_evict(monkeypatch, room, caplog):
-    monkeypatch.setattr(block_memory, "room_for_blocks", lambda: room)
-    monkeypatch.setattr(blocks, "room_for_blocks", lambda: room)
+    shrink_memory(monkeypatch, room)
+    monkeypatch.setattr(block_memory, "room_on_disk", lambda: room)
     block_memory._warn_of_large_blocks.cache_clear()
     first = Counted(20)
     sources = [first, first, Counted(20, first.name), Counted(20, first.name)]
@@ -87,7 +120,7 @@ def test_readers_get_the_right_bytes_while_others_evict(monkeypatch, room, caplo
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda source, rows: [source.check([row, row ^ 1]) for row in rows], sources, rows))
     assert first.bytes_held() <= room + 8192
-    assert len(first._access.own) <= 4
+    assert len(first._access.own) <= 16
     assert "smaller row_group_size" in caplog.text
 
 
@@ -120,6 +153,41 @@ def test_a_process_that_is_killed_or_frozen_as_it_reads_a_block_stops_no_other(m
     finally:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
+
+
+def test_a_slow_read_is_waited_for_as_long_as_its_process_is_alive(monkeypatch):
+    slow = Counted(1)
+    waiter, now, begun, tries = Counted(1, slow.name), [0], threading.Event(), threading.Semaphore(0)
+    clock = {"monotonic_ns": lambda: now[0] + 1, "monotonic": time.monotonic, "sleep": time.sleep}
+    monkeypatch.setattr(block_memory, "time", SimpleNamespace(**clock))
+    monkeypatch.setattr(block_memory, "_BEAT_S", 0.001)
+    hold = block_memory.Locks.hold
+    monkeypatch.setattr(block_memory.Locks, "hold", lambda *given: hold(*given) or tries.release())
+
+    def take_a_minute():
+        begun.set()
+        for _ in range(15):
+            assert tries.acquire(timeout=30)
+            now[0] += 4 * 10**9
+            while slow._access.memory._beat_ns[0] <= now[0]:
+                time.sleep(0.001)
+
+    slow.on_load = take_a_minute
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(slow.check, [0])
+        assert begun.wait(30)
+        waiter.check([1])
+        reading.result()
+    assert not waiter.loads
+
+
+def test_a_block_that_a_frozen_process_has_pinned_holds_up_no_other(no_slack):
+    frozen = Counted(40)
+    frozen.check([0])
+    assert frozen._access.memory.pinned(0, 1)
+    source = Counted(40, frozen.name)
+    read_by_windows(source)
+    assert not source._access.own
 
 
 def test_the_memory_is_anonymous_and_goes_with_the_dataset():

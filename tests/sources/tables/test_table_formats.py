@@ -2,6 +2,7 @@
 
 import codecs
 import datetime
+import itertools
 import json
 import math
 import pickle
@@ -16,6 +17,7 @@ from table_files import FORMATS, ROWS, lines_of, pa, pq, write_arrow, write_ever
 from feedline import DataLoader
 from feedline.sources import Table
 from feedline.sources.storage.base import FileChangedError
+from feedline.sources.tables.arrow_cells import cells_of
 
 
 @pytest.fixture(scope="module")
@@ -58,13 +60,67 @@ def test_blocks_depend_on_the_files_alone(root, name, small_blocks):
             assert [row["id"] for row in table] == list(range(240))
 
 
-def test_a_huge_row_group_is_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.sources.tables.arrow_files._PIECE_BYTES", 1000)
-    monkeypatch.setattr("feedline.sources.tables.arrow_rows.BLOCK_BYTES", 1)
-    table = Table(write_parquet(tmp_path / "a.parquet", group=240))
+@pytest.fixture
+def huge_groups(monkeypatch):
+    """Makes a row group of a few kilobytes too large to be fetched, parsed or held in memory at once."""
+    for name, size in (("_PIECE_BYTES", 1000), ("_FETCHED_BYTES", 1000), ("_BUFFER_BYTES", 500)):
+        monkeypatch.setattr(f"feedline.sources.tables.arrow_files.{name}", size)
+    monkeypatch.setattr("feedline.sources.storage.block_memory.usable_memory", lambda: 16_000)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "rows.jsonl.gz"])
+def test_a_huge_block_is_read_in_pieces_and_kept_on_disk(root, name, huge_groups):
+    write_parquet(root / "a.parquet", group=240)
+    table = Table(root / name)
     assert table._blocks().tolist() == [0, 240]
-    assert list(table) == ROWS
-    assert table[239] == ROWS[239]
+    assert (
+        sorted(loaded(table, shuffle=True, num_workers=2), key=lambda row: row["id"]) == list(table) == ROWS
+    )
+    blocks = table._rows._blocks if name == "a.parquet" else table._rows._lines_in_blocks.blocks
+    assert blocks._access.disk.has(0) and not blocks._access.memory.has(0)
+
+
+def test_a_server_that_fails_within_a_huge_row_group_is_not_taken_for_damage(tmp_path, huge_groups):
+    pytest.importorskip("aiohttp")
+    for name in ("a", "b"):
+        write_parquet(
+            tmp_path / name, group=240, data_page_size=100, write_batch_size=10, use_dictionary=False
+        )
+    with web_server(tmp_path) as server:
+        twin, table, requests = Table(f"{server.url}/a"), Table(f"{server.url}/b"), itertools.count(1)
+        server.requests.clear()
+        assert twin[0] == ROWS[0]
+        last = len(server.requests)
+        server.interfere = lambda request: 403 if next(requests) >= last else None
+        with pytest.raises(ConnectionError):
+            table[0]
+        server.interfere = lambda request: None
+        assert list(table) == ROWS
+
+
+def test_cells_are_the_values_that_pyarrow_gives():
+    kinds = [pa.int8(), pa.uint16(), pa.int32(), pa.uint64(), pa.float32(), pa.float64()]
+    arrays = [pa.array([1, 2, 3, 127], kind) for kind in kinds]
+    arrays += [
+        pa.array([[1], [], [2, 3], [4]], new(kind)) for kind in kinds for new in (pa.list_, pa.large_list)
+    ]
+    arrays += [pa.array([b"a", b"", b"\xff\0", b"b"], kind) for kind in (pa.binary(), pa.large_binary())]
+    arrays += map(pa.array, [[-1, None, 2, 3], [[1], [None], None, []], [["a"], [], [], ["b"]], [True] * 4])
+    for array in arrays:
+        pieces = [array[1:], array[:0], array]
+        expected = [cell for piece in pieces for cell in piece.to_pylist()]
+        assert repr(cells_of(pieces)([0, 0, 1, 2, 3, 6])) == repr([expected[at] for at in (0, 0, 1, 2, 3, 6)])
+
+
+def test_s3(root, monkeypatch):
+    pytest.importorskip("s3fs")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with web_server(root.parent) as server:
+        place = {"endpoint_url": server.url, "region_name": "us-east-1"}
+        options = {"key": "test", "secret": "test", "client_kwargs": place, "config_kwargs": {"proxies": {}}}
+        for name in ("rows.parquet", "stream.arrow", "rows.jsonl"):
+            table = Table(f"s3://{root.name}/{name}", storage_options=options)
+            assert loaded(table) == ROWS
 
 
 def test_small_row_groups_are_joined_within_each_file(root):

@@ -10,8 +10,9 @@ from storage_servers import web_server
 from stored_images import COUNT, IMAGES, LABELS, NAMES, RECIPE, batches, write_folder
 from table_files import ROWS, lines_of, pq, write_arrow, write_every_format, write_parquet
 
+import feedline.torch
 from feedline import DataLoader
-from feedline.sources import ImageFolder, Table
+from feedline.sources import ImageFolder, Mix, Table
 from feedline.transforms.decode.images import decode_image
 
 
@@ -54,6 +55,40 @@ def test_rows_are_the_same_wherever_the_work_runs(root, anywhere, small_blocks):
     rows = epoch(**anywhere)
     assert rows == epoch()
     assert sorted(row["id"] for row in rows) == sorted([*range(240)] * 3) != [row["id"] for row in rows]
+
+
+FLAT = [{"id": n, "text": f"é{n}", "half": n / 2, "odd": n % 2 == 1, "raw": b"%d" % n} for n in range(100)]
+
+
+@pytest.mark.parametrize("loader", [DataLoader, feedline.torch.DataLoader])
+def test_columns_go_straight_into_the_batches_that_collation_gives(tmp_path, loader, small_blocks):
+    table, other = (
+        Table(write_parquet(tmp_path / "a.parquet", FLAT)),
+        Table(write_arrow(tmp_path / "b", FLAT[::-1])),
+    )
+    (tmp_path / "c.jsonl").write_text(lines_of([row | {"raw": "r"} for row in FLAT]), "utf-8")
+    lines = Table(tmp_path / "c.jsonl")
+
+    def epoch(dataset, **options):
+        with loader(dataset, batch_size=30, shuffle=True, seed=3, **options) as opened:
+            return repr(list(opened))
+
+    cases = [(table, {"num_workers": 2}), (table, {"cache": "encoded"}), (lines, {})]
+    for dataset, options in [*cases, (Mix([table, other], [1, 2]), {})]:
+        assert "fused: collation" in loader(dataset, batch_size=2).explain()
+        assert epoch(dataset, **options) == epoch(dataset, fuse=False)
+    assert epoch(Mix([table, lines], [1, 1])) == epoch(Mix([table, lines], [1, 1]), fuse=False)
+
+
+def test_a_cell_that_no_batch_can_hold_is_named_and_never_skipped(root, tmp_path):
+    rows = [{"text": None, "score": 0.5}, {"text": "a", "score": None}]
+    path = write_parquet(tmp_path / "a.parquet", rows)
+    assert list(DataLoader(Table(path, columns=["text"]), batch_size=2)) == [{"text": [None, "a"]}]
+    with pytest.raises(TypeError, match=r"'score' is None in .*a\.parquet, row 1"):
+        list(DataLoader(Table(path), batch_size=2, on_error="skip"))
+    with pytest.raises(RuntimeError) as caught:
+        list(DataLoader(Table(root / "rows.jsonl"), batch_size=2))
+    assert "field 'ids' needs a collate function" in caught.value.__notes__[0]
 
 
 def test_torchs_own_loader_reads_at_random(root, small_blocks):
