@@ -52,11 +52,13 @@ def write_parquet(table: pa.Table, stem: Path, group: int, **options: Any) -> li
     return names
 
 
-def race_rows(datasets: Any, rows: list[dict[str, Any]], count: int, folder: Path, rounds: int) -> None:
+def race_rows(
+    datasets: Any, rows: list[dict[str, Any]], count: int, batch_size: int, folder: Path, rounds: int
+) -> None:
     table = pa.Table.from_pylist(list(itertools.islice(itertools.cycle(rows), count)))
     files = write_parquet(table, folder / "rows", 1000)
     stream = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
-    shared = {"batch_size": 256, "num_workers": WORKERS}
+    shared = {"batch_size": batch_size, "num_workers": WORKERS}
     ours = feedline.torch.DataLoader(sources.Table(files), shuffle=True, seed=0, **shared)
     theirs = torch.utils.data.DataLoader(stream.shuffle(seed=0, buffer_size=1000), **shared)
     counts = [
@@ -73,7 +75,7 @@ def race_rows(datasets: Any, rows: list[dict[str, Any]], count: int, folder: Pat
         "`datasets` streaming under torch, in order": torch.utils.data.DataLoader(stream, **shared),
     }
     consumed: dict[str, Any] = {name: Consumed(loader, lengths) for name, loader in loaders.items()}
-    harness.race(f"Parquet rows, {count:,} an epoch", consumed, rounds)
+    harness.race(f"Parquet rows, {count:,} an epoch, in batches of {batch_size}", consumed, rounds)
 
 
 def race_images(datasets: Any, files: list[str], rounds: int) -> None:
@@ -203,6 +205,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="JSON Lines whose values are all text")
     parser.add_argument("folder", type=Path, help="photographs, one class a subfolder")
     parser.add_argument("--rows", type=int, default=300_000, help="the length of an epoch of text")
+    parser.add_argument("--rows-a-batch", type=int, default=256, help="the batch size for text")
     parser.add_argument("--images", type=int, default=4000, help="the length of an epoch of photographs")
     parser.add_argument("--only", choices=["rows", "images", "reads"])
     options = parser.parse_args()
@@ -215,7 +218,7 @@ def main() -> None:
         folder = Path(temporary)
         if options.only in (None, "rows"):
             rows = list(map(json.loads, options.text.read_bytes().splitlines()))
-            race_rows(datasets, rows, options.rows, folder, options.rounds)
+            race_rows(datasets, rows, options.rows, options.rows_a_batch, folder, options.rounds)
         photographs = [file.read_bytes() for file in sorted(options.folder.glob("*/*"))]
         images = list(itertools.islice(itertools.cycle(photographs), options.images))
         table = pa.table(

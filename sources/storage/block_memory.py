@@ -240,7 +240,7 @@ class BlockMemory:
         for_random_access = room / sum(each._on_disk == self._on_disk for each in _opened.copy())
         is_kept = is_among(*_KEPT_IF_USED_UP) | (share < 1) & is_among(*_KEPT_IF_IN_USE)
         is_random = (share < _BARELY_USED) | (self.is_random[held] > 0)
-        return held[is_kept | is_random & is_among(0, for_random_access)]
+        return np.extract(is_kept | is_random & is_among(0, for_random_access), held)
 
 
 @cache

@@ -47,6 +47,9 @@ def _cells_in(array: Any) -> Cells:
     if numbers := _numbers_in(array):
         return lambda rows: [numbers[row] for row in rows]
     name = str(array.type).partition("<")[0]
+    if name == "struct" and array.type.num_fields and not array.null_count:
+        keys, fields = [each.name for each in array.type], list(map(_cells_in, array.flatten()))
+        return partial(_structs, keys, fields)
     if name not in _OFFSETS or array.null_count or not len(array):
         return partial(_by_pyarrow, array)
     ends = _view(array, _OFFSETS[name], len(array) + 1)
@@ -58,6 +61,11 @@ def _cells_in(array: Any) -> Cells:
     if name.endswith("binary"):
         return lambda rows: [bytes(data[ends[row] : ends[row + 1]]) for row in rows]
     return lambda rows: [str(data[ends[row] : ends[row + 1]], "utf-8") for row in rows]
+
+
+def _structs(keys: list[str], fields: list[Cells], rows: list[int]) -> list[Any]:
+    columns = [cells(rows) for cells in fields]
+    return [dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True)]
 
 
 def _numbers_in(array: Any) -> Any:

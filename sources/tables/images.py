@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from ..storage.byte_source import ByteSource, Read, Rows, digest
 from .cell_files import files_in
-from .rows import ReadRow, Row, TableRows
+from .rows import Once, ReadRow, Row, TableRows
 
 
 class TableImages(ByteSource):
@@ -34,7 +34,7 @@ class TableImages(ByteSource):
         return [stamp and digest(stamp, self.column) for stamp in self.rows.stamps(rows)]
 
     def read(self, rows: Rows) -> Sequence[Read]:
-        reads = list(map(cache, self.rows.start(rows)))
+        reads = list(map(Once, self.rows.start(rows)))
         self._begun.update(zip(rows.tolist(), reads, strict=True))
         return files_in(self.rows, self.column, rows, reads)
 

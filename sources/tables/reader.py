@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..dict_reader import DictReader
 from ..formats.fields import Encoded
 from ..storage.byte_source import ByteSource, Read, Rows
 from .cell_files import files_in
-from .rows import ReadRow, Row, TableRows
+from .rows import Once, ReadRow, Row, TableRows
 
 # What the default collation makes of a column of each flat kind: an array of this type, or else a list.
 _DTYPES = {"int": np.int64, "float": np.float64, "number": np.float64, "bool": np.bool_}
@@ -44,7 +44,7 @@ class RowDicts:
     def of(self, start: Callable[[Rows], Sequence[ReadRow]], rows: Rows) -> Sequence[ReadRow]:
         if not self.media:
             return start(rows)
-        reads = list(map(cache, start(rows)))
+        reads = list(map(Once, start(rows)))
         files = [files_in(self.table, column, rows, reads) for column in self.media]
         return [partial(self._dict_of, *each) for each in zip(rows.tolist(), reads, *files, strict=True)]
 

@@ -21,6 +21,19 @@ ReadRow = Callable[[], Row]
 _ROWS_AT_ONCE = 256
 
 
+class Once:
+    """A read that is made only once. `functools.cache` would take longer to set up than the read does."""
+
+    def __init__(self, read: ReadRow) -> None:
+        self._read = read
+        self._row: Row | None = None
+
+    def __call__(self) -> Row:
+        if self._row is None:
+            self._row = self._read()
+        return self._row
+
+
 class TableRows(ByteSource):
     """The rows of a table's files, with the wanted columns. As bytes, for a cache, a row is its pickle."""
 

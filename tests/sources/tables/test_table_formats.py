@@ -106,6 +106,9 @@ def test_cells_are_the_values_that_pyarrow_gives():
     ]
     arrays += [pa.array([b"a", b"", b"\xff\0", b"b"], kind) for kind in (pa.binary(), pa.large_binary())]
     arrays += map(pa.array, [[-1, None, 2, 3], [[1], [None], None, []], [["a"], [], [], ["b"]], [True] * 4])
+    arrays += [
+        pa.array([{"a": n, "b": b"x" * n or None} if n != gap else None for n in range(4)]) for gap in (0, 9)
+    ]
     for array in arrays:
         pieces = [array[1:], array[:0], array]
         expected = [cell for piece in pieces for cell in piece.to_pylist()]
