@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -30,14 +29,18 @@ class BlockAccess:
         self.memory: BlockMemory | None = None
         with suppress(OSError):  # Without shared memory, each process reads blocks for itself.
             self.memory = BlockMemory(name, rows) if sys.platform == "linux" else None
+        self._disks: list[BlockMemory | None] = []  # If threads race to open it, all use the first.
         self.own: dict[int, tuple[int, Any]] = {}  # Each opened block that could not be shared, and its size.
         self._shared: dict[int, tuple[int, Any]] = {}  # Each other opened block, and the serial of its data.
 
-    @cached_property
+    @property
     def disk(self) -> BlockMemory | None:
-        with suppress(OSError):
-            return BlockMemory(self._name, self._rows, on_disk=True)
-        return None
+        if not self._disks:
+            try:
+                self._disks.append(BlockMemory(self._name, self._rows, on_disk=True))
+            except OSError:
+                self._disks.append(None)
+        return self._disks[0]
 
     def has(self, number: int) -> bool:
         return number in self.own or bool(self.memory and self._home_of(number).has(number))
@@ -60,7 +63,7 @@ class BlockAccess:
 
     def release(self) -> None:
         """Let others evict the block that this thread has opened."""
-        for each in (self.memory, vars(self).get("disk")):
+        for each in (self.memory, *self._disks[:1]):
             if each:
                 each.locks.release()
 

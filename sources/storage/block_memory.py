@@ -49,7 +49,7 @@ _KEPT_IF_USED_UP, _KEPT_IF_IN_USE = (12, 64 << 20), (24, 512 << 20)
 # the next. Such blocks may fill a part of the machine's memory, which a process's datasets divide.
 _BARELY_USED, _SHARE_FOR_RANDOM_ACCESS = 1 / 16, 1 / 8
 
-_opened: weakref.WeakSet[BlockMemory] = weakref.WeakSet()
+_opened: dict[bool, weakref.WeakSet[BlockMemory]] = {on_disk: weakref.WeakSet() for on_disk in (False, True)}
 
 
 def room_for_blocks() -> int:
@@ -120,7 +120,7 @@ class BlockMemory:
         self._offsets, self._sizes, self._serials, self._used_ns, self._served, self._beat_ns = table[:-2]
         # Whether each block belongs on disk, and whether it is known to be read at random.
         self.moved, self.is_random = table[-2:]
-        _opened.add(self)
+        _opened[on_disk].add(self)
 
     @property
     def locks(self) -> Locks:
@@ -237,7 +237,7 @@ class BlockMemory:
             return (np.arange(len(held)) < count) | (bytes_so_far <= size)
 
         room = len(self._memory) if self._on_disk else usable_memory() * _SHARE_FOR_RANDOM_ACCESS
-        for_random_access = room / sum(each._on_disk == self._on_disk for each in _opened.copy())
+        for_random_access = room / len(_opened[self._on_disk])
         is_kept = is_among(*_KEPT_IF_USED_UP) | (share < 1) & is_among(*_KEPT_IF_IN_USE)
         is_random = (share < _BARELY_USED) | (self.is_random[held] > 0)
         return np.extract(is_kept | is_random & is_among(0, for_random_access), held)

@@ -5,12 +5,11 @@ import pickle
 import random
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 from stored_audio import write_audio
 from stored_images import IMAGES, RECIPE, tar_bytes
+from table_files import pa, pq
 from torchvision.transforms import v2
 from video_files import pictures, write_video
 
