@@ -187,7 +187,10 @@ class BatchMaker:
         for key in loose.samples[0]:
             try:
                 values = [sample[key] for sample in loose.samples]
-                batch[key] = images if key == loose.key else collate(values, allocate)
+                if isinstance(values[0], str | bytes):  # As under torch. Gluon's collation takes no text.
+                    batch[key] = values
+                else:
+                    batch[key] = images if key == loose.key else collate(values, allocate)
             except Exception as error:
                 samples = describe_indices(self._job, request.indices)
                 blame_on(error, f"{samples}, whose field {key!r} needs a collate function of your own")

@@ -54,17 +54,24 @@ class CacheKeeper:
         self._handle = None
 
 
-def find_or_create(name: str, size: Callable[[], int]) -> CacheHandle:
+def find_or_create(name: str, size: Callable[[], int], *, on_disk: bool = False) -> CacheHandle:
+    """With `on_disk`, a new cache is a deleted file in the temporary folder, and not memory."""
     folder = os.open(_folder(), os.O_RDONLY | os.O_DIRECTORY)
     try:
         with locked(folder):  # Without the lock, the worst is a second copy.
             if found := _find(name):
                 return found
-            descriptor = shared_memory.create(f"cache-{name}")
+            descriptor = _deleted_file(name) if on_disk else shared_memory.create(f"cache-{name}")
             os.ftruncate(descriptor, size())  # Pages are taken only as they are written.
             return CacheHandle(name, descriptor)
     finally:
         os.close(folder)
+
+
+def _deleted_file(name: str) -> int:
+    descriptor, path = tempfile.mkstemp(prefix=f"feedline-cache-{name} ")
+    os.unlink(path)
+    return descriptor
 
 
 @contextlib.contextmanager
@@ -113,7 +120,9 @@ def _open(path: str, name: str) -> CacheHandle | None:
 
 def _leads_to(path: str, name: str) -> bool:
     try:
-        return os.readlink(path).startswith(f"/memfd:feedline-cache-{name} ")
+        return (
+            os.path.basename(os.readlink(path)).removeprefix("memfd:").startswith(f"feedline-cache-{name} ")
+        )
     except OSError:
         return False
 
