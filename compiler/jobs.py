@@ -135,7 +135,7 @@ def explain(job: Job) -> list[Note]:
         notes.append(Note(Outcome.FUSED, "collation, as each batch is written in one piece"))
     elif isinstance(job.dataset, Reader) and job.collate_fn is not None:
         name = getattr(job.collate_fn, "__name__", type(job.collate_fn).__name__)
-        notes.append(as_written_by(job.collate_fn, f"the collate function {name}", "it is your own"))
+        notes.append(as_written_by(job.collate_fn, f"the collate function {name}", "it is not the default"))
     return notes
 
 

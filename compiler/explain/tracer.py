@@ -122,7 +122,8 @@ class Tracer:
         """A library's C function runs as written even if one of Feedline's hooks has passed the call on."""
         entered = caller = self._now
         if module := function.__module__:
-            is_librarys = _author_of(str(module)) is _Author.LIBRARY
+            is_decoding = caller.outcome is Outcome.RAN_NATIVELY and str(module).partition(".")[0] == _PYAV
+            is_librarys = _author_of(str(module)) is _Author.LIBRARY and not is_decoding
         else:
             is_librarys = function.__self__ is None  # OpenCV's name no module, and are not methods.
         if is_librarys or caller.outcome is Outcome.RAN_AS_WRITTEN:
@@ -135,6 +136,8 @@ class Tracer:
         code, module, caller = frame.f_code, str(frame.f_globals.get("__name__")), self._now
         if module == _TORCH_COMPILE:
             sys.setprofile(None)
+            return caller
+        if "__name__" not in frame.f_globals:  # Cython runs such code to make a traceback's frames.
             return caller
         author = _author_of(module)
         if code.co_name in _STEP_METHODS and author is not _Author.USER and code.co_argcount:

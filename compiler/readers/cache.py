@@ -145,7 +145,7 @@ def cached(dataset: Any, kind: str, size: int | None) -> tuple[Any, list[Note]]:
             Note(Outcome.NOT_CACHED, "the dataset", "it runs as written. loader.explain() says why")
         ]
     if not dataset.sources:
-        return dataset, [Note(Outcome.NOT_CACHED, "the dataset", "it is in memory already")]
+        return dataset, [Note(Outcome.NOT_CACHED, "the dataset", "it is in memory, or reads its own files")]
     cache = Cache("", 0, size)
     room = "a quarter of each machine's memory" if size is None else f"{size:,} bytes a machine"
     has_images = any(isinstance(one, ImageReader) for one in getattr(dataset, "members", ()))

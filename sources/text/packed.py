@@ -13,6 +13,7 @@ from ...job import progress
 from ...job.blame import blame
 from ...job.order.mix_epoch import mixes_in, tell_mixes
 from ...job.reader import Output, Reader, RowSelection
+from ...job.report import Note, Outcome
 from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
 from ..dataset import Dataset
@@ -38,6 +39,10 @@ class PackedReader(Reader):
     documents: Documents
     plan: Cut | Fitted | MixedPlan
     pad_id: int
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        return [Note(Outcome.FUSED, "reading, packing" if self.documents.are_in_files else "packing")]
 
     @property
     def stacks(self) -> bool:

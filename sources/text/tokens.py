@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...job.reader import Reader, RowSelection
+from ...job.report import Note, Outcome
 from ..dataset import Dataset
 from ..storage.byte_source import Rows
 from ..storage.file_changes import watched
@@ -25,6 +26,10 @@ class TokenReader(Reader):
     """Reads whole documents, with all of a batch's reads begun together."""
 
     tokens: TokenFiles
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        return [Note(Outcome.FUSED, "reading")]
 
     def samples(self, selection: RowSelection) -> Sequence[Any]:
         return self.tokens.documents(selection.rows)
