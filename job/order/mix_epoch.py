@@ -134,7 +134,7 @@ def index_text(index: Any, most: int = 6) -> str:
     """An index, or the first `most` of a list, for a message. A Mix's absolute ones become its counts."""
     shortener, each = reprlib.Repr(), index if type(index) is list else [index]
     shortener.maxlist = most
-    if not (_alive and each and all(type(one) is int and one >= ABSOLUTE for one in each)):
+    if not (_alive and each and all(type(one) is int and ABSOLUTE <= one < 2**63 for one in each)):
         return shortener.repr(index)
     turns = [one - ABSOLUTE for one in each]
     return f"{shortener.repr(turns if each is index else turns[0])} of the Mix"

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import pty
+import select
 import signal
 import socket
 import termios
@@ -126,10 +127,17 @@ def test_an_odd_request_gets_its_answer(watched, request_bytes, status):
 
 def test_idle_connections_do_not_keep_a_probe_out(watched):
     with contextlib.ExitStack() as stack:
-        for _ in range(MAX_CONNECTIONS + 8):
+        idle = [
             stack.enter_context(socket.create_connection(watched.site.address))
+            for _ in range(MAX_CONNECTIONS + 8)
+        ]
         assert watched.site.get("/healthz")[0] == 200
-        assert len(watched.server.net_connections("tcp")) <= MAX_CONNECTIONS + 2
+        closed = (
+            select.poll()
+        )  # Nothing is sent on these, so one is readable only if the server has closed it.
+        for oldest in idle[:8]:
+            closed.register(oldest, select.POLLIN)
+        assert len(closed.poll(0)) == 8
 
 
 def test_a_failure_to_start_is_json_too(watched):

@@ -1,3 +1,4 @@
+import os
 import re
 from pathlib import Path
 
@@ -22,9 +23,15 @@ def variable_of(flag):
 
 
 def outcome(command, *arguments):
-    required = ["x" for each in COMMANDS[command].params if each.required]
+    required = [each for each in COMMANDS[command].params if each.required]
+    positional = ["x" for each in required if each.param_type_name == "argument"]
+    flags = [
+        f"{name_of(each)}=x"
+        for each in required
+        if each in flags_of(command) and variable_of(each) not in os.environ
+    ]
     try:
-        return parse(command, *arguments, *required)
+        return parse(command, *flags, *arguments, *positional)
     except typer.BadParameter:
         return None
 
