@@ -49,10 +49,10 @@ test-main: $(VENV)/.with-dev
 	scripts/system-packages.sh $(PYTHON) tests
 	$(BIN)/pytest $(IN_PARALLEL)
 
-# The tests of random draws are left out: they are slow there, and the drawing is not native.
+# The tests of random draws and of the reference back end are left out: they are slow there, and not native.
 ifeq ($(shell uname),Linux)
 test-sanitized: $(VENV)/.with-dev $(SANITIZED)/.built
-	$(BIN)/python scripts/sanitized_pytest.py $(SANITIZED) -k 'not draws' tests/transforms tests/compiler
+	$(BIN)/python scripts/sanitized_pytest.py $(SANITIZED) -k 'not draws and not reference-' tests/transforms tests/compiler
 else
 test-sanitized:
 	@echo "Skipping the sanitized tests: they preload GCC's runtime, on Linux."
