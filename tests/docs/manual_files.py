@@ -1,4 +1,7 @@
-"""Small files under the names that the manual's examples use."""
+"""Small files under the names that the manual's examples use.
+
+They need no extra, because the Gluon and GPU environments write them too.
+"""
 
 import gzip
 import sqlite3
@@ -7,10 +10,7 @@ import tarfile
 from contextlib import closing
 
 import numpy as np
-from docs.manual_text import write_text_files
 from PIL import Image
-from stored_audio import write_manual_speech
-from video_files import write_classes
 
 from feedline.cli.sample_images import write_sample_folder
 
@@ -34,10 +34,6 @@ def write_example_files(root):
         database.execute("CREATE TABLE images (data, class)")
         images = [(path.read_bytes(), path.parent.name) for path in photographs]
         database.executemany("INSERT INTO images VALUES (?, ?)", images)
-
-    write_text_files(root)
-    write_classes(root / "videos")
-    write_manual_speech(root)
 
     (root / "signals").mkdir()
     for number in range(4):

@@ -12,8 +12,11 @@ from docs.manual import PAGES, ROOT, Page, page
 from docs.manual_files import write_example_files
 from docs.manual_python import Interpreter, follow
 from docs.manual_shell import Shell, feedline_arguments
+from docs.manual_text import write_text_files
 from puppet import Puppet
 from storage_servers import s3_server
+from stored_audio import write_manual_speech
+from video_files import write_classes
 
 # These need an edited copy of the source, MXNet's environment, the stand-in for a GPU, and a Ray cluster.
 RUN_ELSEWHERE = {
@@ -34,6 +37,9 @@ every_page = pytest.mark.parametrize("each", PAGES, ids=lambda each: each.name)
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     root = write_example_files(tmp_path_factory.mktemp("manual"))
+    write_text_files(root)
+    write_classes(root / "videos")
+    write_manual_speech(root)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         yield root
