@@ -112,6 +112,14 @@ class Dataset(ABC):
         return Selection(self, indices)
 
 
+def checked_row(index: SupportsIndex, count: int, noun: str = "samples") -> int:
+    """The row that `index` names among `count`, as in a list. `noun` is what the error calls them."""
+    row = operator.index(index)
+    if not -count <= row < count:
+        raise IndexError(f"index {row} is out of range for {count} {noun}")
+    return row % count
+
+
 def _as_index(value: SupportsIndex) -> int:
     # NumPy's, torch's and Python's booleans would all select samples 0 and 1.
     if type(value) is not int and "bool" in str(getattr(value, "dtype", type(value).__name__)):

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..compat.torchvision.array_steps import ArrayConversion, for_array_images, yielded
 from ..transforms.compose import Compose, is_fusable
 from ..transforms.decode.images import decode_image
-from .dataset import Dataset
+from .dataset import Dataset, checked_row
 from .description import Description, LabelledImages
 from .gluon_blocks import for_numpy_samples
 from .image_sizes import image_sizes
@@ -139,10 +139,7 @@ class EncodedDataset(ImageDataset):
         return yielded(self._image_of(row, data)), self._stored_label(row)
 
     def _row_of(self, index: SupportsIndex) -> int:
-        row, count = operator.index(index), len(self)
-        if not -count <= row < count:
-            raise IndexError(f"index {row} is out of range for {count} images")
-        return row % count
+        return checked_row(index, len(self), "images")
 
     def _image_of(self, row: int, data: bytes) -> Any:
         with ArrayConversion():

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +13,13 @@ from numpy.typing import NDArray
 
 from ..job.report import Note, Outcome, as_written
 from ..system.faults import is_samples_fault
-from .audio.decoding import AUDIO_EXTENSIONS, audio_duration, audio_libraries, decode_audio
+from .audio.decoding import (
+    AUDIO_EXTENSIONS,
+    audio_duration,
+    audio_libraries,
+    checked_sample_rate,
+    decode_audio,
+)
 from .formats.fields import AUDIO, VIDEO, Encoded, ReadDict
 from .image_dataset import EncodedDataset
 from .image_sizes import stored_measures
@@ -107,14 +112,13 @@ class MediaDataset(EncodedDataset):
         """The decoder is made on each use, because the attributes may be assigned to."""
         if not self._media:
             return None
-        if not isinstance(self.sample_rate, Integral) or self.sample_rate < 1:
-            raise ValueError(f"sample_rate must be a positive integer, in Hz, but got {self.sample_rate!r}")
+        sample_rate = checked_sample_rate(self.sample_rate)
         clips = None
         if VIDEO in self._media.values():
             from .video.clips import ClipChoice
 
             clips = ClipChoice(self.frames, self.stride, self.start), self._pipelines
-        return MediaDecoder(self._media, self._media_key, self.media_transform, int(self.sample_rate), clips)
+        return MediaDecoder(self._media, self._media_key, self.media_transform, sample_rate, clips)
 
     @cached_property
     def durations(self) -> NDArray[np.float64]:

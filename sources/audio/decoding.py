@@ -28,6 +28,12 @@ _ROUNDING_S = 0.1  # A span may pass the file's end by this much.
 _RUN_UP_S = 2  # A lossy frame depends on earlier ones, so decoding starts this long before a span.
 
 
+def checked_sample_rate(sample_rate: object) -> int:
+    if not isinstance(sample_rate, int | np.integer) or sample_rate < 1:
+        raise ValueError(f"sample_rate must be a positive integer, in Hz, but got {sample_rate!r}")
+    return int(sample_rate)
+
+
 def decode_audio(data: Bytes, sample_rate: int, span: Span | None = None) -> Waveform:
     """The mean of the channels, as float32 at `sample_rate`.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..dataset import Dataset
+from ..dataset import Dataset, checked_row
 from ..formats.folder_scan import FileKind
 from ..formats.labelled_files import find_labelled_files
 from ..paths import PathTable
@@ -20,7 +19,7 @@ from ..storage.base import Storage
 from ..storage.byte_source import WholeFiles
 from ..storage.locations import Location, StorageOptions
 from ..storage.redaction import redacted, redacting_errors
-from .decoding import AUDIO_EXTENSIONS, audio_libraries
+from .decoding import AUDIO_EXTENSIONS, audio_libraries, checked_sample_rate
 from .durations import durations_of
 from .reader import AudioReader, Spans
 from .transcripts import Transcripts, librispeech_transcripts
@@ -87,8 +86,7 @@ class AudioFolder(Dataset):
         transcripts: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        if not isinstance(sample_rate, int | np.integer) or sample_rate < 1:
-            raise ValueError(f"sample_rate must be a positive integer, in Hz, but got {sample_rate!r}")
+        self.sample_rate = checked_sample_rate(sample_rate)
         if text_column is not None and (label_column is not None or classes is not None):
             raise ValueError("a sample has a transcript or a class: leave out text_column, or the other")
         self._assign_transform(transform)
@@ -108,7 +106,7 @@ class AudioFolder(Dataset):
             texts = librispeech_transcripts(found.storage, list(found.files))
             found = found._replace(labels=np.full(len(texts), -1, np.int64), classes=[], transcripts=texts)
         self.root, self.files, self._storage = found.root, found.files, found.storage
-        self.sample_rate, self.labels, self.classes = int(sample_rate), found.labels, found.classes
+        self.labels, self.classes = found.labels, found.classes
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         self.transcripts = None if found.transcripts is None else Transcripts(found.transcripts)
         self._spans = None
@@ -121,10 +119,8 @@ class AudioFolder(Dataset):
         return len(self.files)
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
-        row, count = operator.index(index), len(self)
-        if not -count <= row < count:
-            raise IndexError(f"index {row} is out of range for {count} samples")
-        return self._describe().sample(row % count)
+        row = checked_row(index, len(self))
+        return self._describe().sample(row)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} samples at {redacted(str(self.root))}>"

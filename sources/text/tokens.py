@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
@@ -12,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ...job.reader import Reader, RowSelection
 from ...job.report import Note, Outcome
-from ..dataset import Dataset
+from ..dataset import Dataset, checked_row
 from ..storage.byte_source import Rows
 from ..storage.file_changes import watched
 from ..storage.locations import Location, StorageOptions
@@ -87,7 +86,4 @@ class Tokens(Dataset):
 
 
 def one_row(index: SupportsIndex, count: int) -> Rows:
-    row = operator.index(index)
-    if not -count <= row < count:
-        raise IndexError(f"index {row} is out of range for {count} samples")
-    return np.array([row % count], np.int64)
+    return np.array([checked_row(index, count)], np.int64)

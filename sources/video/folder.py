@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from ..dataset import Dataset
+from ..dataset import Dataset, checked_row
 from ..formats.folder_scan import FileKind
 from ..formats.labelled_files import find_labelled_files
 from ..image_dataset import ImageDataset, ImageTransform
@@ -89,10 +88,8 @@ class VideoFolder(ImageDataset):
         return len(self.files)
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
-        row, count = operator.index(index), len(self)
-        if not -count <= row < count:
-            raise IndexError(f"index {row} is out of range for {count} videos")
-        return self._describe().sample(row % count)
+        row = checked_row(index, len(self), "videos")
+        return self._describe().sample(row)
 
     def _describe(self) -> VideoReader:
         """The reader is made on each use, because the attributes may be assigned to."""
