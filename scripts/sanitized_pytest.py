@@ -46,6 +46,10 @@ def main() -> int:
 
     import pytest
 
+    # GCC's sanitizer does not lock its allocator around a fork. If another thread holds that lock at that
+    # moment, the child waits for it for ever. The tests that fork are left to the ordinary run.
+    os.fork = lambda: pytest.skip("a fork can deadlock under AddressSanitizer")
+
     # Not by descriptor, which would swallow the sanitizer's report.
     return pytest.main(["--capture=sys", *sys.argv[2:]])
 
