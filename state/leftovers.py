@@ -13,6 +13,7 @@ import logging
 import operator
 import types
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from typing import Any
 
 from .checksums import UnreadableError, checksum_of_object
@@ -26,14 +27,24 @@ _MAX_ATTRIBUTES = 2000
 _MAX_SAVED_BYTES = 1 << 16
 _NOT_DATA = type, types.ModuleType, types.FunctionType, types.MethodType, logging.Logger
 
+_Fingerprint = tuple[int, ...]
+
 
 class Leftovers:
-    """Watches a stream's attributes over one pass. Earlier passes changed those in `changed_before`."""
+    """Watches the attributes of one copy of a stream, a pass at a time."""
 
-    def __init__(self, dataset: Any, changed_before: Iterable[str]) -> None:
-        self.changed = tuple(changed_before)
+    def __init__(self, dataset: Any) -> None:
+        self.changed: tuple[str, ...] = ()
         self._dataset = dataset
-        self._at_start = {path: _fingerprint(value) for path, value in self._attributes(None).items()}
+        self._at_start: dict[str, _Fingerprint] = {}
+
+    def begin_pass(self, changed_before: Iterable[str]) -> None:
+        """Earlier passes changed the attributes in `changed_before`."""
+        self.changed = tuple(changed_before)
+        self._at_start = {
+            path: _fingerprint(value, self._at_start.get(path))
+            for path, value in self._attributes(None).items()
+        }
 
     def saved(self) -> dict[str, Any] | None:
         """The changed attributes in JSON-safe form. They may depend on each other, so it is all or None."""
@@ -51,7 +62,7 @@ class Leftovers:
         now = {
             path: value
             for path, value in self._attributes(self._at_start).items()
-            if _is_unfinished(value) or _fingerprint(value) != self._at_start.get(path)
+            if _is_unfinished(value) or _differs(value, self._at_start.get(path))
         }
         self.changed = tuple(sorted({*self.changed, *now}))
         if has_own_state:
@@ -69,9 +80,12 @@ class Leftovers:
                 if is_ignored(value):
                     continue
                 found[path] = value
-                is_new = at_start is not None and at_start.get(path) != _fingerprint(value)
                 is_open = path.count(".") < _MAX_DEPTH and len(found) < _MAX_ATTRIBUTES
-                if _has_attributes(value) and is_open and not is_new:
+                if (
+                    is_open
+                    and _has_attributes(value)
+                    and (at_start is None or not _differs(value, at_start.get(path)))
+                ):
                     owners.append((f"{path}.", value))
         return found
 
@@ -97,13 +111,21 @@ def _has_attributes(value: Any) -> bool:
     return hasattr(value, "__dict__") and not is_data and not hasattr(type(value), "__array__")
 
 
-def _fingerprint(value: Any) -> tuple[int, ...]:
+def _differs(value: Any, earlier: _Fingerprint | None) -> bool:
+    return _fingerprint(value, earlier) != earlier
+
+
+def _fingerprint(value: Any, earlier: _Fingerprint | None) -> _Fingerprint:
+    """A value that has no checksum counts by its identity and length.
+
+    Such a value is not read again, since it takes long to find that a tokenizer's vocabulary is too large.
+    """
     if _has_attributes(value) or isinstance(value, Iterator):
         return (id(value),)
-    try:
-        return (checksum_of_object(value),)
-    except UnreadableError:
-        return id(value), _length(value)
+    if earlier is None or earlier[0] != id(value) or earlier[1:] != (_length(value),):
+        with suppress(UnreadableError):
+            return (checksum_of_object(value),)
+    return id(value), _length(value)
 
 
 def _length(value: Any) -> int:

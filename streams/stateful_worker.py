@@ -148,7 +148,8 @@ class StatefulWorker:
         self._pass_as_sent, self._follows_snapshot = None, True
         self._reader.draw_by_position(about.by_position)
         if self._job.keeps_copies and not is_hugging_faces(dataset):
-            self._leftovers = Leftovers(dataset, about.changed)
+            self._leftovers = self._leftovers or Leftovers(dataset)
+            self._leftovers.begin_pass(about.changed)
 
     def _begin(self, *, is_first: bool, was_cut_short: bool) -> None:
         # The trainer knows only where the last pass stood at its last yield, and this copy may be further.
