@@ -11,6 +11,7 @@ import os
 import reprlib
 import time
 import weakref
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -19,9 +20,11 @@ from typing import Any, NamedTuple
 ABSOLUTE = 10**18
 
 _MOST_SEARCHED = 100_000
+_UNSET = -(2**63)
 
 _being_read: ContextVar[int | None] = ContextVar("mix_epoch", default=None)
 _alive: weakref.WeakSet[MixEpoch] = weakref.WeakSet()
+_cells: list[Any] = []  # None is freed, as its memory would be reused while a child still had the Mix.
 
 
 class in_epoch:
@@ -48,21 +51,38 @@ class Told(NamedTuple):
 
 
 class MixEpoch:
-    """The epoch of one Mix. If it `is_partial`, one epoch leaves some of the Mix's samples out."""
+    """The epoch of one Mix. If it `is_partial`, one epoch leaves some of the Mix's samples out.
 
-    def __init__(self, is_partial: bool, epoch: int = 0, told: Told | None = None) -> None:
+    Each process writes to a cell of its own, so ranks that one process has started do not move each other
+    on. It reads that of its nearest ancestor that has set one, so workers follow their trainer.
+    """
+
+    def __init__(
+        self, is_partial: bool, told: Told | None = None, epoch: int = _UNSET, inherited: Sequence[Any] = ()
+    ) -> None:
+        from multiprocessing.util import register_after_fork
+
         self.is_partial, self.told = is_partial, told
-        self._share(epoch)
+        self._cells, self._owner = (_shared_cell(epoch), *inherited), os.getpid()
+        # A rank may start its workers before it first sets an epoch, and they must have its cell by then.
+        register_after_fork(self, MixEpoch._add_own_cell)
         _alive.add(self)
 
-    def _share(self, epoch: int) -> None:
-        from multiprocessing.sharedctypes import RawValue
+    def _add_own_cell(self) -> None:
+        if self._owner != os.getpid():
+            self._cells, self._owner = (_shared_cell(_UNSET), *self._cells), os.getpid()
 
-        self._shared, self._owner = RawValue("q", epoch), os.getpid()
+    def _chosen(self) -> int:
+        epoch = _UNSET
+        for cell in self._cells:
+            if (epoch := cell.value) != _UNSET:
+                break
+        return epoch
 
     def get(self) -> int:
-        epoch = _being_read.get()
-        return int(self._shared.value) if epoch is None else epoch
+        if (epoch := _being_read.get()) is None:
+            epoch = self._chosen()
+        return 0 if epoch == _UNSET else epoch
 
     def set(self, epoch: int) -> None:
         if _being_read.get() is not None:
@@ -72,15 +92,22 @@ class MixEpoch:
 
     def move_to(self, epoch: int) -> None:
         """Like `set`, but loaders and samplers that count their own epochs do not take it as an order."""
-        if self._owner != os.getpid():  # Ranks that one process has started must not move each other on.
-            self._share(epoch)
-        self._shared.value = epoch
+        self._add_own_cell()
+        self._cells[0].value = epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.context import get_spawning_popen
 
-        shared = {"_shared": self._shared, "_owner": None} if get_spawning_popen() else None
-        return MixEpoch, (self.is_partial, self._shared.value, self.told), shared
+        if get_spawning_popen():
+            return MixEpoch, (self.is_partial, self.told, _UNSET, self._cells)
+        return MixEpoch, (self.is_partial, self.told, self._chosen())
+
+
+def _shared_cell(value: int) -> Any:
+    from multiprocessing.sharedctypes import RawValue
+
+    _cells.append(cell := RawValue("q", value))
+    return cell
 
 
 def mixes_in(dataset: Any) -> list[Any]:

@@ -358,6 +358,50 @@ def test_set_epoch_reaches_a_spawned_process_and_does_not_come_back():
     assert list(mix) == in_order(mix, 3)[2]
 
 
+# Each process starts its child, which is a rank and then a worker, before it has set any epoch.
+GENERATIONS = """
+import multiprocessing
+context = multiprocessing.get_context(method)
+if generation < 2:
+    ours, theirs = context.Pipe()
+    names = dict(source=source, method=method, generation=generation + 1, mix=mix, pipe=theirs)
+    child = context.Process(target=exec, args=(source, names))
+    child.start()
+    theirs.close()
+    if generation == 1:
+        ours.send(mix.set_epoch(2))
+    samples = ours.recv()
+    child.join()
+else:
+    pipe.recv()
+    samples = list(mix)
+if generation:
+    pipe.send(samples)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_set_epoch_reaches_workers_that_a_rank_had_already_started(method):
+    mix = Mix([range(100)], [1], 3)
+    exec(GENERATIONS, names := {"source": GENERATIONS, "method": method, "generation": 0, "mix": mix})
+    assert (names["samples"], list(mix)) == ([6, 7, 8], [0, 1, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_child_keeps_its_epoch_once_the_parent_has_other_mixes():
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=lambda mix: theirs.send(theirs.recv() or list(mix)), args=(three(),))
+    process.start()  # This drops the parent's last reference to that Mix.
+    others = [three() for _ in range(100)]
+    for other in others:
+        other.set_epoch(5)
+    ours.send(None)
+    assert ours.recv() == list(three())
+    process.join()
+
+
 def test_each_rank_of_the_sampler_gets_every_dataset():
     mix = Mix([Numbers(200), Numbers(200, 1)], [1, 1])
     assert 70 < len(rows_of([mix[index] for index in ShuffleSampler(mix, 0, 0, 2)], 0)) < 130
