@@ -27,7 +27,8 @@ class Mix(Dataset):
     """Takes samples from map-style `datasets` in turn, in the shares that `weights` give.
 
     Each dataset is used up before it repeats, and goes on from there in the next epoch. `length` is that of
-    an epoch. By default it is the shortest that holds all of every dataset.
+    an epoch. By default it is the shortest that holds all of every dataset. Under any loader but Feedline's,
+    call `set_epoch` before each epoch.
     """
 
     def __init__(self, datasets: Iterable[Any], weights: Iterable[float], length: int | None = None) -> None:
@@ -58,6 +59,7 @@ class Mix(Dataset):
             turn = self.mix_epoch.get() * self._length + index % self._length
         else:
             raise IndexError(f"index {index} is out of range for {self._length} samples")
+        self.mix_epoch.count_read(self._length)
         source, count = self._turns.locate_one(turn)
         return Repeated(self.datasets[source], self._sizes[source], source)[count]
 

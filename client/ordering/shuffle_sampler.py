@@ -19,7 +19,8 @@ class ShuffleSampler:
     """Yields the order that Feedline's loaders give `dataset` with `shuffle=True` and this `seed`.
 
     Call `set_epoch` before each epoch. With `rank` and `world_size` it yields one rank's share, which is
-    padded to the length of the others', as DistributedSampler's is.
+    padded to the length of the others', as DistributedSampler's is. The indices of a Mix are far beyond its
+    length, as they name samples of any epoch.
     """
 
     def __init__(

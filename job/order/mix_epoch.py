@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import reprlib
 import time
+import warnings
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -21,6 +22,12 @@ ABSOLUTE = 10**18
 
 _MOST_SEARCHED = 100_000
 _UNSET = -(2**63)
+_FREE_READS = 10  # A program may look at a few samples of even the shortest Mix.
+_NEVER_SET = (
+    "a Mix is being read again in its first epoch, so the same samples repeat and the rest of its datasets "
+    "never come. Call its set_epoch(n) before each epoch, or use Feedline's DataLoader, which counts them. "
+    "To repeat one epoch, call set_epoch once"
+)
 
 _being_read: ContextVar[int | None] = ContextVar("mix_epoch", default=None)
 _alive: weakref.WeakSet[MixEpoch] = weakref.WeakSet()
@@ -64,6 +71,7 @@ class MixEpoch:
 
         self.is_partial, self.told = is_partial, told
         self._cells, self._owner = (_shared_cell(epoch), *inherited), os.getpid()
+        self._reads = _shared_cell(0)  # Of samples, in all those processes, while no epoch had been chosen.
         # A rank may start its workers before it first sets an epoch, and they must have its cell by then.
         register_after_fork(self, MixEpoch._add_own_cell)
         _alive.add(self)
@@ -84,6 +92,16 @@ class MixEpoch:
             epoch = self._chosen()
         return 0 if epoch == _UNSET else epoch
 
+    def count_read(self, length: int) -> None:
+        """Warn if a loader that knows nothing of epochs has gone well into a second one of this length.
+
+        It cannot move the Mix on, as only that loader knows where its epochs end.
+        """
+        if self.is_partial and _being_read.get() is None and self._chosen() == _UNSET:
+            self._reads.value = reads = self._reads.value + 1
+            if reads == length * 3 // 2 + _FREE_READS:
+                warnings.warn(_NEVER_SET, stacklevel=3)
+
     def set(self, epoch: int) -> None:
         if _being_read.get() is not None:
             return  # A loader or an outer Mix is passing its own number on. It will send that when it reads.
@@ -99,7 +117,7 @@ class MixEpoch:
         from multiprocessing.context import get_spawning_popen
 
         if get_spawning_popen():
-            return MixEpoch, (self.is_partial, self.told, _UNSET, self._cells)
+            return MixEpoch, (self.is_partial, self.told, _UNSET, self._cells), {"_reads": self._reads}
         return MixEpoch, (self.is_partial, self.told, self._chosen())
 
 

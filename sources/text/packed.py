@@ -162,6 +162,8 @@ class Packed(Dataset):
         return self._reader.plan.count
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Int64s]:
+        if self._mixes:
+            self.mix_epoch.count_read(len(self))
         return self._reader.sequences(one_row(index, len(self)))[0]
 
     def _describe(self) -> Reader:

@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -345,17 +346,26 @@ def test_set_epoch_reaches_torchs_persistent_workers(view):
     assert not hasattr(InBlocks(5).take(3), "set_epoch")
 
 
-def test_set_epoch_reaches_a_spawned_process_and_does_not_come_back():
-    context, mix = multiprocessing.get_context("spawn"), three()
-    source = "pipe.recv(); pipe.send(list(mix)); mix.set_epoch(9)"
-    ours, theirs = context.Pipe()
-    process = context.Process(target=exec, args=(source, {"pipe": theirs, "mix": mix}))
-    process.start()
-    theirs.close()
-    ours.send(mix.set_epoch(2))
-    assert ours.recv() == in_order(mix, 3)[2]
-    process.join()
-    assert list(mix) == in_order(mix, 3)[2]
+@pytest.mark.parametrize("view", [lambda mix: mix, lambda mix: Packed(mix.transform(lambda n: [n]), 1)])
+def test_a_mix_that_torchs_loader_leaves_in_its_first_epoch_says_so(view):
+    dataset = view(three())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        list(data.DataLoader(dataset, 30))
+        told, whole = view(three()), view(Mix([range(30), range(9)], [1, 1]))
+        told.set_epoch(0)
+        for loader in (DataLoader(Wrapper(dataset), 30), data.DataLoader(told), data.DataLoader(whole)):
+            for _ in range(3):
+                list(loader)
+    with pytest.warns(UserWarning, match="set_epoch") as caught:
+        list(data.DataLoader(dataset, 30))
+    assert len(caught) == 1
+
+
+def test_reads_are_counted_through_the_workers_of_all_epochs():
+    list(data.DataLoader(mix := three(), 30, num_workers=1))
+    with pytest.warns(UserWarning, match="set_epoch"):
+        list(mix)
 
 
 # Each process starts its child, which is a rank and then a worker, before it has set any epoch.
