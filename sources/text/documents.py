@@ -152,7 +152,11 @@ class Documents:
             sample = sample[self._column_among(list(sample), "the document")]
         if isinstance(sample, str):
             raise TypeError(f"{self.name(document)} is text: write its tokens with `feedline tokenize` first")
-        tokens = np.asarray(() if sample is None else memoryview(sample) if type(sample) is bytes else sample)
+        values = () if sample is None else memoryview(sample) if type(sample) is bytes else sample
+        try:
+            tokens = np.asarray(values)
+        except ValueError:  # Its items differ in shape, as tokens and a label do. It is refused below.
+            tokens = np.empty(len(values), object)
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise TypeError(
                 f"{self.name(document)} must be a 1-D sequence of integers, but is a "

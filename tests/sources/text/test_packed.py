@@ -241,6 +241,7 @@ def test_a_datasets_own_lengths_save_reading_it_unless_they_are_wrong(documents)
         ([[1], "text"], 4, "document 1 .* is text"),
         ([[1], [0.5]], 4, "document 1 .*float64"),
         ([[1, None]], 4, "document 0 .*integers"),
+        ([([1, 2], 0)], 4, "document 0 .*integers, but is a tuple"),
         ([1, 2], 4, r"document 0 .*shape \(\)"),
         ([{"a": [1], "b": [2]}], 4, "no 'input_ids'.*column="),
         ([[], []], 4, "no tokens"),
