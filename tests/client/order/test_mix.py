@@ -4,6 +4,7 @@ import copy
 import itertools
 import multiprocessing
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -345,17 +346,70 @@ def test_set_epoch_reaches_torchs_persistent_workers(view):
     assert not hasattr(InBlocks(5).take(3), "set_epoch")
 
 
-def test_set_epoch_reaches_a_spawned_process_and_does_not_come_back():
-    context, mix = multiprocessing.get_context("spawn"), three()
-    source = "pipe.recv(); pipe.send(list(mix)); mix.set_epoch(9)"
+@pytest.mark.parametrize("view", [lambda mix: mix, lambda mix: Packed(mix.transform(lambda n: [n]), 1)])
+def test_a_mix_that_torchs_loader_leaves_in_its_first_epoch_says_so(view):
+    dataset = view(three())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        list(data.DataLoader(dataset, 30))
+        told, whole = view(three()), view(Mix([range(30), range(9)], [1, 1]))
+        told.set_epoch(0)
+        for loader in (DataLoader(Wrapper(dataset), 30), data.DataLoader(told), data.DataLoader(whole)):
+            for _ in range(3):
+                list(loader)
+    with pytest.warns(UserWarning, match="set_epoch") as caught:
+        list(data.DataLoader(dataset, 30))
+    assert len(caught) == 1
+
+
+def test_reads_are_counted_through_the_workers_of_all_epochs():
+    list(data.DataLoader(mix := three(), 30, num_workers=1))
+    with pytest.warns(UserWarning, match="set_epoch"):
+        list(mix)
+
+
+# Each process starts its child, which is a rank and then a worker, before it has set any epoch.
+GENERATIONS = """
+import multiprocessing
+context = multiprocessing.get_context(method)
+if generation < 2:
     ours, theirs = context.Pipe()
-    process = context.Process(target=exec, args=(source, {"pipe": theirs, "mix": mix}))
-    process.start()
+    names = dict(source=source, method=method, generation=generation + 1, mix=mix, pipe=theirs)
+    child = context.Process(target=exec, args=(source, names))
+    child.start()
     theirs.close()
-    ours.send(mix.set_epoch(2))
-    assert ours.recv() == in_order(mix, 3)[2]
+    if generation == 1:
+        ours.send(mix.set_epoch(2))
+    samples = ours.recv()
+    child.join()
+else:
+    pipe.recv()
+    samples = list(mix)
+if generation:
+    pipe.send(samples)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_set_epoch_reaches_workers_that_a_rank_had_already_started(method):
+    mix = Mix([range(100)], [1], 3)
+    exec(GENERATIONS, names := {"source": GENERATIONS, "method": method, "generation": 0, "mix": mix})
+    assert (names["samples"], list(mix)) == ([6, 7, 8], [0, 1, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_child_keeps_its_epoch_once_the_parent_has_other_mixes():
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=lambda mix: theirs.send(theirs.recv() or list(mix)), args=(three(),))
+    process.start()  # This drops the parent's last reference to that Mix.
+    others = [three() for _ in range(100)]
+    for other in others:
+        other.set_epoch(5)
+    ours.send(None)
+    assert ours.recv() == list(three())
     process.join()
-    assert list(mix) == in_order(mix, 3)[2]
 
 
 def test_each_rank_of_the_sampler_gets_every_dataset():
