@@ -16,9 +16,9 @@ QUICK_TESTS := tests/test_layout.py tests/protocol tests/job tests/compiler test
 	tests/transforms/test_kernel_table.py tests/transforms/test_steps.py tests/gpu/test_planning.py \
 	tests/sources/tables/test_table_formats.py tests/sources/text/test_tokens.py \
 	tests/sources/video/test_video_frames.py tests/sources/audio/test_audio_decoding.py \
-	tests/client/order/test_mix.py tests/client/test_bucket_sampler.py \
+	tests/samplers/test_mix.py tests/samplers/test_bucket_sampler.py \
 	tests/docs/test_manual_links.py tests/docs/test_manual_reference.py
-PACKAGES := cli client compat compiler gpu job protocol serialise server sources state streams system transforms
+PACKAGES := cli client compat compiler gpu job protocol samplers serialise server sources state streams system transforms
 # Python files are used where they lie. A change to one of these needs a new install.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find transforms -name '*.cpp' -o -name '*.h')
 

@@ -56,7 +56,7 @@ def bench(
     scaled_decode: ScaledDecodeOption = False,
 ) -> None:
     """Time the ImageNet training recipe on images or videos, beside torch's loader if it is installed."""
-    from ..client.ordering.samplers import seeded_permutation
+    from ..samplers.plain import seeded_permutation
     from ..sources import VideoFolder
     from ..sources.storage.redaction import redacted
 

@@ -36,12 +36,12 @@ def preview(
     scaled_decode: ScaledDecodeOption = False,
 ) -> None:
     """Write a PNG sheet of augmented samples. A clip is shown as four of its frames."""
-    from ..client.ordering.samplers import seeded_permutation
     from ..compiler.explain.scaled_decode import scaling_notes
     from ..compiler.jobs import compile_job
     from ..job.batch_maker import BatchMaker
     from ..job.seeding import derive, seed_globals
     from ..job.spec import BatchRequest, Job
+    from ..samplers.plain import seeded_permutation
     from .sheet import draw_sheet
 
     if output.suffix.lower() != ".png":

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 from ..job.blame import StrayStopError
 from ..job.failures import fresh, one_line
-from ..job.order.mix_epoch import index_text
 from ..job.spec import BatchRequest, Job, describe_indices
 from ..protocol import messages as m
 from ..protocol.limits import MAX_MESSAGE_BYTES
+from ..samplers.mix_epoch import index_text
 from ..serialise.first_batch.check import FirstBatchCheck
 from ..streams.checkpoints import ReplayError
 from ..streams.replay_notice import ReplayNotice

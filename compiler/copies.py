@@ -10,7 +10,7 @@ from itertools import chain
 from operator import is_not, itemgetter
 from typing import Any, NamedTuple
 
-from ..job.order.mix_epoch import in_epoch
+from ..samplers.mix_epoch import in_epoch
 from ..sources.storage.byte_source import Rows
 from .readers.routes import InEpoch, Joined, Mixed, Route, Selected, as_rows, sampled_rows
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..job.order.mix_epoch import mixes_in
 from ..job.reader import Reader
 from ..job.report import Note, Outcome, as_written, remark
+from ..samplers.mix_epoch import mixes_in
 from ..sources.description import Concatenation, MapOf, Mixture, SubsetOf
 from ..sources.image_dataset import ImageDataset
 from ..sources.mix import Repeated

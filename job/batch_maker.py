@@ -14,13 +14,13 @@ import numpy as np
 from ..protocol import messages as m
 from ..protocol.memory import Allocate, aligned_empty
 from ..protocol.messages import ARRAYS, END, VALUE, Report
+from ..samplers.mix_epoch import in_epoch
 from ..state.generators import global_generators, states_of
 from ..transforms.core.deferred import Deferred
 from ..transforms.decode import scaling
 from . import frameworks, progress, registry
 from .blame import StrayStopError, blame_on, culprit_of
 from .error_policy import Attempt, ErrorPolicy
-from .order.mix_epoch import in_epoch
 from .python_readers import reader_for
 from .read_ahead import ReadAhead
 from .reader import Output, Reader, RowSelection

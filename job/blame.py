@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .order.mix_epoch import index_text
+from ..samplers.mix_epoch import index_text
 
 _ATTRIBUTE = "_feedline_culprit"
 _NOTE = "It was raised while loading"

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from .order.mix_epoch import in_epoch
+from ..samplers.mix_epoch import in_epoch
 from .reader import Reader, RowSelection
 from .spec import BatchRequest
 

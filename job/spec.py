@@ -12,8 +12,8 @@ import numpy as np
 
 from ..protocol.codec import Codec, Reducer
 from ..protocol.messages import Encoded
+from ..samplers.mix_epoch import index_text
 from ..system.registry import quirks
-from .order.mix_epoch import index_text
 from .reader import Reader, StageSettings
 
 

@@ -13,8 +13,8 @@ from numbers import Integral
 from typing import Any
 
 from ..protocol import messages as m
+from ..samplers.mix_epoch import index_text
 from .failures import one_line
-from .order.mix_epoch import index_text
 from .progress import NO_SAMPLE, BeginSample
 from .spec import BatchRequest, Job, describe_indices
 

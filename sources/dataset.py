@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..compat.torchvision.array_steps import ArrayConversion, for_array_images, yielded
-from ..job.order.mix_epoch import mixes_in, tell_mixes
+from ..samplers.mix_epoch import mixes_in, tell_mixes
 from .description import Description, MapOf, SubsetOf
 from .gluon_blocks import for_numpy_samples
 from .ordering.layouts import Layout

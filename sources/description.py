@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..job.order.mix_epoch import MixEpoch
 from ..job.reader import Reader
+from ..samplers.mix_epoch import MixEpoch
 from .ordering.interleaving import ABSOLUTE, Interleaving
 from .storage.byte_source import ByteSource, Rows
 

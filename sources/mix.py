@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..job.blame import blame_on
-from ..job.order.mix_epoch import ABSOLUTE, MixEpoch, in_epoch, leaves_samples_out, mixes_in
-from ..job.order.mix_sizes import MixSizes, noted
+from ..samplers.mix_epoch import ABSOLUTE, MixEpoch, in_epoch, leaves_samples_out, mixes_in
+from ..samplers.mix_sizes import MixSizes, noted
 from .dataset import Dataset
 from .description import Mixture
 from .ordering.interleaving import LARGEST_RATIO, Interleaving, each_value

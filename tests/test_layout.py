@@ -18,20 +18,21 @@ ROOT = Path(__file__).parent.parent
 
 SERVICE = {"client", "job", "protocol", "server"}
 # What the service is built from. The compiler and compat/ are above these, and may import any of them.
-FOUNDATIONS = {"gpu", "serialise", "state", "streams", "system", "transforms"}
+FOUNDATIONS = {"gpu", "samplers", "serialise", "state", "streams", "system", "transforms"}
 MAY_IMPORT = {
     "transforms": set(),
     "state": {"transforms"},
     "system": {"protocol"},
     "protocol": {"system"},
-    "job": {"protocol", "serialise", "state", "streams", "system", "transforms"},
+    "job": {"protocol", "samplers", "serialise", "state", "streams", "system", "transforms"},
+    "samplers": {"job", "state", "system", "transforms"},
     "streams": {"job", "state", "transforms"},
-    "serialise": {"job", "protocol", "state", "system", "transforms"},
+    "serialise": {"job", "protocol", "samplers", "state", "system", "transforms"},
     "gpu": {"job", "protocol", "state", "system", "transforms"},
     "server": {"gpu", "job", "protocol", "system"},
     "client": {"job", "protocol", *FOUNDATIONS},
-    "sources": {"compat", "job", "protocol", "system", "transforms"},
-    "compiler": {"compat", "job", "protocol", "sources", "state", "system", "transforms"},
+    "sources": {"compat", "job", "protocol", "samplers", "system", "transforms"},
+    "compiler": {"compat", "job", "protocol", "samplers", "sources", "state", "system", "transforms"},
     "compat": {"client", "compiler", "job", "protocol", "sources", *FOUNDATIONS},
 }
 OPEN_TO_ALL = ["system", "registry"]  # It imports nothing of Feedline's.

@@ -11,12 +11,12 @@ from . import _wiring
 
 if TYPE_CHECKING:
     from .client.loaders.numpy import DataLoader
-    from .client.ordering.bucket_sampler import BucketSampler
-    from .client.ordering.shuffle_sampler import ShuffleSampler
     from .job.frameworks.numpy import default_collate
     from .job.frameworks.padding import pad_collate
     from .job.worker_info import get_worker_info
     from .protocol.errors import ServiceError
+    from .samplers.bucket_sampler import BucketSampler
+    from .samplers.shuffle_sampler import ShuffleSampler
 
 __all__ = [
     "BucketSampler",

@@ -82,11 +82,11 @@ def public_name(name: str) -> Any:
 
             return DataLoader
         case "BucketSampler":
-            from .client.ordering.bucket_sampler import BucketSampler
+            from .samplers.bucket_sampler import BucketSampler
 
             return BucketSampler
         case "ShuffleSampler":
-            from .client.ordering.shuffle_sampler import ShuffleSampler
+            from .samplers.shuffle_sampler import ShuffleSampler
 
             return ShuffleSampler
         case "pad_collate":

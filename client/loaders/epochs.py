@@ -8,21 +8,21 @@ from dataclasses import replace
 from typing import Any
 
 from ...job import registry
-from ...job.order.mix_epoch import last_told, leaves_samples_out, plan_mixes
 from ...job.seeding import derive
+from ...samplers.bucket_sampler import BucketSampler
+from ...samplers.mix_epoch import NEVER_SET, last_told, leaves_samples_out, plan_mixes
+from ...samplers.ranks import launched_as, shard_of
+from ...samplers.sampling import SAMPLER, SHUFFLE, STREAM, Sampling, shuffles_freely
+from ...samplers.shuffles import EpochShuffle, MixPlace, Shuffle
 from ...state.generators import States, global_generators, states_of
 from ...streams.checkpoints import WorkerCheckpoint
 from ...streams.origin import StreamOrigin
 from ..ordering.assignment import AnyWorker, Assignment, StatefulWorkers
 from ..ordering.bucket_cursor import cursor_class
-from ..ordering.bucket_sampler import BucketSampler
 from ..ordering.checkpoint import FORMAT, Checkpoint, Identity
 from ..ordering.epoch import Epoch, LatestEpoch, Seeds
-from ..ordering.ranks import launched_as, shard_of
 from ..ordering.sampler_cursor import Keys
 from ..ordering.sampler_state import SamplerParts, nested_samplers, tell_epoch
-from ..ordering.sampling import SAMPLER, SHUFFLE, STREAM, Sampling, shuffles_freely
-from ..ordering.shuffles import EpochShuffle, MixPlace, Shuffle
 from ..stats import Meter
 from .front_end import FrontEnd
 from .options import integer
@@ -236,8 +236,10 @@ class Epochs:
             if (told := last_told(dataset)) is not None:
                 return told.epoch
             is_again = self.latest.record is not None and self.latest.record.finished and number > 0
-            if is_again and not front.is_adopted and leaves_samples_out(dataset):
-                raise ValueError(_STUCK_MIX)
+            if is_again and leaves_samples_out(dataset):
+                if not front.is_adopted:
+                    raise ValueError(_STUCK_MIX)
+                warnings.warn(NEVER_SET, stacklevel=2)  # A fused Mix cannot count its own reads.
             return None
         if in_mid_epoch:
             place.overrule(dataset, place.lead)

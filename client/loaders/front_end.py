@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from ...job.seeding import derive
 from ...job.spec import Job
+from ...samplers.ranks import Ranks, resolve_ranks
+from ...samplers.sampling import Sampling
 from ..ordering.epoch import Seeds
-from ..ordering.ranks import Ranks, resolve_ranks
 from ..ordering.sampler_cursor import SamplerCursor
-from ..ordering.sampling import Sampling
 from ..workers.starter import StartMethod, choose_start_method
 from .options import LoaderOptions
 

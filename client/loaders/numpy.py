@@ -14,7 +14,7 @@ import numpy as np
 from ...job import registry
 from ...job.frameworks.numpy import default_collate, default_convert
 from ...protocol.keys import KeyFile
-from ..ordering.samplers import BatchSampler, EndlessSampler, RandomSampler, SequentialSampler, batch_count
+from ...samplers.plain import BatchSampler, EndlessSampler, RandomSampler, SequentialSampler, batch_count
 from ..transport.run import Finish
 from .options import DEFAULT_MAX_ERROR_SHARE, LoaderOptions
 from .torch_style import DEFAULT_PREFETCH_FACTOR, TorchStyleFrontEnd, TorchStyleLoader

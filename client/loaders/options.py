@@ -13,9 +13,9 @@ from typing import Any
 from ...job.options import check_scaled_decode
 from ...protocol.addresses import Address
 from ...protocol.keys import KeyFile
+from ...samplers.ranks import check_ranks, checked_stream_shard
 from ...state.libraries import is_own_class
 from ...system.device_names import CUDA, parse_device
-from ..ordering.ranks import check_ranks, checked_stream_shard
 from ..ordering.sampler_state import nested_samplers
 
 DEFAULT_MAX_ERROR_SHARE = 0.1

@@ -15,11 +15,11 @@ from typing import Any, cast
 from ...job import registry
 from ...job.seeding import derive
 from ...job.spec import Job
+from ...samplers.sampling import Sampling, torch_sampling
 from ..iterators import BatchIterator, Pacing, ResumingIterator
 from ..ordering.epoch import Epoch, Seeds
 from ..ordering.rank_seeds import added_by_init_fn
 from ..ordering.sampler_cursor import SamplerCursor
-from ..ordering.sampling import Sampling, torch_sampling
 from ..service_iterator import ServiceIterator
 from ..transport.run import Finish
 from .base import Loader

@@ -1,1 +1,1 @@
-"""Which samples make each batch, and how far an epoch has got."""
+"""How far an epoch has got, which worker makes each batch, and the checkpoints that record it."""

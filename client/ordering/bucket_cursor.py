@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...samplers.bucket_sampler import BucketSampler, GlobalStep
+from ...samplers.sampling import Sampling
 from ...state.checksums import checksum
 from ...streams.checkpoints import ReplayError
-from .bucket_sampler import BucketSampler, GlobalStep
 from .checkpoint import Progress
 from .sampler_cursor import SPARES, GlobalBatch, SamplerCursor
-from .sampling import Sampling
 
 
 def cursor_class(sampling: Sampling) -> type[SamplerCursor]:

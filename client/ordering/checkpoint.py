@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...job.seeding import derive
+from ...samplers.sampling import RANGE, STREAM
 from ...state.generators import States
 from ...streams.checkpoints import ATTRIBUTES, Pass, WorkerCheckpoint
 from .sampler_state import SamplerState
-from .sampling import RANGE, STREAM
 
 FORMAT = "feedline-checkpoint"
 VERSION = 2

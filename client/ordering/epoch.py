@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...job.spec import BatchRequest
+from ...samplers.sampling import STREAM
 from ...state.generators import States
 from ...state.own_state import OwnStates
 from ...streams.checkpoints import WorkerCheckpoint
@@ -19,7 +20,6 @@ from .assignment import Assignment
 from .checkpoint import Checkpoint, Identity, Progress
 from .sampler_cursor import GlobalBatch, SamplerCursor, as_list
 from .sampler_state import SamplerState
-from .sampling import STREAM
 
 
 class Seeds(NamedTuple):

@@ -18,11 +18,11 @@ from ...job.owned_generators import parts_of
 from ...job.seeding import derive, seed_like_torch
 from ...job.spec import Job
 from ...job.worker_info import WorkerInfo, set_worker_info
+from ...samplers.ranks import launched_as, shard_of
 from ...state.generator_search import find_generators
 from ...state.generators import global_generators, seeded_as_usual, state_of, states_of
 from ...system.forking import start_fork
 from ...system.registry import quirks
-from .ranks import launched_as, shard_of
 
 _SEED = 12_345  # Small, so that no `% 2**32` changes it.
 _TIMEOUT_S = 30.0

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...job.seeding import derive, globals_seeded
+from ...samplers.sampling import RANGE, SAMPLER, SHUFFLE, STREAM
+from ...samplers.shuffles import EpochShuffle
 from ...state.checksums import LOW_BITS, UNREADABLE, checksum, checksum_of_simple
 from ...state.generators import Borrowed, States
 from ...streams.checkpoints import ReplayError
 from .checkpoint import Progress, SamplerSnapshot
 from .sampler_state import SamplerParts, SamplerState
-from .sampling import RANGE, SAMPLER, SHUFFLE, STREAM
-from .shuffles import EpochShuffle
 
 SPARES = 256
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...job.order.mix_epoch import in_epoch
+from ...samplers.mix_epoch import in_epoch
+from ...samplers.sampling import SAMPLER, Sampling
 from ...state.generators import States, global_generators, is_private_generator, set_states, states_of
 from ...state.json_state import from_json, to_json
 from ...state.own_state import OwnStates, has_own_state
 from ...system.registry import quirks
-from .sampling import SAMPLER, Sampling
 
 _MAX_NESTING = 8
 

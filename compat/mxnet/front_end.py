@@ -18,9 +18,9 @@ from ...client.loaders.front_end import FrontEnd
 from ...client.loaders.options import LoaderOptions
 from ...client.ordering.epoch import Seeds
 from ...client.ordering.sampler_cursor import SamplerCursor
-from ...client.ordering.sampling import RANGE, SAMPLER, SHUFFLE, Sampling
 from ...job.seeding import derive
 from ...job.spec import Job
+from ...samplers.sampling import RANGE, SAMPLER, SHUFFLE, Sampling
 from ...state.generators import given_seed
 from ...transforms.core.batches import map_leaves
 from .importing import import_mxnet

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...job.blame import blame
-from ...job.order.mix_epoch import ABSOLUTE, in_epoch
+from ...samplers.mix_epoch import ABSOLUTE, in_epoch
 from ...sources.description import Mixture
 from ...sources.ordering.interleaving import each_value
 from ...sources.storage.byte_source import Rows

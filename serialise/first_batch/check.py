@@ -15,9 +15,9 @@ from typing import Any, Protocol
 
 from ...job.batch_maker import adopt_arrays
 from ...job.failures import one_line
-from ...job.order.mix_epoch import index_text
 from ...job.spec import BatchRequest, Job, describe_indices
 from ...protocol import messages as m
+from ...samplers.mix_epoch import index_text
 from ...system.launch import start_method
 from ..pack import PackedJob
 from .fields import Difference, differences, fields_of

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...job.order.mix_epoch import ABSOLUTE as ABSOLUTE
+from ...samplers.mix_epoch import ABSOLUTE as ABSOLUTE
 from ..storage.byte_source import Rows
 
 LARGEST_RATIO = 1 << 40  # Of the total weight to any one weight.

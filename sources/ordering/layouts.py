@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...job.order.mix_epoch import ABSOLUTE
-from ...job.order.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation, subkeys
 from ...job.seeding import derive
+from ...samplers.mix_epoch import ABSOLUTE
+from ...samplers.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation, subkeys
 from ..storage.byte_source import Rows
 from .interleaving import Interleaving, each_value
 

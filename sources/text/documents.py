@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...job.blame import blame_on, note_culprit
-from ...job.order.mix_epoch import in_epoch
+from ...samplers.mix_epoch import in_epoch
 from ...system.faults import NotSamplesFault
 from ..ordering.interleaving import each_value
 from ..storage.byte_source import Rows, packed_bounds

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...job.order.mix_epoch import leaves_samples_out, mixes_in
+from ...samplers.mix_epoch import leaves_samples_out, mixes_in
 from ...system.faults import NotSamplesFault
 from ..ordering.interleaving import each_value
 from ..ordering.views import blocks_of

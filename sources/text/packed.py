@@ -11,11 +11,11 @@ import numpy as np
 
 from ...job import progress
 from ...job.blame import blame
-from ...job.order.mix_epoch import mixes_in, tell_mixes
 from ...job.reader import Output, Reader, RowSelection
 from ...job.report import Note, Outcome
 from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
+from ...samplers.mix_epoch import mixes_in, tell_mixes
 from ..dataset import Dataset
 from ..ordering.layouts import Blocks, Layout
 from ..ordering.views import blocks_of

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...compat.torch.datasets import DATASETS as TORCH_DATASETS
-from ...job.order.mix_epoch import mixes_in
+from ...samplers.mix_epoch import mixes_in
 from ..dataset import Mapped, Selection
 from ..description import Concatenation, Mixture, SubsetOf
 from ..mix import Mix

@@ -12,9 +12,9 @@ from torch.utils import data
 
 import feedline.torch
 from feedline import DataLoader, ShuffleSampler
-from feedline.client.ordering import shuffles
-from feedline.job.order.permutations import permute
 from feedline.job.seeding import derive
+from feedline.samplers import shuffles
+from feedline.samplers.permutations import permute
 from feedline.sources import Mix, Packed
 from feedline.sources.ordering import layouts
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...job.order.mix_epoch import Told, in_epoch
-from ...job.order.mix_sizes import origin_of
-from ...job.order.permutations import permute, stored_permutation, subkeys
-from ...job.seeding import derive
-from ...transforms.steps.buckets import SHAPES, checked_buckets
+from ..job.seeding import derive
+from ..transforms.steps.buckets import SHAPES, checked_buckets
 from .buckets import Buckets, by_length, by_shape
+from .mix_epoch import Told, in_epoch
+from .mix_sizes import origin_of
+from .permutations import permute, stored_permutation, subkeys
 from .ranks import Ranks, check_ranks, resolve_ranks
 
 _SAMPLES_AT_ONCE = 1 << 14

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ...system.registry import quirks
+from ..system.registry import quirks
+from .plain import BatchSampler
 from .ranks import Ranks
-from .samplers import BatchSampler
 
 RANGE = "range"
 SHUFFLE = "shuffle"  # The framework's own, which visits each index once. `seed` takes its place.

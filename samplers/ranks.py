@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ...system.launchers import trainers_rank
-from ...system.registry import quirks
+from ..system.launchers import trainers_rank
+from ..system.registry import quirks
 
 AUTO = "auto"
 _TAILS = ("pad", "drop", "exact")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from feedline import DataLoader
-from feedline.job.order.permutations import stored_permutation
+from feedline.samplers.permutations import stored_permutation
 from feedline.sources import Mix
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ...transforms.backends.choice import shuffle
+from ..transforms.backends.choice import shuffle
 
 LONGEST_STORED = 1 << 24  # A longer order is computed.
 WINDOW = 8  # The most blocks whose samples are shuffled together.

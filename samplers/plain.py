@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ...job.order.permutations import stored_permutation
+from .permutations import stored_permutation
 
 _CONVERTED_AT_ONCE = 4096
 

@@ -23,7 +23,7 @@ ABSOLUTE = 10**18
 _MOST_SEARCHED = 100_000
 _UNSET = -(2**63)
 _FREE_READS = 10  # A program may look at a few samples of even the shortest Mix.
-_NEVER_SET = (
+NEVER_SET = (
     "a Mix is being read again in its first epoch, so the same samples repeat and the rest of its datasets "
     "never come. Call its set_epoch(n) before each epoch, or use Feedline's DataLoader, which counts them. "
     "To repeat one epoch, call set_epoch once"
@@ -100,7 +100,7 @@ class MixEpoch:
         if self.is_partial and _being_read.get() is None and self._chosen() == _UNSET:
             self._reads.value = reads = self._reads.value + 1
             if reads == length * 3 // 2 + _FREE_READS:
-                warnings.warn(_NEVER_SET, stacklevel=3)
+                warnings.warn(NEVER_SET, stacklevel=3)
 
     def set(self, epoch: int) -> None:
         if _being_read.get() is not None:

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...job import registry
-from ...job.order.mix_epoch import Told, last_told
-from ...job.order.permutations import LONGEST_STORED, WINDOW, permute, stored_permutation
-from ...job.seeding import derive
-from ...state.checksums import LOW_BITS
-from .samplers import RandomSampler
+from ..job import registry
+from ..job.seeding import derive
+from ..state.checksums import LOW_BITS
+from .mix_epoch import Told, last_told
+from .permutations import LONGEST_STORED, WINDOW, permute, stored_permutation
+from .plain import RandomSampler
 from .sampling import SHUFFLE
 
 PIECE = 8192  # The steps that are computed at once.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...transforms.steps.buckets import nearest_bucket
+from ..transforms.steps.buckets import nearest_bucket
 
 _LIKE_LENGTH = 0.95  # Lengths are mixed if the shortest is at least this share of the longest.
 _MAX_PADDING = 0.045  # As a share of an epoch's padded total.

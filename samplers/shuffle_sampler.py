@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...job.order.mix_epoch import Told, last_told, tell_mixes
-from ...job.order.permutations import subkeys
+from .mix_epoch import Told, last_told, tell_mixes
+from .permutations import subkeys
 from .ranks import check_ranks, resolve_ranks
 from .shuffles import Shuffle, in_pieces
 
