@@ -9,14 +9,12 @@ from ..storage.base import Listing, Storage
 
 SUFFIXES_IN_WORDS = ".parquet, .arrow or .jsonl"
 
-# The first kind of which a folder has a file is the folder's, as JSON beside Parquet is only about it.
-_KINDS = (
-    r"\.(parquet|parq|pq)",
-    r"\.(arrows?|feather|ipc)",
-    r"\.(jsonl|ndjson)(\.gz|\.zstd?)?",
-    r"\.json(\.gz|\.zstd?)?",
-)
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
+# A folder stands for its files of the first kind that it has, as JSON beside Parquet only describes the data.
+_KINDS = (r"\.(parquet|parq|pq)", r"\.(arrows?|feather|ipc)", r"\.(jsonl|ndjson)(\.gz|\.zstd?)?")
+_JSON = r"\.json(\.gz|\.zstd?)?"  # Such a file may hold no rows, so it is the last resort.
+# Spark's own files begin with `_`. `datasets` writes cached results and descriptions beside its tables.
+_NO_TABLE = r"[._]|cache-\w{16}|dataset_infos?\.json"
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|id|idation|uation)?(?![a-z])")
 
 
 def table_files(storage: Storage, folder: str, listing: Listing) -> list[str]:
@@ -31,12 +29,16 @@ def table_files(storage: Storage, folder: str, listing: Listing) -> list[str]:
     if "state.json" in files and "dataset_info.json" in files:
         return _saved_shards(storage, folder, files)
     for kind in _KINDS:
-        # Spark begins the names of its own files with `_`, and `datasets` those of its results with `cache-`.
-        pattern = re.compile(rf"(?![._]|cache-\w{{16}}).*{kind}", re.IGNORECASE)
-        if names := sorted(filter(pattern.fullmatch, files)):
-            _require_one_split(folder, names)
-            return [storage.join(folder, name) for name in names]
-    return _files_in(storage, storage.join(folder, "data")) if "data" in folders else []  # As on the Hub.
+        if tables := _of_kind(storage, folder, files, kind):
+            return tables
+    in_data = _files_in(storage, storage.join(folder, "data")) if "data" in folders else []  # As on the Hub.
+    return in_data or _of_kind(storage, folder, files, _JSON)
+
+
+def _of_kind(storage: Storage, folder: str, files: list[str], kind: str) -> list[str]:
+    names = sorted(filter(re.compile(rf"(?!{_NO_TABLE}).*{kind}", re.IGNORECASE).fullmatch, files))
+    _require_one_split(folder, names)
+    return [storage.join(folder, name) for name in names]
 
 
 def _files_in(storage: Storage, folder: str) -> list[str]:

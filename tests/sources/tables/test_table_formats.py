@@ -291,6 +291,7 @@ def test_a_file_that_changes_is_noticed(tmp_path, name):
 def test_a_folder_stands_for_its_tables_but_never_for_several_splits(tmp_path):
     (data := tmp_path / "data").mkdir()
     (tmp_path / "README.md").write_text("A repository")
+    (tmp_path / "statistics.json").write_text('{"rows": 240}')
     (data / "_common.parquet").touch()
     (data / "about.json").write_text("{}")
     write_parquet(data / "train-00001-of-00002.parquet", ROWS[100:])
@@ -300,6 +301,15 @@ def test_a_folder_stands_for_its_tables_but_never_for_several_splits(tmp_path):
     with pytest.raises(ValueError, match="several splits"):
         Table(tmp_path)
     assert len(Table(data / "train-*")) == 240
+
+
+def test_a_folder_of_json_gives_neither_its_description_nor_its_evaluation_set(tmp_path):
+    (tmp_path / "train.json").write_text(lines_of(), "utf-8")
+    (tmp_path / "dataset_infos.json").write_text('{"default": {}}')
+    assert list(Table(tmp_path)) == ROWS
+    (tmp_path / "eval.json").write_text(lines_of(), "utf-8")
+    with pytest.raises(ValueError, match="several splits"):
+        Table(tmp_path)
 
 
 def test_what_datasets_saves_gives_the_rows_that_it_gives(tmp_path):
