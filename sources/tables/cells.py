@@ -2,12 +2,14 @@
 
 A column's kind is plain JSON, so that a stored index can keep it. It is `[kind]` for lists, `{name: kind}`
 for structs, or a word: "int", "float", "number" (some of each), "bool", "text", "bytes", "json" (text that is
-to be parsed), "null" (nothing but nulls), "any" (values that have been parsed already) or "other".
+to be parsed), "null" (nothing but nulls), "any" (values that have been parsed already), or Arrow's name for
+any other type, such as "timestamp".
 """
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -24,11 +26,13 @@ _NUMBERS = ("int", "float", "number")
 _WORDS = {
     **dict.fromkeys(["string", "large_string", "string_view"], "text"),
     **dict.fromkeys(["binary", "large_binary", "binary_view", "fixed_size_binary"], "bytes"),
-    **dict.fromkeys(["halffloat", "float", "double"], "float"),
-    **{f"{sign}int{bits}": "int" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "bool": "bool",
-    "null": "null",
+    **dict.fromkeys(["halffloat", "double"], "float"),
+    "uint": "int",
 }
+
+
+class _Uneven(dict[str, Kind]):
+    """The kind of a struct that lacks some of these fields in some files."""
 
 
 def decoder_for(kind: Kind) -> Decode | None:
@@ -41,6 +45,8 @@ def decoder_for(kind: Kind) -> Decode | None:
         return decode and partial(_decode_items, decode)
     if isinstance(kind, dict):
         decoders = {name: decode for name, each in kind.items() if (decode := decoder_for(each))}
+        if isinstance(kind, _Uneven):
+            return partial(_filled, dict.fromkeys(kind), decoders)
         return partial(decode_fields, decoders) if decoders else None
     return {"json": parse_json, "number": float}.get(kind)
 
@@ -53,6 +59,10 @@ def decode_fields(decoders: dict[str, Decode], fields: dict[str, Any]) -> dict[s
     return fields | {
         name: decode(fields[name]) for name, decode in decoders.items() if fields.get(name) is not None
     }
+
+
+def _filled(nulls: dict[str, None], decoders: dict[str, Decode], fields: dict[str, Any]) -> dict[str, Any]:
+    return nulls | decode_fields(decoders, fields)
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -78,7 +88,9 @@ def holds_files(kind: Kind) -> bool:
 
 def media_in(schema: Any) -> dict[str, str]:
     """The kind of each column of audio or video, by what `datasets` has noted or else by its name."""
-    kinds = {name: name for name, kind in kinds_in(schema).items() if holds_files(kind)}
+    # A struct with further fields, such as a decoded `array` or a `timestamp`, is more than a file.
+    structs = {name: kind for name, kind in kinds_in(schema).items() if holds_files(kind)}
+    kinds = {name: name for name, kind in structs.items() if kind.keys() <= {"bytes", "path"}}
     with suppress(LookupError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         for name in kinds.keys() & features.keys():
@@ -98,12 +110,12 @@ def _kind_of(field: Any) -> Kind:
         stored = stored.value_type
     if hasattr(stored, "value_field"):
         return [_kind_of(stored.value_field)]
-    name = str(stored).partition("<")[0].partition("[")[0]
-    return kinds_in(stored) if name == "struct" else _WORDS.get(name, "other")
+    name = re.split(r"[^a-z_]", str(stored))[0]  # It leaves out any width, unit or fields.
+    return kinds_in(stored) if name == "struct" else _WORDS.get(name, name)
 
 
 def common_kind(one: Kind, other: Kind) -> Kind:
-    """The kind of a column that has cells of both kinds. Raises TypeError if they cannot be alike."""
+    """The kind of a column that had `one` so far, and `other` in one more file. It may raise TypeError."""
     if one == other or "null" in (one, other):
         return other if one == "null" else one
     if "any" in (one, other):
@@ -113,5 +125,6 @@ def common_kind(one: Kind, other: Kind) -> Kind:
     if isinstance(one, list) and isinstance(other, list):
         return [common_kind(one[0], other[0])]
     if isinstance(one, dict) and isinstance(other, dict):
-        return {name: common_kind(one.get(name, "null"), other.get(name, "null")) for name in one | other}
+        fields = {name: common_kind(one.get(name, "null"), other.get(name, "null")) for name in one | other}
+        return _Uneven(fields) if isinstance(one, _Uneven) or one.keys() != other.keys() else fields
     raise TypeError(f"{one} and {other}")

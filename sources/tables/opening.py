@@ -23,7 +23,7 @@ from .rows import TableRows
 
 log = logging.getLogger("feedline")
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _HEAD_BYTES = 32
 _GROUPED: dict[str, tuple[bytes, type[GroupedFile]]] = {
     "parquet": (b"PAR1", ParquetFile),

@@ -258,6 +258,28 @@ def test_files_whose_schemas_differ(tmp_path, caplog):
     assert len(Table(tmp_path, columns=["c"])) == 3
 
 
+def test_a_field_that_a_files_struct_lacks_is_none(tmp_path):
+    for number, turn in enumerate([{"a": 1}, {"b": "x", "a": 2}, {"a": 0.5, "b": "y"}]):
+        write_parquet(tmp_path / f"{number}.parquet", [{"meta": {"turns": [turn]}}])
+    turns = [row["meta"]["turns"][0] for row in pickle.loads(pickle.dumps(Table(tmp_path)))]
+    assert repr(turns) == repr([{"a": 1.0, "b": None}, {"a": 2.0, "b": "x"}, {"a": 0.5, "b": "y"}])
+
+
+def test_times_may_differ_in_their_unit_but_are_not_dates(tmp_path):
+    noon = datetime.datetime(2020, 1, 1, 12)
+    for unit in ("ms", "us"):
+        pq.write_table(pa.table({"at": pa.array([noon], pa.timestamp(unit))}), tmp_path / f"{unit}.parquet")
+    assert list(Table(tmp_path)) == [{"at": noon}] * 2
+    write_parquet(tmp_path / "z.parquet", [{"at": noon.date()}])
+    with pytest.raises(ValueError, match=r"holds timestamp in .*ms\.parquet, but date in"):
+        Table(tmp_path)
+
+
+def test_audio_that_is_stored_decoded_stays_as_it_is(tmp_path):
+    rows = [{"audio": {"path": "gone.wav", "array": [0.0, 0.5], "sampling_rate": 8000}}]
+    assert list(Table(write_parquet(tmp_path / "a.parquet", rows))) == rows
+
+
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
 @pytest.mark.parametrize("texts", [["", "", ""], ["a", None, "猫"], ["\0", "", "é"]])
 def test_texts_may_be_empty_or_null(tmp_path, kind, texts):
