@@ -53,8 +53,11 @@ def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
             raise ValueError(
                 "it is a JSON array, and JSON Lines has one object on each line: `jq -c .[]` converts it"
             )
-        if not last and b"\0" in chunk[:64]:
-            raise ValueError("it is not Parquet, Arrow or JSON Lines")
+        if not last and (b"\0" in chunk[:64] or chunk.startswith(b"BZh")):
+            raise ValueError(
+                "it is not Parquet, Arrow or JSON Lines. If it is compressed, unpack it: only JSON Lines may "
+                "be, and only with gzip or Zstandard"
+            )
         *lines, last = (last + chunk).splitlines(keepends=True)
         yield from lines
     yield last

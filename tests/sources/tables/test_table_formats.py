@@ -1,9 +1,11 @@
 """A Table gives the rows that its files hold, and names the file or the row that it cannot read."""
 
+import bz2
 import codecs
 import datetime
 import itertools
 import json
+import lzma
 import math
 import pickle
 import sys
@@ -219,6 +221,8 @@ def test_a_bad_cell_costs_only_its_own_row(tmp_path):
         ),
         ("rows.jsonl", lambda data: b"id,text\n1,a\n", "line 1"),
         ("rows.jsonl", lambda data: b"\n", "no rows"),
+        ("rows.jsonl", bz2.compress, "gzip or Zstandard"),
+        ("rows.jsonl", lzma.compress, "gzip or Zstandard"),
     ],
 )
 def test_a_file_that_is_no_table_is_refused_by_name(root, tmp_path, name, change, complaint):
