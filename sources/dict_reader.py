@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..job import progress
 from ..job.batch_maker import LooseFields
-from ..job.blame import blame
 from ..job.reader import Output, Reader, RowSelection
 from ..job.report import Note, Outcome, as_written
-from ..job.scopes import DrawScope
 from .formats.fields import ReadDict
 from .media import MediaDecoder
+from .sample_loop import load_each
 from .storage.byte_source import ByteSource, Rows
 
 _NO_IMAGE = "\0"  # A key that no sample has.
@@ -60,20 +59,11 @@ class DictReader(Reader):
         return [LooseFields(_NO_IMAGE, self.samples(selection))]
 
     def samples(self, selection: RowSelection) -> list[Any]:
-        samples: list[Any] = []
-        reads, begin_sample = self.started(selection).reads or (), progress.begin_sample.get()
-        try:
-            for position, read in zip(selection.positions, reads, strict=True):
-                if self.decoder is None and self.transform is None:
-                    samples.append(read())
-                    continue
-                begin_sample(position)
-                with DrawScope(selection.key, position):
-                    samples.append(self.finished(read()))
-        except Exception as error:
-            blame(error, selection.index(len(samples)), self.source.name(int(selection.rows[len(samples)])))
-            raise
-        return samples
+        reads = self.started(selection).reads or ()
+        if self.decoder is None and self.transform is None:
+            with suppress(Exception):  # The slower loop below raises it again, and names the sample.
+                return [read() for read in reads]
+        return load_each(selection, lambda at: self.finished(reads[at]()), self.source)
 
     def finished(self, sample: dict[str, Any]) -> Any:
         sample = sample if self.decoder is None else self.decoder(sample)

@@ -7,10 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...compat.torchvision.array_steps import yielded
-from ...job import progress
-from ...job.blame import blame
 from ...job.reader import Reader, RowSelection
-from ...job.scopes import DrawScope
+from ...sources.sample_loop import load_each
 from .members import SampleMap
 
 
@@ -32,17 +30,11 @@ class MappedReader(Reader):
         return self.base.started(selection)
 
     def samples(self, selection: RowSelection) -> list[Any]:
-        samples, begin_sample = [], progress.begin_sample.get()
-        for one in selection.one_by_one():
-            begin_sample(one.positions[0])
-            try:
-                # With no key, the base draws in this scope. So a step that both call draws afresh each time.
-                with DrawScope(one.key, one.positions[0]):
-                    [sample] = self.base.samples(replace(one, key=None))
-                    for function in self.maps:
-                        sample = yielded(function(sample))
-            except Exception as error:
-                blame(error, one.index(0))
-                raise
-            samples.append(sample)
-        return samples
+        def load(at: int) -> Any:
+            # With no key, the base draws in the loop's scope, so a step that both call draws afresh.
+            [sample] = self.base.samples(replace(selection.part(slice(at, at + 1)), key=None))
+            for function in self.maps:
+                sample = yielded(function(sample))
+            return sample
+
+        return load_each(selection, load)

@@ -20,6 +20,7 @@ from ...job.reader import Output, Reader, RowSelection
 from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
 from ...sources.dataset import map_sample
+from ...sources.sample_loop import load_each
 from ...sources.storage.base import LocalStorage
 from ...sources.storage.byte_source import ByteSource, Read, Rows, WholeFiles
 from ...transforms.backends.choice import open_images
@@ -379,16 +380,10 @@ class UnfusedReader(Reader):
     maps: tuple[SampleMap, ...]
 
     def samples(self, selection: RowSelection) -> list[Any]:
-        samples, begin_sample = [], progress.begin_sample.get()
-        for at, row in enumerate(selection.rows.tolist()):
-            begin_sample(selection.positions[at])
-            try:
-                with DrawScope(selection.key, selection.positions[at]):
-                    sample = self.dataset[row]
-                    for function in self.maps:
-                        sample = function(sample)
-            except Exception as error:
-                blame(error, selection.index(at))
-                raise
-            samples.append(sample)
-        return samples
+        def load(at: int) -> Any:
+            sample = self.dataset[int(selection.rows[at])]
+            for function in self.maps:
+                sample = function(sample)
+            return sample
+
+        return load_each(selection, load)
