@@ -1,9 +1,11 @@
 """A Table gives the rows that its files hold, and names the file or the row that it cannot read."""
 
+import bz2
 import codecs
 import datetime
 import itertools
 import json
+import lzma
 import math
 import pickle
 import sys
@@ -219,6 +221,8 @@ def test_a_bad_cell_costs_only_its_own_row(tmp_path):
         ),
         ("rows.jsonl", lambda data: b"id,text\n1,a\n", "line 1"),
         ("rows.jsonl", lambda data: b"\n", "no rows"),
+        ("rows.jsonl", bz2.compress, "gzip or Zstandard"),
+        ("rows.jsonl", lzma.compress, "gzip or Zstandard"),
     ],
 )
 def test_a_file_that_is_no_table_is_refused_by_name(root, tmp_path, name, change, complaint):
@@ -258,6 +262,28 @@ def test_files_whose_schemas_differ(tmp_path, caplog):
     assert len(Table(tmp_path, columns=["c"])) == 3
 
 
+def test_a_field_that_a_files_struct_lacks_is_none(tmp_path):
+    for number, turn in enumerate([{"a": 1}, {"b": "x", "a": 2}, {"a": 0.5, "b": "y"}]):
+        write_parquet(tmp_path / f"{number}.parquet", [{"meta": {"turns": [turn]}}])
+    turns = [row["meta"]["turns"][0] for row in pickle.loads(pickle.dumps(Table(tmp_path)))]
+    assert repr(turns) == repr([{"a": 1.0, "b": None}, {"a": 2.0, "b": "x"}, {"a": 0.5, "b": "y"}])
+
+
+def test_times_may_differ_in_their_unit_but_are_not_dates(tmp_path):
+    noon = datetime.datetime(2020, 1, 1, 12)
+    for unit in ("ms", "us"):
+        pq.write_table(pa.table({"at": pa.array([noon], pa.timestamp(unit))}), tmp_path / f"{unit}.parquet")
+    assert list(Table(tmp_path)) == [{"at": noon}] * 2
+    write_parquet(tmp_path / "z.parquet", [{"at": noon.date()}])
+    with pytest.raises(ValueError, match=r"holds timestamp in .*ms\.parquet, but date in"):
+        Table(tmp_path)
+
+
+def test_audio_that_is_stored_decoded_stays_as_it_is(tmp_path):
+    rows = [{"audio": {"path": "gone.wav", "array": [0.0, 0.5], "sampling_rate": 8000}}]
+    assert list(Table(write_parquet(tmp_path / "a.parquet", rows))) == rows
+
+
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
 @pytest.mark.parametrize("texts", [["", "", ""], ["a", None, "猫"], ["\0", "", "é"]])
 def test_texts_may_be_empty_or_null(tmp_path, kind, texts):
@@ -291,6 +317,7 @@ def test_a_file_that_changes_is_noticed(tmp_path, name):
 def test_a_folder_stands_for_its_tables_but_never_for_several_splits(tmp_path):
     (data := tmp_path / "data").mkdir()
     (tmp_path / "README.md").write_text("A repository")
+    (tmp_path / "statistics.json").write_text('{"rows": 240}')
     (data / "_common.parquet").touch()
     (data / "about.json").write_text("{}")
     write_parquet(data / "train-00001-of-00002.parquet", ROWS[100:])
@@ -300,6 +327,15 @@ def test_a_folder_stands_for_its_tables_but_never_for_several_splits(tmp_path):
     with pytest.raises(ValueError, match="several splits"):
         Table(tmp_path)
     assert len(Table(data / "train-*")) == 240
+
+
+def test_a_folder_of_json_gives_neither_its_description_nor_its_evaluation_set(tmp_path):
+    (tmp_path / "train.json").write_text(lines_of(), "utf-8")
+    (tmp_path / "dataset_infos.json").write_text('{"default": {}}')
+    assert list(Table(tmp_path)) == ROWS
+    (tmp_path / "eval.json").write_text(lines_of(), "utf-8")
+    with pytest.raises(ValueError, match="several splits"):
+        Table(tmp_path)
 
 
 def test_what_datasets_saves_gives_the_rows_that_it_gives(tmp_path):
