@@ -187,10 +187,14 @@ class BatchMaker:
         for key in loose.samples[0]:
             try:
                 values = [sample[key] for sample in loose.samples]
-                if isinstance(values[0], str | bytes):  # As under torch. Gluon's collation takes no text.
+                # Texts stay a list wherever their nulls fall. Torch's collation judges by the first value
+                # alone, and Gluon's takes no text.
+                if key == loose.key:
+                    batch[key] = images
+                elif isinstance(next((value for value in values if value is not None), ""), str | bytes):
                     batch[key] = values
                 else:
-                    batch[key] = images if key == loose.key else collate(values, allocate)
+                    batch[key] = collate(values, allocate)
             except Exception as error:
                 samples = describe_indices(self._job, request.indices)
                 blame_on(error, f"{samples}, whose field {key!r} needs a collate function of your own")

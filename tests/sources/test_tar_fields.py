@@ -155,7 +155,7 @@ def test_a_missing_or_damaged_field_fails_only_its_own_sample(shard, fuse):
 
 
 def test_a_field_that_does_not_collate_is_named(shard):
-    files = [*files_of(range(2), without="json"), ("00.json", b"null"), ("01.json", b"null")]
+    files = [*files_of(range(2), without="json"), ("00.json", b"null"), ("01.json", b"1")]
     with pytest.raises(TypeError) as caught:
         list(DataLoader(shard(files, RECIPE, fields=FIELDS), batch_size=2))
     assert "field 'json' needs a collate function" in caught.value.__notes__[0]

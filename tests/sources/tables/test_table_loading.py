@@ -91,6 +91,14 @@ def test_a_cell_that_no_batch_can_hold_is_named_and_never_skipped(root, tmp_path
     assert "field 'ids' needs a collate function" in caught.value.__notes__[0]
 
 
+def test_a_null_among_texts_may_fall_anywhere_in_a_batch(tmp_path):
+    texts = ["a", None, None, "b", None, None]
+    (tmp_path / "a.jsonl").write_text(lines_of([{"text": text} for text in texts]))
+    path = write_parquet(tmp_path / "a.parquet", [{"photo": IMAGES[0], "text": text} for text in texts])
+    for table in (Table(tmp_path / "a.jsonl"), Table(path, RECIPE, image="photo")):
+        assert [text for batch in DataLoader(table, batch_size=2) for text in batch["text"]] == texts
+
+
 def test_torchs_own_loader_reads_at_random(root, small_blocks):
     data = pytest.importorskip("torch.utils.data")
     tables = [Table(root / name) for name in ("rows.parquet", "lz4.feather", "stream.arrow", "rows.jsonl")]
