@@ -9,6 +9,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from cluster import run_script
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from order_datasets import APART, InBlocks, Numbers, Wrapper, block_reads, flat, resumed
@@ -360,6 +361,22 @@ def test_a_mix_that_torchs_loader_leaves_in_its_first_epoch_says_so(view):
     with pytest.warns(UserWarning, match="set_epoch") as caught:
         list(data.DataLoader(dataset, 30))
     assert len(caught) == 1
+
+
+def test_a_fused_mix_that_feedline_run_leaves_in_its_first_epoch_says_so(tmp_path):
+    source = """
+        import warnings, numpy, torch, feedline.torch
+        from feedline.sources import ArrayDataset, Mix
+
+        feedline.torch.install()
+        rows = ArrayDataset(numpy.arange(50), numpy.arange(50))
+        loader = torch.utils.data.DataLoader(Mix([rows, rows], [1, 1], 4), 2)
+        for epoch in range(2):
+            with warnings.catch_warnings(record=True) as caught:
+                list(loader)
+            print(sum("set_epoch" in str(each.message) for each in caught))
+    """
+    assert run_script(tmp_path, source).split() == ["0", "1"]
 
 
 def test_reads_are_counted_through_the_workers_of_all_epochs():
