@@ -1,18 +1,20 @@
-"""The base class of datasets, which has Gluon's dataset methods, and the views that those return.
+"""The base classes of datasets, which have Gluon's dataset methods, and the views that those return.
 
 The views are plain classes with public fields, so that they pickle.
 """
 
 from __future__ import annotations
 
+import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..compat.torchvision.array_steps import ArrayConversion, for_array_images, yielded
 from ..job.order.mix_epoch import mixes_in, tell_mixes
@@ -110,6 +112,53 @@ class Dataset(ABC):
             raise IndexError(f"index {outside[0]} is out of range for {len(self)} samples")
         indices[indices < 0] += len(self)
         return Selection(self, indices)
+
+
+class LabelledDataset(Dataset):
+    """A dataset of `(data, label)` that holds its labels in an array, and has a transform of its own."""
+
+    _integer_labels = False  # Whether each label must be one integer.
+
+    def __init__(
+        self,
+        root: Path | str,
+        labels: NDArray[Any],
+        classes: Sequence[str],
+        transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self.root = root
+        self.labels = labels
+        self.classes = list(classes)
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        self._assign_transform(transform)
+
+    @property
+    def targets(self) -> NDArray[Any]:
+        """torchvision's name for `labels`."""
+        return self.labels
+
+    @targets.setter
+    def targets(self, labels: ArrayLike) -> None:
+        replacement = np.asarray(labels)
+        if self._integer_labels:
+            replacement = replacement.astype(np.int64, casting="same_kind")
+        if replacement.shape[: None if self._integer_labels else 1] != (len(self),):
+            raise ValueError(
+                f"expected {len(self)} labels, one for each sample, but got shape {replacement.shape}: "
+                "to select samples, use dataset.sample(indices)"
+            )
+        self.labels = replacement
+
+
+def check_transform(transform: object, kept_as: str) -> None:
+    """Refuse what cannot be a dataset's own transform. `kept_as` names the attribute that holds it."""
+    if inspect.ismethod(transform) and transform.__func__ is Dataset.transform:
+        raise TypeError(f"dataset.transform is a method: read dataset.{kept_as} for the transform")
+    if transform is not None and not callable(transform):
+        raise TypeError(
+            f"transform must be callable, but got {type(transform).__name__}: "
+            "join several steps with feedline.transforms.Compose"
+        )
 
 
 def checked_row(index: SupportsIndex, count: int, noun: str = "samples") -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import operator
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,12 +10,12 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ..compat.torchvision.array_steps import ArrayConversion, for_array_images, yielded
 from ..transforms.compose import Compose, is_fusable
 from ..transforms.decode.images import decode_image
-from .dataset import Dataset, checked_row
+from .dataset import LabelledDataset, check_transform, checked_row
 from .description import Description, LabelledImages
 from .gluon_blocks import for_numpy_samples
 from .image_sizes import image_sizes
@@ -26,50 +25,18 @@ from .storage.redaction import redacted
 ImageTransform = Callable[[Any], Any]
 
 
-class ImageDataset(Dataset):
+class ImageDataset(LabelledDataset):
     """A dataset of `(image, label)`, where the image is HWC uint8 before `image_transform`."""
 
     image_transform: ImageTransform | None
-    _integer_labels = True  # Whether each label is one integer.
-
-    def __init__(
-        self, root: Path | str, labels: NDArray[Any], classes: Sequence[str], transform: ImageTransform | None
-    ) -> None:
-        self.root = root
-        self.labels = labels
-        self.classes = list(classes)
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-        self._assign_transform(transform)
+    _integer_labels = True
 
     def _assign_transform(self, transform: ImageTransform | None) -> None:
-        if inspect.ismethod(transform) and transform.__func__ is Dataset.transform:
-            raise TypeError("dataset.transform is a method: read dataset.image_transform for the transform")
-        if transform is not None and not callable(transform):
-            raise TypeError(
-                f"transform must be callable, but got {type(transform).__name__}: "
-                "join several steps with feedline.transforms.Compose"
-            )
+        check_transform(transform, "image_transform")
         self.image_transform = None if transform is None else for_numpy_samples(for_array_images(transform))
 
     def _yields_array_images(self) -> bool:
         return self.image_transform is None
-
-    @property
-    def targets(self) -> NDArray[Any]:
-        """torchvision's name for `labels`."""
-        return self.labels
-
-    @targets.setter
-    def targets(self, labels: ArrayLike) -> None:
-        replacement = np.asarray(labels)
-        if self._integer_labels:
-            replacement = replacement.astype(np.int64, casting="same_kind")
-        if replacement.shape[: None if self._integer_labels else 1] != (len(self),):
-            raise ValueError(
-                f"expected {len(self)} labels, one for each image, but got shape {replacement.shape}: "
-                "to select images, use dataset.sample(indices)"
-            )
-        self.labels = replacement
 
     def __repr__(self) -> str:
         root = redacted(str(self.root))

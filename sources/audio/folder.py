@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import Any, SupportsIndex
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
-from ..dataset import Dataset, checked_row
+from ..dataset import LabelledDataset, check_transform, checked_row
 from ..formats.folder_scan import FileKind
 from ..formats.labelled_files import find_labelled_files
 from ..paths import PathTable
@@ -39,7 +37,7 @@ AUDIO = FileKind(
 )
 
 
-class AudioFolder(Dataset):
+class AudioFolder(LabelledDataset):
     """WAV, FLAC, MP3 and Ogg files as `(waveform, label)`. A waveform is mono float32 before the transform.
 
     The label is a class's number or a transcript, or -1 if there is neither.
@@ -61,9 +59,7 @@ class AudioFolder(Dataset):
         transcripts: The text of each sample, or None.
     """
 
-    root: Path | str
     files: PathTable
-    labels: NDArray[Any]
     transcripts: Transcripts | None
     sample_rate: int
     _storage: Storage
@@ -89,7 +85,6 @@ class AudioFolder(Dataset):
         self.sample_rate = checked_sample_rate(sample_rate)
         if text_column is not None and (label_column is not None or classes is not None):
             raise ValueError("a sample has a transcript or a class: leave out text_column, or the other")
-        self._assign_transform(transform)
         audio_libraries()
         found = find_labelled_files(
             AUDIO,
@@ -105,9 +100,8 @@ class AudioFolder(Dataset):
         if transcripts and found.transcripts is None:
             texts = librispeech_transcripts(found.storage, list(found.files))
             found = found._replace(labels=np.full(len(texts), -1, np.int64), classes=[], transcripts=texts)
-        self.root, self.files, self._storage = found.root, found.files, found.storage
-        self.labels, self.classes = found.labels, found.classes
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        super().__init__(found.root, found.labels, found.classes, transform)
+        self.files, self._storage = found.files, found.storage
         self.transcripts = None if found.transcripts is None else Transcripts(found.transcripts)
         self._spans = None
         if found.spans is not None:
@@ -137,23 +131,15 @@ class AudioFolder(Dataset):
         durations: NDArray[np.float64] = np.maximum(ends - starts, 0)
         return durations
 
-    @property
-    def targets(self) -> NDArray[Any]:
-        """torchvision's name for `labels`."""
-        return self.labels
-
-    @targets.setter
-    def targets(self, labels: ArrayLike) -> None:
-        replacement = np.asarray(labels)
-        if replacement.shape[:1] != (len(self),):
-            raise ValueError(f"expected {len(self)} labels, but got shape {replacement.shape}")
-        self.labels, self.transcripts = replacement, None
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "files":
+            vars(self).pop("durations", None)
+        elif name == "targets":  # They take the place of the transcripts.
+            self.transcripts = None
 
     def _assign_transform(self, transform: Callable[[Any], Any] | None) -> None:
-        if inspect.ismethod(transform) and transform.__func__ is Dataset.transform:
-            raise TypeError("dataset.transform is a method: read dataset.audio_transform for the transform")
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be callable, but got {type(transform).__name__}")
+        check_transform(transform, "audio_transform")
         self.audio_transform = transform
 
     def _describe(self) -> AudioReader:

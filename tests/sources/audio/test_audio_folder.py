@@ -261,6 +261,17 @@ def test_bad_files_are_named_and_can_be_skipped(tmp_path):
     assert len(loader.stats()["bad_samples"]) == 2
 
 
+def test_what_is_assigned_replaces_what_the_list_gave(root, tmp_path):
+    dataset = listed(root, tmp_path, "a.csv", f"path,text\n{NAMES[0]},Hello.\n")
+    assert (dataset.durations.tolist(), dataset[0][1]) == (SECONDS[:1], "Hello.")
+    dataset.files, dataset.targets = [str(root / NAMES[1])], [7]
+    assert (dataset.durations.tolist(), dataset[0][1]) == (SECONDS[1:2], 7)
+    with pytest.raises(ValueError, match="expected 1 labels"):
+        dataset.targets = [7, 8]
+    with pytest.raises(TypeError, match=r"read dataset\.audio_transform"):
+        dataset.transform = dataset.transform
+
+
 def test_durations_are_stored_until_a_file_changes(tmp_path, monkeypatch):
     write_audio(tmp_path / "a.wav", 0.5)
     assert AudioFolder(tmp_path).durations.tolist() == [0.5]
