@@ -71,6 +71,10 @@ class Dataset(ABC):
         """Whether the first field is known to be a uint8 NumPy image."""
         return False
 
+    def _yields_clips(self) -> bool:
+        """Whether the first field is a clip of video, or what a transform has made of one."""
+        return False
+
     def transform(self, fn: Callable[..., Any], lazy: bool = True) -> Dataset:
         """Apply `fn` to each sample. A sample that is a tuple is unpacked into arguments.
 
@@ -81,7 +85,13 @@ class Dataset(ABC):
 
     def transform_first(self, fn: Callable[[Any], Any], lazy: bool = True) -> Dataset:
         """Like `transform`, but `fn` gets only the first field, and the others are kept."""
-        mapped = Mapped(self, for_array_images(fn) if self._yields_array_images() else fn, first_only=True)
+        if self._yields_array_images():
+            fn = for_array_images(fn)
+        elif self._yields_clips() and callable(fn):
+            from ..compat.clip_steps import ClipTransform
+
+            fn = ClipTransform(fn)
+        mapped = Mapped(self, fn, first_only=True)
         return mapped if lazy else Materialized(mapped)
 
     def filter(self, fn: Callable[[Any], object]) -> Selection:
@@ -206,6 +216,9 @@ class Selection(View):
     def _yields_array_images(self) -> bool:
         return self.base._yields_array_images()
 
+    def _yields_clips(self) -> bool:
+        return self.base._yields_clips()
+
     def __repr__(self) -> str:
         return f"<{len(self)} samples of {self.base!r}>"
 
@@ -241,6 +254,9 @@ class Mapped(View):
 
     def _describe(self) -> Description:
         return MapOf(self.base, self.fn, self.first_only)
+
+    def _yields_clips(self) -> bool:
+        return self.first_only and self.base._yields_clips()
 
     def __repr__(self) -> str:
         return f"{self.base!r}.{'transform_first' if self.first_only else 'transform'}({self.fn!r})"

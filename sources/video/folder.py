@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
-from ..dataset import Dataset, checked_row
+from ..dataset import checked_row
 from ..formats.folder_scan import FileKind
 from ..formats.labelled_files import find_labelled_files
 from ..image_dataset import ImageDataset, ImageTransform
@@ -107,10 +107,8 @@ class VideoFolder(ImageDataset):
     def _yields_array_images(self) -> bool:
         return False
 
-    def transform_first(self, fn: Callable[[Any], Any], lazy: bool = True) -> Dataset:
-        from ...compat.clip_steps import ClipTransform
-
-        return super().transform_first(ClipTransform(fn) if callable(fn) else fn, lazy)
+    def _yields_clips(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         root = redacted(str(self.root))

@@ -208,7 +208,8 @@ def test_a_recipe_for_images_treats_each_frame_as_an_image(root, frames):
     )
     expected = torch.stack([seeded(recipe, Image.fromarray(frame)) for frame in frames[:3]])
     plain = VideoFolder(root, frames=3, stride=1, start=0)
-    for dataset in (VideoFolder(root, recipe, 3, 1, 0), plain.transform_first(recipe)):
+    views = [each.transform_first(recipe) for each in (plain, plain.take(2), plain.transform_first(np.copy))]
+    for dataset in (VideoFolder(root, recipe, 3, 1, 0), *views):
         assert torch.equal(seeded(dataset.__getitem__, 0)[0], expected)
 
 
