@@ -22,6 +22,7 @@ _MOST_JUNK_BYTES = 4096
 
 _OGG_PAGE = struct.Struct("<4sxB8x4x4xIB")  # The mark, flags, checksum and number of segments.
 _FIRST_PAGE, _LAST_PAGE = 2, 4
+_OPUS_MARK = b"OpusHead"
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 _KILOBITS = {
@@ -94,9 +95,9 @@ def _check_wav(data: Bytes) -> None:
 def _check_ogg(data: Bytes) -> None:
     at = flags = 0
     while data[at : at + 4] == b"OggS" and at + _OGG_PAGE.size <= len(data):
-        has_ended = flags & _LAST_PAGE
+        has_begun = at and flags != _FIRST_PAGE  # Streams that play together all begin before any goes on.
         _, flags, checksum, segments = _OGG_PAGE.unpack_from(data, at)
-        if has_ended and flags & _FIRST_PAGE:
+        if has_begun and flags & _FIRST_PAGE:
             raise ValueError("it holds several streams, end to end: encode it again as one")
         body = at + _OGG_PAGE.size + segments
         end = body + sum(data[body - segments : body])
@@ -105,6 +106,8 @@ def _check_ogg(data: Bytes) -> None:
         at = end
     else:
         if flags & _LAST_PAGE and b"OggS" not in bytes(data[at:]):
+            return
+        if at == len(data) and _OPUS_MARK in bytes(data[:64]):  # Android's recorder marks no page as the last.
             return
     raise ValueError(f"it is cut short or damaged at byte {at:,}")
 

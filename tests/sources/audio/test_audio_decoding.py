@@ -47,7 +47,8 @@ def test_a_file_that_is_cut_anywhere_is_refused(files, suffix):
     data, descriptors = files[suffix], len(os.listdir("/dev/fd"))
     # A cut between two pages or frames leaves none of them broken.
     mark = {"wav": b"data", "flac": b"\xff\xf8", "mp3": data[:2]}.get(suffix, b"OggS")
-    for size in [*range(0, 60, 3), *range(60, len(data), len(data) // 11), data.rindex(mark), len(data) - 1]:
+    between = data.rindex(mark) + (suffix == "opus")  # Android's whole recordings end so.
+    for size in [*range(0, 60, 3), *range(60, len(data), len(data) // 11), between, len(data) - 1]:
         with pytest.raises(ValueError, match=r"empty|cut short|damaged|no audio"):
             decode_audio(data[:size], 16000)
     assert len(os.listdir("/dev/fd")) == descriptors
@@ -93,6 +94,15 @@ def test_files_as_other_programs_save_them_read_as_clean_ones(files):
         np.testing.assert_array_equal(decode_audio(saved, 16000), decode_audio(clean, 16000))
         assert audio_duration(saved) == 5
         assert duration_in_head(saved[:2000], len(saved)) in (5, None)
+
+
+def test_opus_with_no_page_marked_as_the_last_is_read_as_android_records_it(files):
+    unmarked = files["opus"][: files["opus"].rindex(b"OggS")]
+    waveform = decode_audio(unmarked, 16000)
+    assert len(waveform) / 16000 == audio_duration(unmarked) > 3.5
+    np.testing.assert_array_equal(waveform, decode_audio(files["opus"], 16000)[: len(waveform)])
+    with pytest.raises(ValueError, match="several streams"):
+        decode_audio(unmarked * 2, 16000)
 
 
 def test_an_mp3_is_read_to_its_end_whatever_its_first_frame_suggests(files):
