@@ -132,9 +132,10 @@ def _torchcodec_loader(videos: Any, say: Callable[[str], None]) -> Callable[...,
         return None
     try:
         clips = _TorchcodecClips(videos)
-    except (ImportError, RuntimeError, OSError) as error:
+        clips[0]  # torchcodec looks for FFmpeg only when it first opens a video.
+    except (ImportError, RuntimeError, OSError, ValueError) as error:
         reason = printable(str(error).partition("\n")[0])
-        say(f"torch's loader is left out, as it needs torchcodec and torchvision for videos ({reason}).")
+        say(f"torch's loader is left out, as torchcodec and torchvision could not make a clip ({reason}).")
         return None
     say("torch's loader decodes with torchcodec.")
     return _torchs_loader(clips)

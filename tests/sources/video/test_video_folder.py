@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from video_files import decoded, write_classes, write_video
 import feedline.torch
 from feedline import DataLoader
 from feedline import transforms as T
+from feedline.cli.bench import _torchcodec_loader
 from feedline.sources import VideoFolder
 from feedline.sources.video import reader
 from feedline.transforms.core.randomness import sample_scope
@@ -302,6 +304,16 @@ def test_the_commands_take_a_folder_of_videos(tmp_path):
     shown = subprocess.check_output(bench, cwd=tmp_path, text=True)
     assert "1 videos in videos" in shown
     assert "clips/s" in shown
+
+
+def test_bench_leaves_out_a_torchcodec_that_finds_no_ffmpeg(root, monkeypatch):
+    def open_video(*_, **__):
+        raise RuntimeError("Could not load libtorchcodec.\nLikely causes")
+
+    said = []
+    monkeypatch.setitem(sys.modules, "torchcodec.decoders", SimpleNamespace(VideoDecoder=open_video))
+    assert _torchcodec_loader(VideoFolder(root), said.append) is None
+    assert said[0].endswith("(Could not load libtorchcodec.).")
 
 
 def test_the_example_learns(root, monkeypatch, capsys):
