@@ -45,6 +45,8 @@ def pad_collate(
         raise ValueError(f"framework must be 'numpy', 'torch' or 'mxnet', but got {framework!r}")
     if not len(batch):
         raise ValueError("pad_collate needs at least one sample")
+    if isinstance(value, Mapping) and (unknown := value.keys() - _keys_within(batch[0])):
+        raise ValueError(f"pad_collate has a value for {unknown.pop()!r}, but the samples have no such field")
     framework = framework or _framework_in(batch[0]) or "numpy"
     return _Collator(value, axis, framework).collate(list(batch), ())
 
@@ -113,11 +115,14 @@ class _Collator(NamedTuple):
             value = next((value[key] for key in reversed(keys) if key in value), 0)
         if "int" in str(dtype):
             limits = library.iinfo(dtype)
-            if not limits.min <= value <= limits.max or value % 1:
-                raise ValueError(
-                    f"pad_collate: {_name(keys)} is {dtype}, which cannot hold {value}: convert it, or give "
-                    "each field its own value in a dict"
-                )
+            fits = limits.min <= value <= limits.max and not value % 1
+        else:
+            fits = "bool" not in str(dtype) or value in (0, 1)
+        if not fits:
+            raise ValueError(
+                f"pad_collate: {_name(keys)} is {dtype}, which cannot hold {value}: convert it, or give "
+                "each field its own value in a dict"
+            )
         return value
 
 
@@ -149,6 +154,12 @@ def _keys_of(item: Any) -> Any:
     if isinstance(item, Mapping):
         return item.keys()
     return range(len(item)) if isinstance(item, list | tuple) else ()
+
+
+def _keys_within(item: Any) -> set[Any]:
+    """The keys and positions of a sample's fields, at any depth."""
+    keys = () if _has_length(item) else _keys_of(item)
+    return set(keys).union(*(_keys_within(item[key]) for key in keys))
 
 
 def _framework_in(item: Any) -> str | None:
