@@ -112,7 +112,7 @@ class MediaDataset(EncodedDataset):
         """The decoder is made on each use, because the attributes may be assigned to."""
         if not self._media:
             return None
-        sample_rate = checked_sample_rate(self.sample_rate)
+        sample_rate = checked_sample_rate(self.sample_rate, self.media_transform)
         clips = None
         if VIDEO in self._media.values():
             from .video.clips import ClipChoice

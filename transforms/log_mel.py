@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from .core.pictures import is_tensor, tensor_of
 
-_HIGHEST_HZ = 8000  # Half of Whisper's sample rate.
+SAMPLE_RATE = 16000  # Whisper's, in Hz.
+
+_HIGHEST_HZ = SAMPLE_RATE // 2
 _LEAST_POWER = 1e-10  # That of silence.
 _LEAST_SHARE = 1e-8  # Every power is raised to at least this share of the largest.
 _FRAMES_AT_ONCE = 256  # So many spectra fit in the processor's cache.

@@ -82,7 +82,7 @@ class AudioFolder(LabelledDataset):
         transcripts: bool = False,
         storage_options: StorageOptions = None,
     ) -> None:
-        self.sample_rate = checked_sample_rate(sample_rate)
+        self.sample_rate = checked_sample_rate(sample_rate, transform)
         if text_column is not None and (label_column is not None or classes is not None):
             raise ValueError("a sample has a transcript or a class: leave out text_column, or the other")
         audio_libraries()
@@ -145,4 +145,5 @@ class AudioFolder(LabelledDataset):
     def _describe(self) -> AudioReader:
         labels = self.labels if self.transcripts is None else self.transcripts
         source = WholeFiles(self.files, self._storage)
-        return AudioReader(source, labels, self._spans, self.sample_rate, self.audio_transform)
+        sample_rate = checked_sample_rate(self.sample_rate, self.audio_transform)  # Either may be assigned.
+        return AudioReader(source, labels, self._spans, sample_rate, self.audio_transform)

@@ -43,7 +43,7 @@ class AudioReader(FileReader):
         if transform is None or type(transform) is LogMel:
             return [Note(Outcome.FUSED, start if transform is None else f"{start}, LogMel")]
         name = getattr(transform, "__name__", type(transform).__name__)
-        return [Note(Outcome.FUSED, start), as_written(name, "of audio's transforms, only LogMel is fused")]
+        return [Note(Outcome.FUSED, start), as_written(name, "only a lone LogMel is fused with audio")]
 
     @property
     def stacks(self) -> bool:

@@ -261,6 +261,17 @@ def test_bad_files_are_named_and_can_be_skipped(tmp_path):
     assert len(loader.stats()["bad_samples"]) == 2
 
 
+def test_log_mel_is_never_given_another_rate(root):
+    for transform in (LogMel(), Compose([LogMel(), np.negative])):
+        with pytest.raises(ValueError, match="LogMel needs audio at 16000 Hz"):
+            AudioFolder(root, transform, 48000)
+    dataset = AudioFolder(root, Compose([lambda wave: wave[::3], LogMel()]), 48000)
+    assert dataset[0][0].shape == (80, 10)
+    dataset.transform = LogMel()
+    with pytest.raises(ValueError, match="LogMel needs audio at 16000 Hz"):
+        list(DataLoader(dataset))
+
+
 def test_what_is_assigned_replaces_what_the_list_gave(root, tmp_path):
     dataset = listed(root, tmp_path, "a.csv", f"path,text\n{NAMES[0]},Hello.\n")
     assert (dataset.durations.tolist(), dataset[0][1]) == (SECONDS[:1], "Hello.")

@@ -168,6 +168,8 @@ def test_a_bad_file_is_named_and_can_be_skipped(root, tmp_path, kind, name, capl
 def test_mistaken_arguments_are_refused(root):
     with pytest.raises(ValueError, match="sample_rate"):
         Table(root / "hub.parquet", sample_rate=0)
+    with pytest.raises(ValueError, match="LogMel needs audio at 16000 Hz"):
+        Table(root / "hub.parquet", transforms.LogMel(), audio="said", sample_rate=8000)[0]
     with pytest.raises(ValueError, match="stride"):
         TarShards(root / "a.tar", fields=["mp4"], stride=0)
     with pytest.raises(ValueError, match="both video and audio"):
