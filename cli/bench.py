@@ -134,7 +134,7 @@ def _torchcodec_loader(videos: Any, say: Callable[[str], None]) -> Callable[...,
         clips = _TorchcodecClips(videos)
         clips[0]  # torchcodec looks for FFmpeg only when it first opens a video.
     except (ImportError, RuntimeError, OSError, ValueError) as error:
-        reason = printable(str(error).partition("\n")[0])
+        reason = printable(str(error).partition("\n")[0].removesuffix(" Likely causes:"))
         say(f"torch's loader is left out, as torchcodec and torchvision could not make a clip ({reason}).")
         return None
     say("torch's loader decodes with torchcodec.")

@@ -107,7 +107,7 @@ def _check_ogg(data: Bytes) -> None:
     else:
         if flags & _LAST_PAGE and b"OggS" not in bytes(data[at:]):
             return
-        if at == len(data) and _OPUS_MARK in bytes(data[:64]):  # Android's recorder marks no page as the last.
+        if at == len(data) and _OPUS_MARK in bytes(data[:64]):  # Android marks no page as the last.
             return
     raise ValueError(f"it is cut short or damaged at byte {at:,}")
 

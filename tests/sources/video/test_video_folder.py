@@ -308,7 +308,7 @@ def test_the_commands_take_a_folder_of_videos(tmp_path):
 
 def test_bench_leaves_out_a_torchcodec_that_finds_no_ffmpeg(root, monkeypatch):
     def open_video(*_, **__):
-        raise RuntimeError("Could not load libtorchcodec.\nLikely causes")
+        raise RuntimeError("Could not load libtorchcodec. Likely causes:\n1. FFmpeg is missing.")
 
     said = []
     monkeypatch.setitem(sys.modules, "torchcodec.decoders", SimpleNamespace(VideoDecoder=open_video))
