@@ -30,10 +30,10 @@ _TRANSCRIPT_NAMES = (
     {"text", "sentence"},
     {"caption", "normalizedtext", "wrd"},
 )
-_UNITS = ("", "s", "sec", "secs", "seconds", "time", "timestamp")
+_UNITS = [time + unit for time in ("", "time", "timestamp") for unit in ("", "s", "sec", "secs", "seconds")]
 _SPAN_NAMES = tuple(
     {word + unit for word in words for unit in _UNITS} | {f"time{word}" for word in words}
-    for words in (("start", "begin", "offset"), ("end", "stop"), ("duration",))
+    for words in (("start", "begin", "onset", "offset"), ("end", "stop"), ("duration",))
 )
 _OTHER_UNIT = re.compile(r"(start|begin|offset)(ms|msec|millis\w*|frames?|samples?)|framestart")
 # A column called `y` may be a coordinate or a year, so it is the label only if no other column could be.
@@ -99,14 +99,33 @@ def normalised(name: str) -> str:
 
 def _span_columns(name: str, header: list[str]) -> tuple[int | None, ...]:
     """A duration alone makes no span, as it is the whole file's, and is often rounded."""
-    found = [columns_named(header, [names]) for names in _SPAN_NAMES]
+    if any(normalised(cell).startswith("onset") for cell in header):  # An offset is then an end, as in DCASE.
+        found = _span_positions([normalised(cell).replace("offset", "end") for cell in header])
+    else:
+        found = _span_positions(header)
     if not (found[0] or found[1]):
-        if odd := next((cell for cell in header if _OTHER_UNIT.fullmatch(normalised(cell))), None):
+        if odd := next((cell for cell in header if _seems_to_begin_a_span(cell, header)), None):
             raise ValueError(
-                f"{name}: the column {odd!r} seems to begin a span, but not in seconds: give the seconds in "
-                "columns called start and end, or rename it to read whole files"
+                f"{name}: the column {odd!r} seems to begin a span, but not in seconds or not by a usual "
+                "name: give the seconds in columns called start and end, or remove it to read whole files"
             )
         return ()
+    if not (found[0] and (found[1] or found[2])):
+        raise ValueError(
+            f"{name}: the column {header[(found[0] or found[1])[0]]!r} gives only one end of a span: give "
+            "the seconds in columns called start and end, or remove it to read whole files"
+        )
     if several := next((each for each in found if len(each) > 1), None):
         raise ValueError(f"{name}: {[header[at] for at in several]} mean the same: rename all but one")
     return tuple(each[0] if each else None for each in found)
+
+
+def _span_positions(header: list[str]) -> list[list[int]]:
+    return [columns_named(header, [names]) for names in _SPAN_NAMES]
+
+
+def _seems_to_begin_a_span(cell: str, header: list[str]) -> bool:
+    """Whether it names another unit, or is one of a pair such as `clip_start` and `clip_end`."""
+    own = normalised(cell)
+    partners = {re.sub("start|begin|onset", end, own) for end in ("end", "stop", "offset")} - {own}
+    return bool(_OTHER_UNIT.fullmatch(own) or columns_named(header, [partners]))

@@ -208,6 +208,8 @@ def _json_entries(name: str, text: str, columns: Columns, kind: FileKind) -> tup
             for key in (keys[found.path], keys[found.label]):
                 if row.get(key) is None:
                     raise ValueError(f"{name}, line {number}: it has no value for {key!r}")
+                if isinstance(row[key], list):
+                    raise ValueError(f"{name}, line {number}: its {key!r} is a list: give each value a line")
             times = tuple("" if at is None else _as_cell(row.get(keys[at])) for at in found.span)
             yield number, _as_cell(row[keys[found.path]]), _as_cell(row[keys[found.label]]), times
 

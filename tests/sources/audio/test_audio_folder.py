@@ -164,6 +164,10 @@ def test_other_lists(root, tmp_path, name, text, options, label):
         ("a.csv", "path,text\nnowhere.wav,a", "pass audio_root="),
         ("a.csv", "cat/0|a|b\ncat/0|a", "line 2: expected 3 columns"),
         ("a.csv", "path,text,start_ms,end_ms\ncat/0.wav,a,0,50", "'start_ms' .* not in seconds"),
+        ("a.csv", "path,text,clip_start,clip_end\ncat/0.wav,a,0,1", "'clip_start' seems to begin a span"),
+        ("a.csv", "path,text,start,length\ncat/0.wav,a,0,1", "'start' gives only one end"),
+        ("a.csv", "path,text,start_ms,end\ncat/0.wav,a,0,1", "'end' gives only one end"),
+        ("a.jsonl", '{"path": "cat/0.wav", "caption": ["a", "b"]}', "line 1: its 'caption' is a list"),
     ],
 )
 def test_a_bad_list_is_refused_with_its_line(root, tmp_path, name, text, fault):
@@ -259,6 +263,13 @@ def test_bad_files_are_named_and_can_be_skipped(tmp_path):
     loader = DataLoader(dataset, 3, on_error="skip")
     assert [len(labels) for _, labels in loader] == [1]
     assert len(loader.stats()["bad_samples"]) == 2
+
+
+@pytest.mark.parametrize("names", ["onset,offset", "Start Time (s),End Time (s)", "onset_s,offset_s"])
+def test_other_names_for_the_ends_of_a_span(root, tmp_path, names):
+    dataset = listed(root, tmp_path, "a.csv", f"filename,{names},label\n{NAMES[5]},0.5,1.5,dog\n")
+    dataset.sample_rate = 48000
+    np.testing.assert_array_equal(dataset[0][0], AudioFolder(root, sample_rate=48000)[5][0][24000:72000])
 
 
 def test_log_mel_is_never_given_another_rate(root):
