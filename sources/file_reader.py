@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ..job import progress
-from ..job.blame import blame
 from ..job.reader import Output, Reader, RowSelection
-from ..job.scopes import DrawScope
 from ..transforms.core.program import Array
+from .sample_loop import load_each
 from .storage.byte_source import ByteSource
 
 
@@ -66,13 +64,7 @@ class FileReader(Reader):
         return label.item() if isinstance(label, np.generic) else copy.copy(label)
 
     def _load_each(self, selection: RowSelection, outs: Sequence[Array | None]) -> list[Any]:
-        loaded, reads, begin_sample = [], self.started(selection).reads, progress.begin_sample.get()
-        for at, row in enumerate(selection.rows.tolist()):
-            begin_sample(selection.positions[at])
-            try:
-                with DrawScope(selection.key, selection.positions[at]):
-                    loaded.append(self.load(row, reads and reads[at], outs[at]))
-            except Exception as error:
-                blame(error, selection.index(at), self.source.name(row))
-                raise
-        return loaded
+        rows, reads = selection.rows.tolist(), self.started(selection).reads
+        return load_each(
+            selection, lambda at: self.load(rows[at], reads and reads[at], outs[at]), self.source
+        )

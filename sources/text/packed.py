@@ -9,16 +9,14 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from ...job import progress
-from ...job.blame import blame
 from ...job.reader import Output, Reader, RowSelection
 from ...job.report import Note, Outcome
-from ...job.scopes import DrawScope
 from ...protocol.memory import Allocate, aligned_empty
 from ...samplers.mix_epoch import mixes_in, tell_mixes
 from ..dataset import Dataset
 from ..ordering.layouts import Blocks, Layout
 from ..ordering.views import blocks_of
+from ..sample_loop import load_each
 from ..storage.byte_source import Rows
 from .documents import Documents
 from .layout import Int64s
@@ -58,16 +56,8 @@ class PackedReader(Reader):
     def samples(self, selection: RowSelection) -> Sequence[Any]:
         if self.documents.are_in_files:
             return self.sequences(selection.rows)
-        samples, begin_sample = [], progress.begin_sample.get()
-        for at, position in enumerate(selection.positions):  # Users' code may run, and may draw.
-            begin_sample(position)
-            try:
-                with DrawScope(selection.key, position):
-                    samples += self.sequences(selection.rows[at : at + 1])
-            except Exception as error:
-                blame(error, selection.index(at))
-                raise
-        return samples
+        # Users' code may run, and may draw.
+        return load_each(selection, lambda at: self.sequences(selection.rows[at : at + 1])[0])
 
     def sequences(self, rows: Rows) -> list[dict[str, Int64s]]:
         return [dict(zip(_KEYS, each, strict=True)) for each in zip(*self._filled(rows), strict=True)]
