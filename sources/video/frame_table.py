@@ -20,8 +20,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.base import FileInfo
-from ..storage.byte_source import digest
 from ..storage.index_store import Arrays, cached_scan
 from .file import Damaged, VideoFile, packets_of
 from .pyav import av
@@ -34,8 +32,6 @@ _TRIAL_PACKETS = 64
 _PROGRESSIVE = 1  # FFmpeg's higher field orders are interlaced.
 _NO_TIME = -(2**63)
 _USUAL_RATE = 25
-_SMALL_BYTES = 8 << 20  # A scan of such a video usually costs less than a clip.
-_SMALL_ENTRIES = 1 << 18
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
@@ -56,16 +52,9 @@ class FrameTable:
 
     @classmethod
     def of(cls, file: VideoFile) -> FrameTable:
-        """The stored table, or a new one.
-
-        A corpus may have millions of small videos, and a file for each would fill the disk. So they share a
-        fixed number of entries, and one whose entry has been taken by another is scanned again.
-        """
-        key = digest(_FORMAT_VERSION, av.__version__, av.ffmpeg_version_info, *file.identity)
-        size, version = file.info
-        entry = int.from_bytes(key, "big") % _SMALL_ENTRIES if size <= _SMALL_BYTES else key.hex()
-        holder = FileInfo(size, version and f"{key.hex()} {version}")
-        return cls(cached_scan(("video frames",), str(entry), holder, partial(_scan, file)))
+        storage, name = file.identity
+        purpose = "video frames", _FORMAT_VERSION, av.__version__, av.ffmpeg_version_info, storage
+        return cls(cached_scan(purpose, name, file.info, partial(_scan, file)))
 
     @property
     def can_seek(self) -> bool:

@@ -274,23 +274,6 @@ def test_a_table_is_made_once_and_again_when_the_file_changes(tmp_path, monkeypa
     assert np.array_equal(dataset[0][0][0], decoded(path)[19])
 
 
-@pytest.mark.parametrize(("small_bytes", "entries"), [(1 << 20, 1), (0, 4)])
-def test_small_videos_share_a_bounded_number_of_stored_tables(tmp_path, monkeypatch, small_bytes, entries):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(frame_table, "_SMALL_ENTRIES", 1)
-    monkeypatch.setattr(frame_table, "_SMALL_BYTES", small_bytes)
-    paths = [write_video(tmp_path / f"{count}.mp4", count) for count in (3, 5)]
-    size = max(path.stat().st_size for path in paths) + 8
-    for path in paths:  # In memory, only their content then tells them apart.
-        rest = size - path.stat().st_size
-        path.write_bytes(path.read_bytes() + (rest.to_bytes(4, "big") + b"free").ljust(rest, b"\0"))
-    for path in paths:
-        assert np.array_equal(clips_of(path, frames=1, start=9)[0][0], decoded(path)[-1:])
-    for path in paths * 2:
-        assert np.array_equal(decode_clip(path.read_bytes(), "it", ClipChoice(1, 1, 9)), decoded(path)[-1:])
-    assert len(list((tmp_path / "cache").rglob("*.npz"))) == entries
-
-
 def test_a_file_that_is_rewritten_while_it_is_read_is_an_error(tmp_path, monkeypatch):
     dataset = clips_of(path := write_video(tmp_path / "a.mp4", 9))
     monkeypatch.setattr(decoder, "_require_intact", lambda *_: os.utime(path, (1, 1)))
