@@ -126,6 +126,9 @@ class Mix(Dataset):
     def _yields_array_images(self) -> bool:
         return all(isinstance(each, Dataset) and each._yields_array_images() for each in self.datasets)
 
+    def _yields_clips(self) -> bool:
+        return all(isinstance(each, Dataset) and each._yields_clips() for each in self.datasets)
+
     def __repr__(self) -> str:
         parts = zip(self._turns.shares, self.datasets, strict=True)
         shares = ", ".join(f"{float(share):.1%} {type(dataset).__name__}" for share, dataset in parts)

@@ -36,6 +36,8 @@ _SPAN_NAMES = tuple(
     for words in (("start", "begin", "onset", "offset"), ("end", "stop"), ("duration",))
 )
 _OTHER_UNIT = re.compile(r"(start|begin|offset)(ms|msec|millis\w*|frames?|samples?)|framestart")
+_LIKE_A_START = re.compile(r"start|begin|onset|^from")
+_LIKE_AN_END = re.compile(r"^(end|stop|dur|len)|(end|stop|duration|length|frames|samples)$|^to$")
 # A column called `y` may be a coordinate or a year, so it is the label only if no other column could be.
 _NEVER_LABELS = {"", "unnamed0", "index", "split", "fold"}.union(*_PATH_NAMES)
 _PUNCTUATION = re.compile(r"[\W_]")
@@ -111,10 +113,12 @@ def _span_columns(name: str, header: list[str]) -> tuple[int | None, ...]:
             )
         return ()
     if not (found[0] and (found[1] or found[2])):
-        raise ValueError(
-            f"{name}: the column {header[(found[0] or found[1])[0]]!r} gives only one end of a span: give "
-            "the seconds in columns called start and end, or remove it to read whole files"
-        )
+        missing = _LIKE_AN_END if found[0] else _LIKE_A_START
+        if odd := next((cell for cell in header if missing.search(normalised(cell))), None):
+            raise ValueError(
+                f"{name}: the column {odd!r} seems to give the other end of a span, but not in seconds or "
+                "not by a usual name: give the seconds in columns called start and end, or remove it"
+            )
     if several := next((each for each in found if len(each) > 1), None):
         raise ValueError(f"{name}: {[header[at] for at in several]} mean the same: rename all but one")
     return tuple(each[0] if each else None for each in found)

@@ -165,8 +165,8 @@ def test_other_lists(root, tmp_path, name, text, options, label):
         ("a.csv", "cat/0|a|b\ncat/0|a", "line 2: expected 3 columns"),
         ("a.csv", "path,text,start_ms,end_ms\ncat/0.wav,a,0,50", "'start_ms' .* not in seconds"),
         ("a.csv", "path,text,clip_start,clip_end\ncat/0.wav,a,0,1", "'clip_start' seems to begin a span"),
-        ("a.csv", "path,text,start,length\ncat/0.wav,a,0,1", "'start' gives only one end"),
-        ("a.csv", "path,text,start_ms,end\ncat/0.wav,a,0,1", "'end' gives only one end"),
+        ("a.csv", "path,text,start,length\ncat/0.wav,a,0,1", "'length' seems to give the other end"),
+        ("a.csv", "path,text,start_ms,end\ncat/0.wav,a,0,1", "'start_ms' seems to give the other end"),
         ("a.jsonl", '{"path": "cat/0.wav", "caption": ["a", "b"]}', "line 1: its 'caption' is a list"),
     ],
 )

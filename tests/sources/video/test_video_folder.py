@@ -23,7 +23,7 @@ import feedline.torch
 from feedline import DataLoader
 from feedline import transforms as T
 from feedline.cli.bench import _torchcodec_loader
-from feedline.sources import VideoFolder
+from feedline.sources import Mix, VideoFolder
 from feedline.sources.video import reader
 from feedline.transforms.core.randomness import sample_scope
 
@@ -210,7 +210,8 @@ def test_a_recipe_for_images_treats_each_frame_as_an_image(root, frames):
     )
     expected = torch.stack([seeded(recipe, Image.fromarray(frame)) for frame in frames[:3]])
     plain = VideoFolder(root, frames=3, stride=1, start=0)
-    views = [each.transform_first(recipe) for each in (plain, plain.take(2), plain.transform_first(np.copy))]
+    bases = plain, plain.take(2), plain.transform_first(np.copy), Mix([plain, plain], [1, 1])
+    views = [each.transform_first(recipe) for each in bases]
     for dataset in (VideoFolder(root, recipe, 3, 1, 0), *views):
         assert torch.equal(seeded(dataset.__getitem__, 0)[0], expected)
 
@@ -284,7 +285,7 @@ def test_without_pyav_the_error_names_the_extra(root, tmp_path):
         import sys
 
         sys.modules["av"] = None
-        from feedline.sources import VideoFolder
+        from feedline.sources import Mix, VideoFolder
 
         try:
             VideoFolder({str(root)!r})
