@@ -67,9 +67,14 @@ def is_unread(file: Image.Image) -> bool:
     return _is_unread_jpeg(file) or _is_unread_png(file)
 
 
+def _is_open(file: Image.Image) -> bool:
+    stream = getattr(file, "fp", None)
+    return stream is not None and not getattr(stream, "closed", False)
+
+
 def _is_unread_jpeg(file: Image.Image) -> bool:
     """Whether it is an unread baseline JPEG with no `draft`. A progressive one cannot be checked cheaply."""
-    if type(file) is not JpegImageFile or getattr(file, "fp", None) is None:
+    if type(file) is not JpegImageFile or not _is_open(file):
         return False
     is_as_opened = file.tile == [("jpeg", (0, 0, *file.size), 0, (file.mode, ""))] and not file.decoderconfig
     return is_as_opened and file.mode in CHANNELS and "progressive" not in file.info
@@ -77,7 +82,7 @@ def _is_unread_jpeg(file: Image.Image) -> bool:
 
 def _is_unread_png(file: Any) -> bool:
     """Whether it is an unread PNG of a moderate size, with 8 bits of grey or of each colour."""
-    if type(file) is not PngImageFile or getattr(file, "fp", None) is None or file.mode not in CHANNELS:
+    if type(file) is not PngImageFile or not _is_open(file) or file.mode not in CHANNELS:
         return False
     is_as_opened = [(*tile[:2], tile[3]) for tile in file.tile] == [("zip", (0, 0, *file.size), file.mode)]
     is_own = all(is_own_method(PngImageFile, name) for name in ("load_prepare", "load_read", "load_end"))

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from PIL import Image
+from PIL import Image, ImageFile
 
 from ...compiler.option_watch import OptionWatch
 from ...compiler.provenance import Unfusable
@@ -18,6 +18,7 @@ from ...compiler.readers.pipeline import Kind, run_as_written
 from ...compiler.segments.check import require_like_decoding
 from ...compiler.segments.library_draws import CompiledSegment, may_compile
 from ...compiler.segments.per_image import Form, compile_segment, form_of
+from ...compiler.segments.translation import BYTES
 from ...state.libraries import class_path
 from ...transforms.compose import Transform
 from ...transforms.core.pictures import is_tensor
@@ -118,9 +119,14 @@ class Chains:
         return image
 
     def _suits(self, segment: CompiledSegment, image: Any) -> bool:
+        if self._exact and _may_hand_back(segment, image):
+            return False
         if isinstance(image, Image.Image):
             opener = self.jpeg_opener if is_unread(image) else None
-            return bool(opener.postpone(image) if opener else placeholder_of(image)) or not segment.only_moves
+            if opener.postpone(image) if opener else placeholder_of(image):
+                return True
+            # A file may fail to load, and the steps after the one that loads it must then have drawn nothing.
+            return not (segment.only_moves or isinstance(image, ImageFile.ImageFile))
         # The memory order of torch's result depends on gaps between rows, which a segment cannot see.
         has_gaps = self._exact and segment.plan.interleaves and is_tensor(image) and _has_gaps(image)
         return not (has_gaps or segment.only_moves)
@@ -143,6 +149,20 @@ class Chains:
                 segments[values, form] = compile_segment(leaves, form, self._exact)[0]
             chain.segments[index, form] = segments[values, form]
         return chain.segments[index, form]
+
+
+def _may_hand_back(segment: CompiledSegment, image: Any) -> bool:
+    """Whether its steps as written might return the very image that they get, which a segment never does.
+
+    Users' code can tell, as when it draws on an image that it has cached, or asks a file for a draft.
+    """
+    if isinstance(image, Image.Image) and segment.kind is Kind.PILLOW:
+        size = image.height, image.width
+    elif segment.kind in BYTES and is_tensor(image):
+        size = image.shape[1], image.shape[2]
+    else:
+        return False
+    return segment.plan.output_size(size) in (None, size)
 
 
 def _has_gaps(interleaved: Any) -> bool:

@@ -1,11 +1,13 @@
 """A compiled Compose makes the draws, the types and the pixels that it makes as written."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
-from hook_checks import assert_alike, assert_compiled_alike, left_as_written, seeded
+from hook_checks import assert_alike, assert_as_written, assert_compiled_alike, left_as_written, seeded
 from PIL import Image, ImageOps
-from sample_images import scene
+from sample_images import encode, scene
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -93,8 +95,8 @@ def test_a_step_of_the_users_gets_a_plain_pillow_image_between_two_segments(segm
 
     image = RGB.copy()
     image.info["comment"] = b"kept"
-    steps = [v1.RandomSolarize(9), invert, v1.RandomHorizontalFlip(), v1.ToTensor(), v1.RandomErasing(1)]
-    assert_compiled_alike(v1.Compose([v1.RandomGrayscale(0), invert, *steps]), image)
+    steps = [v1.Resize(20), invert, v1.RandomHorizontalFlip(), v1.ToTensor(), v1.RandomErasing(1)]
+    assert_compiled_alike(v1.Compose([v1.Resize(30), invert, *steps]), image)
     assert given[0] == given[2] == (Image.Image, "RGB", {"comment": b"kept"})
     assert segments[:3] == [1, 1, 2]
 
@@ -142,6 +144,39 @@ def test_a_chain_that_fails_as_written_fails_in_the_same_way(api, steps):
         compose(RGB)
     with ComposeHooks()(), pytest.raises(as_written.type):
         compose(RGB)
+
+
+@pytest.mark.parametrize("api", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("kind", ["file", "postponed", "real", "tensor"])
+def test_steps_that_do_nothing_hand_back_the_image_that_they_were_given(api, kind):
+    compose = api.Compose([api.Resize((45, 61)), api.RandomHorizontalFlip(), api.RandomGrayscale(0.2)])
+
+    def transformed():
+        file = Image.open(io.BytesIO(encode(RGB)))
+        image = {
+            "file": lambda: file,
+            "postponed": file.copy,
+            "real": RGB.copy,
+            "tensor": lambda: v1.PILToTensor()(RGB),
+        }[kind]()
+        return (made := compose(image)), made is image
+
+    assert_as_written(transformed, seeds=6)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP"])
+@pytest.mark.parametrize("fault", ["truncated", "closed"])
+def test_no_step_draws_after_the_one_at_which_a_file_fails_to_load(kind, fault):
+    compose = v1.Compose([v1.RandomResizedCrop(20), v1.RandomHorizontalFlip(), v1.ToTensor()])
+    data = encode(scene(70, 80), kind)
+
+    def transformed():
+        file = Image.open(stream := io.BytesIO(data[:-99] if fault == "truncated" else data))
+        if fault == "closed":
+            stream.close()
+        return compose(file)
+
+    assert "Error(" in assert_as_written(transformed)
 
 
 def _append(compose):
