@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ..backends.choice import open_images, size_of_whole_jpeg
 from ..core.program import Array, Layout, Op, Size
@@ -27,7 +28,8 @@ class _Lenient(Decoder):
         return contextvars.Context().run(self._decode, data)  # Outside the hooks, which would postpone it.
 
     def _decode(self, data: bytes) -> Array:
-        return np.atleast_3d(np.asarray(Image.open(io.BytesIO(data)).convert(self.mode)))
+        # `Image.open` would check its size again, against a limit that the user may since have put back.
+        return np.atleast_3d(np.asarray(JpegImageFile(io.BytesIO(data)).convert(self.mode)))
 
 
 class _Declined(Exception):

@@ -149,6 +149,14 @@ def test_a_damaged_file_raises_where_it_is_opened_or_not_at_all(lenient, monkeyp
     assert OSError in expected
 
 
+def test_a_file_that_was_loaded_with_no_limit_of_size_is_not_refused_later(monkeypatch):
+    with ComposeHooks()():
+        image = opened()
+    expected = opened().tobytes()
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert placeholder_of(image) and image.tobytes() == expected
+
+
 def test_a_run_of_0xff_in_a_scan_gives_pillows_pixels():
     sound = encode(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8), quality=95)
     files = [sound.replace(b"\xff\0", b"\xff\xff\0", count) for count in (5, 20)]
