@@ -119,6 +119,21 @@ def test_a_bad_code_is_an_error_however_the_file_is_laid_out(native, layout):
         decode_image(data[:at] + b"\xff\x00" * 4 + data[at:])
 
 
+@pytest.mark.parametrize("coding", ["baseline", "progressive", "restart every 7 MCUs"])
+@pytest.mark.parametrize("runs", [1, 20])
+def test_a_run_of_0xff_in_a_scan_is_an_error_unless_the_file_is_progressive(native, coding, runs):
+    data = encode(noise(96, 96), **CODINGS[coding]).replace(b"\xff\0", b"\xff\xff\0", runs)
+    expected = pillow_pixels(data)
+    [as_torchvision] = crop_each(data, [(0, 0, 96, 96)], decoder=TorchvisionDecoder())
+    np.testing.assert_array_equal(as_torchvision, expected)
+    if coding == "progressive":
+        np.testing.assert_array_equal(decode_image(data), expected)
+        return
+    for decode in (decode_image, CenterCrop(8)):
+        with pytest.raises(OSError, match="a run of 0xFF bytes"):
+            decode(data)
+
+
 def test_a_component_without_a_scan_is_an_error_not_grey(native):
     data = scan_for_each_component(scene(40, 56))
     with pytest.raises(OSError, match="has no scan"):
