@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
@@ -12,6 +13,8 @@ from ..client.loaders.options import LoaderOptions
 from .torch.loader import DataLoader
 
 _BATCHING = ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+# Accelerate's wrapper counts epochs itself, and gives the number to the sampler or dataset at each `iter()`.
+_EPOCH_KEY = "accelerate_epoch"
 
 
 def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
@@ -30,12 +33,13 @@ def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
     prepared = accelerator.prepare(*objects, **options)
     for original, wrapper in zip(objects, [prepared] if len(objects) == 1 else prepared, strict=True):
         if isinstance(original, DataLoader) and wrapper is not original:
-            if "base_dataloader" not in vars(wrapper):
+            if not {"base_dataloader", "iteration", "gradient_state"} <= vars(wrapper).keys():
                 raise TypeError(f"Feedline cannot run inside Accelerate's {type(wrapper).__name__}")
             wrapper.base_dataloader = _rebuild(wrapper.base_dataloader, original)
             # The wrapper asks for a state beside every batch, also in a program that never saves one.
             wrapper.base_dataloader._core.epochs.postpones_errors = True
             wrapper.state_dict = functools.partial(_checked_state, wrapper)
+            wrapper.load_state_dict = functools.partial(_load_state, wrapper)
             wrapper.dl_state_dict = wrapper.base_dataloader.state_dict()
     return prepared
 
@@ -44,7 +48,15 @@ def _checked_state(wrapper: Any) -> dict[str, Any]:
     state: dict[str, Any] = type(wrapper).state_dict(wrapper)
     if state["inexact"]:
         raise TypeError(state["inexact"])
-    return state
+    # During an epoch's last step, the state is already that of the next epoch, but the count is not.
+    in_last_step = wrapper.end_of_dataloader and wrapper in wrapper.gradient_state.dataloader_references
+    return state | {_EPOCH_KEY: wrapper.iteration + in_last_step}
+
+
+def _load_state(wrapper: Any, state_dict: Mapping[str, Any]) -> None:
+    wrapper.base_dataloader.load_state_dict(state_dict)
+    wrapper.iteration = state_dict.get(_EPOCH_KEY, state_dict["epoch"])
+    wrapper.dl_state_dict, wrapper.end_of_dataloader = wrapper.base_dataloader.state_dict(), False
 
 
 def _rebuild(sharded: data.DataLoader[Any], original: DataLoader[Any]) -> DataLoader[Any]:

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils import data
 
+from feedline.sources import Mix
 from feedline.torch import DataLoader, prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(does not have many workers|exists and is not empty)")
@@ -124,6 +125,24 @@ def test_accelerates_wrapper_goes_on_with_the_next_batch(step):
     list(itertools.islice(first, step))
     second.load_state_dict(first.state_dict())
     assert [batch.tolist() for batch in second] == (whole[4:] if step == 4 else whole[step:4])
+
+
+def test_accelerates_count_of_epochs_is_resumed_too():
+    def prepared():
+        loader = DataLoader(Mix([range(100)], [1], length=4), 2)
+        return prepare(accelerate.Accelerator(cpu=True), loader)
+
+    first, states = prepared(), []
+    for epoch in range(2):
+        states += [(int(batch[-1]) + 1, first.state_dict()) for batch in first]
+        states.append((4 * epoch + 4, first.state_dict()))
+    for done, state in states:
+        second, third = prepared(), prepared()
+        second.load_state_dict(state)
+        third.load_state_dict(second.state_dict())  # A program may save again before any batch.
+        for loader in (second, third):
+            samples = torch.cat([*loader, *loader, *loader]).tolist()
+            assert samples == list(range(done, done // 4 * 4 + 12))
 
 
 @pytest.mark.parametrize(("workers", "shuffled"), [(0, False), (0, True), (2, True)])
