@@ -12,7 +12,7 @@ import numpy as np
 
 from ..protocol.codec import Codec, Reducer
 from ..protocol.messages import Encoded
-from ..samplers.mix_epoch import index_text
+from ..samplers.mix_epoch import MixEpoch, Told, index_text, mixes_in
 from ..system.registry import quirks
 from .reader import Reader, StageSettings
 
@@ -52,6 +52,15 @@ class Job:
         transforms = self.batch_transform is not None
         stage = StageSettings(memory_bytes, sends_uint8 and not transforms, transforms)
         return replace(self, batch_transform=None, defers=self.defers or transforms, gpu=stage)
+
+    def mixes_of_stream(self) -> dict[tuple[str, int], MixEpoch]:
+        """The epoch of each Mix that a stream holds, by the attribute that leads to it and its number."""
+        attributes = getattr(self.dataset, "__dict__", {}) if self.stream else {}
+        return {
+            (name, number): mix.mix_epoch
+            for name, value in attributes.items()
+            for number, mix in enumerate(mixes_in(value))
+        }
 
     @property
     def has_stateful_workers(self) -> bool:
@@ -105,6 +114,8 @@ class BatchRequest(NamedTuple):
     shared_seed: int | None = None  # The argument of `Job.seed_stream`.
     traced: bool = False  # Whether to find where the batch's time goes, for `explain()`.
     mix_epoch: int | None = None  # The epoch of any Mix in the dataset. None leaves it to the Mix.
+    # For each Mix that a stream holds, the trainer's last call of its `set_epoch`.
+    stream_mixes: dict[tuple[str, int], Told | None] | None = None
 
     def holds_only_integers(self) -> bool:
         """Whether plain pickle can send the request, which is several times cheaper than a codec."""

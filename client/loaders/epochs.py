@@ -200,6 +200,7 @@ class Epochs:
         meter = Meter(number, on_error, share, identity.dataset_length, is_stream, traces)
         epoch = Epoch(identity, number, seeds, cursor, assignment, meter, self.latest)
         epoch.mix_epoch = mix_epoch
+        epoch.stream_mixes = {key: mix.told for key, mix in front.job().mixes_of_stream().items()} or None
         if loaded is not None:
             epoch.resume(loaded, trust_state=trust_state)
         return epoch
@@ -224,7 +225,7 @@ class Epochs:
 
     def _mix_epoch(self, front: FrontEnd, sampling: Sampling, number: int, in_mid_epoch: bool) -> int | None:
         """The epoch that any Mix in the dataset is in during the loader's epoch `number`."""
-        if sampling.kind == STREAM:  # A stream that reads a Mix sets its epoch itself.
+        if sampling.kind == STREAM:  # Only `set_epoch` moves a Mix that a stream reads.
             return None
         dataset, place = front.job().dataset, self.mix_place
         samplers = nested_samplers(sampling.source).values()

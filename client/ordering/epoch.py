@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...job.spec import BatchRequest
+from ...samplers.mix_epoch import Told
 from ...samplers.sampling import STREAM
 from ...state.generators import States
 from ...state.own_state import OwnStates
@@ -91,7 +92,8 @@ class Epoch:
         self.assignment = assignment
         self.meter = meter
         self.on_yield: Callable[[int], None] | None = None  # Called with the number of batches yielded.
-        self.mix_epoch: int | None = None
+        self.mix_epoch: int | None = None  # This and the next are copied into each request.
+        self.stream_mixes: dict[tuple[str, int], Told | None] | None = None
         self.to_discard = 0  # Batches yielded before a resume, which must be loaded again to be skipped.
         start = Position(Progress(), tuple(assignment.checkpoints))
         self.record = EpochProgress(
@@ -150,6 +152,7 @@ class Epoch:
             shared_seed=self.shared_seed,
             traced=self.meter.count_request(),
             mix_epoch=self.mix_epoch,
+            stream_mixes=self.stream_mixes,
         )
 
     def take(self, request: BatchRequest) -> None:

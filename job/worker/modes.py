@@ -141,6 +141,8 @@ class ReadsStream(SeededOnce):
     def __init__(self, job: Job, begin: m.Begin, publish: Callable[[int], None]) -> None:
         super().__init__(job, begin, publish)
         self._seed_pipelines(OwnedGenerators(job))
+        self._mixes = job.mixes_of_stream()
+        self._told = {key: mix.told for key, mix in self._mixes.items()}
 
     def start(self, compiled: Job) -> BatchMaker:
         self._note_start(compiled)
@@ -151,6 +153,11 @@ class ReadsStream(SeededOnce):
         return self._maker
 
     def make(self, request: BatchRequest, work: m.Work, load: Load, restart: Callable[[], None]) -> Fetched:
+        # A fresh process shares no memory with the trainer, so `set_epoch` reaches its Mixes only this way.
+        for key, told in (request.stream_mixes or {}).items():
+            if told is not None and key in self._mixes and told != self._told[key]:
+                self._told[key] = told
+                self._mixes[key].move_to(told.epoch)
         return self._stateful_worker.fetch(request, load, self._maker.fetch)
 
     def progress(self) -> bytes:
