@@ -63,6 +63,7 @@ class Meter:
     dataset_length: int | None = None
     stream: bool = False
     traces: TraceLog = field(default_factory=TraceLog)  # The loader's, which outlasts the epoch.
+    takes_cache: bool = True  # Whether the loader has the keyword `cache`. One that was adopted does not.
 
     def __post_init__(self) -> None:
         self._latest = Report()
@@ -170,7 +171,7 @@ class Meter:
         if stage_s["gpu"] > waited_s / 2:
             return "gpu", (
                 "The time goes on the GPU stage in the trainer's process, so more workers would not help. "
-                "It includes batch_transform and, without device=, the copy back to the host."
+                "It includes batch_transform, and the copy back to the host of batches that leave the GPU."
             )
         if stage_s["finish"] > max(*shares.values(), waited_s / 2):
             return "trainer", "Its own process is busy unpacking batches: return arrays, not many objects."
@@ -191,8 +192,8 @@ class Meter:
 
     def _cache_advice(self) -> str:
         if not self._latest.cache:
-            remedy = "cache='encoded' or faster storage" if self._latest.cacheable else "faster storage"
-            return f"Use {remedy}. "
+            could_cache = self.takes_cache and self._latest.cacheable
+            return "Use cache='encoded' or faster storage. " if could_cache else "Use faster storage. "
         if self._cache_hits:
             return "The cache lacks some files: if that is so in later epochs too, raise cache_bytes. "
         return "The cache is still being filled. "

@@ -17,10 +17,7 @@ _AS_FLAGS = {
     r"\bworker_device='([^']*)'": r"--worker-device \1",
     r"\bworker_device\b": "--worker-device",
     r"\bloader\.explain\(\)": "`feedline run --explain`",
-    # The command has no flags for these, so the advice is left out.
-    r": pass seed=[^\n;]*": "",
-    r"\bcache='encoded' or ": "",
-    r", without device=,": "",
+    r": pass seed=[^\n;]*": "",  # The command has no flag for this, so the advice is left out.
 }
 
 

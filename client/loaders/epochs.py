@@ -197,7 +197,9 @@ class Epochs:
                 assignment.to_restore |= self.latest.record.to_restore
         share = front.options.max_error_share
         is_stream, traces = sampling.kind == STREAM, self.latest.traces
-        meter = Meter(number, on_error, share, identity.dataset_length, is_stream, traces)
+        meter = Meter(
+            number, on_error, share, identity.dataset_length, is_stream, traces, not front.is_adopted
+        )
         epoch = Epoch(identity, number, seeds, cursor, assignment, meter, self.latest)
         epoch.mix_epoch = mix_epoch
         epoch.stream_mixes = {key: mix.told for key, mix in front.job().mixes_of_stream().items()} or None

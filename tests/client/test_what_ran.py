@@ -166,11 +166,18 @@ def test_tracing_costs_under_a_hundredth_of_the_work():
     "report", [Report(load_s=1), Report(storage_s=1, cacheable=True)], ids=["workers", "storage"]
 )
 def test_advice_on_the_limit_has_a_wording_with_no_keyword_of_feedlines(report):
-    meter = Meter(0)
+    meter = Meter(0, takes_cache=False)
     for _ in range(3):
         meter.count(time.perf_counter() - 10, report)
     advice = meter.stats()["advice"]
-    assert re.search(r"=|loader\.", advice) and not re.search(r"=|loader\.", as_flags(advice))
+    assert "workers" in advice and not re.search(r"=|loader\.", as_flags(advice))
+
+
+def test_advice_to_pass_a_seed_is_left_out_for_the_command(tmp_path):
+    (tmp_path / "class").mkdir()
+    Image.new("RGB", (8, 8)).save(tmp_path / "class" / "0.jpg")
+    report = DataLoader(datasets.ImageFolder(tmp_path, v1.GaussianBlur(3))).explain()
+    assert "seed" in report and "seed" not in as_flags(report)
 
 
 SCRIPT = """
