@@ -22,7 +22,7 @@ from ..serialise.first_batch.check import CheckRecord, prepare_check
 from ..serialise.pack import PackedJob
 from ..system.caches import CacheKeeper
 from ..system.descriptors import explaining_shortage
-from .devices.worker_device import Backend
+from .devices.worker_device import WorkerDevice
 from .iterators import EpochIterator, Pacing
 from .loaders.front_end import FrontEnd
 from .ordering.epoch import Epoch
@@ -84,14 +84,14 @@ class RemoteExecutor:
         job: Job,
         epoch: Epoch,
         pacing: Pacing,
-        backend: Backend,
+        worker_device: WorkerDevice,
         finish: Finish | None,
         send: Send | None,
     ) -> ServiceIterator:
         """Start an epoch on new workers. A closure that held `front` would keep the loader alive."""
         options, asked, private = front.options, front.asked_start_method(), front.service is None
         # Connect first, so that a private pool starts while the job is compiled and packed.
-        session = self._connect(front.service, options.key_file, backend)
+        session = self._connect(front.service, options.key_file, worker_device)
         # worker_init_fn may change its copy of the dataset, so then each worker compiles afterwards.
         to_run = job if job.worker_init_fn else compiled(job)
         workers = int(pacing.workers)
@@ -141,15 +141,15 @@ class RemoteExecutor:
         self.iterators.add(iterator)
         return iterator
 
-    def _connect(self, address: Address | None, key_file: KeyFile, backend: Backend) -> Session:
+    def _connect(self, address: Address | None, key_file: KeyFile, worker_device: WorkerDevice) -> Session:
         tcp = forces_tcp()
-        settings = address, key_file, tcp, backend
+        settings = address, key_file, tcp, worker_device
         with self._lock:
             if self._session is None or not self._session.usable or self._settings != settings:
                 if self._session is not None and self._session.owned_here and not self._session.usable:
                     self._end_session()
                 endpoint = private_service(tcp=tcp) if address is None else SharedService(address, key_file)
-                self._session, self._settings = Session(endpoint, backend), settings
+                self._session, self._settings = Session(endpoint, worker_device), settings
                 self._end_session = weakref.finalize(self, self._session.close)
             return self._session
 

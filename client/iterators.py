@@ -75,7 +75,10 @@ class EpochIterator(BatchIterator):
 
 
 class ResumingIterator(BatchIterator):
-    """Resumes at the first `next()`, because trainers call `iter()` to probe, or before `set_epoch`."""
+    """The iterator of a loader that has loaded a checkpoint. It begins its epoch only at the first `next()`.
+
+    Training frameworks call `iter()` just to see that it works, or before they call `set_epoch`.
+    """
 
     def __init__(self, start: Callable[[], BatchIterator], steps: Callable[[], int]) -> None:
         self._source: BatchIterator | Callable[[], BatchIterator] = start

@@ -291,7 +291,7 @@ class ServiceIterator(EpochIterator):
             self._check_timeout(now - progressed_at)
             if now >= notice_at and self._session.state.has_no_pools:
                 notice_at = now + _NOTICE_INTERVAL_S
-                kind = self._session.backend.kind
+                kind = self._session.worker_device.kind
                 log.warning(
                     "waiting for workers: the service has none whose device is %s. "
                     "Add some with `feedline worker ADDRESS --device %s`",

@@ -24,7 +24,8 @@ class TraceLog:
     """One loader's latest traces.
 
     Its first batch is traced, so that there is a report at once. That batch also warms its worker up, so a
-    later one takes its place. From then on, a batch is traced only when the cost of the last has been earned.
+    later one takes its place. From then on, a batch is traced only when the workers have done enough work
+    since the last trace to keep tracing within `_COST_SHARE` of their time.
     """
 
     def __init__(self) -> None:

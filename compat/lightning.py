@@ -1,9 +1,13 @@
-"""Lightning saves and loads a loader's state unasked, and only its loop knows what has been trained on.
+"""Reads from Lightning's fit loop how many of a loader's batches have been trained on.
 
-It ends an epoch by count, without seeing StopIteration. It reads one batch ahead of a loader with no length.
-It leaves the state unloaded if the checkpoint is from an epoch's end. It has no hook for any of this, so the
-loop is found among the callers. If the loop cannot be found or has changed, a warning says so, and a state
-that is saved then is marked as inexact.
+Lightning saves and loads a loader's state by itself, and the loader alone would get its place wrong:
+
+- Lightning ends an epoch by count, without seeing StopIteration.
+- It reads one batch ahead of a loader that has no length.
+- It does not load the state if the checkpoint is from an epoch's end.
+
+Lightning has no hook for any of this, so its loop is found on the call stack. If the loop cannot be found or
+has changed, a warning says so, and a state that is saved then is marked as inexact.
 """
 
 from __future__ import annotations

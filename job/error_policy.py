@@ -36,11 +36,13 @@ class Attempt:
 
     restart: Callable[[], None] = lambda: None  # Puts the generators back as they were when the batch began.
     steps: StepReporter | None = None  # Is told of each sample that is loaded singly.
-    crashes: Mapping[int, str] = field(default_factory=dict)  # How each fatal suspect killed a worker.
+    crashes: Mapping[int, str] = field(default_factory=dict)  # By suspect: how it killed a worker.
     begin_sample: BeginSample = unwatched
 
 
 class _Loaded(NamedTuple):
+    """A sample that was read singly, with its index and its position in the epoch."""
+
     sample_index: Any
     position: int
     loaded: Any
@@ -97,31 +99,34 @@ class ErrorPolicy:
     def _read_singly(self, read: Read) -> list[_Loaded]:
         good = []
         self.bad_samples, self._first_errors, self._may_have_redrawn = [], {}, False
-        for slot, index in enumerate(self._indices):
-            if loaded := self._read_one(read, slot, 0, index):
+        for place, index in enumerate(self._indices):
+            if loaded := self._read_one(read, place, 0, index):
                 good.append(loaded)
             elif self._job.on_error == "replace":
-                good.append(self._replacement(read, slot))
+                good.append(self._replacement(read, place))
         # An empty batch would cost this rank a step.
-        return good or [self._replacement(read, slot) for slot in range(self.count)]
+        return good or [self._replacement(read, place) for place in range(self.count)]
 
-    def _replacement(self, read: Read, slot: int) -> _Loaded:
+    def _replacement(self, read: Read, place: int) -> _Loaded:
         request = self._request
         spares = range(len(self._job.dataset)) if request.spares is None else request.spares
         for turn in range(1, MAX_REPLACEMENTS + 1):
-            spare = spares[derive(request.key, "spare", request.position + slot, turn) % len(spares)]
-            if found := self._read_one(read, slot, turn, spare):
+            spare = spares[derive(request.key, "spare", request.position + place, turn) % len(spares)]
+            if found := self._read_one(read, place, turn, spare):
                 return found
-        bad = self.bad_samples[list(self._first_errors).index(slot)]
+        bad = self.bad_samples[list(self._first_errors).index(place)]
         raise RuntimeError(
             f"on_error={self._job.on_error!r} found nothing to replace {bad.sample}: {MAX_REPLACEMENTS} "
-            f"others failed too, so the fault is hardly the sample's. Its error was {bad.error}"
-        ) from self._first_errors[slot]
+            f"others failed too, so the fault may lie elsewhere. Its error was {bad.error}"
+        ) from self._first_errors[place]
 
-    def _read_one(self, read: Read, slot: int, turn: int, index: Any) -> _Loaded | None:
-        """Read one sample. Turn 0 is the sampler's own choice, the only one that is reported as bad."""
+    def _read_one(self, read: Read, place: int, turn: int, index: Any) -> _Loaded | None:
+        """Read one sample for this `place` in the batch.
+
+        Turn 0 is the sampler's own choice, the only one that is reported as bad. Later turns are spares.
+        """
         # `suspect` numbers this read within the task, so that a crash can be traced to its sample.
-        suspect, position = turn * self.count + slot, self._request.position + slot
+        suspect, position = turn * self.count + place, self._request.position + place
         try:
             if suspect in self._attempt.crashes:
                 raise RuntimeError(self._attempt.crashes[suspect])
@@ -137,7 +142,7 @@ class ErrorPolicy:
             if turn == 0:
                 described = f"{type(error).__name__}: {_text_of(error)}"
                 self.bad_samples.append(BadSample(one_line(culprit_of(error) or ""), one_line(described)))
-                self._first_errors[slot] = error
+                self._first_errors[place] = error
             take_culprit(error)
             return None
 

@@ -26,7 +26,7 @@ class RowSelection:
     key: int | None  # The key of the epoch's random draws. With None, they come from global generators.
     positions: Sequence[int]  # Each sample's position in the epoch, which decides its draws.
     indices: Sequence[Any]  # The sampler's indices for the whole batch.
-    slots: Sequence[int]  # Where each sample goes in the batch.
+    slots: Sequence[int]  # Each sample's place in the batch. These are not slots of shared memory.
     reads: Any = None  # The reads that `Reader.started` has begun, if it has been called.
 
     @classmethod

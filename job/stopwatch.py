@@ -21,6 +21,8 @@ _SURVEY_SHARE = 0.01  # The share of the time that may go on surveying every thr
 
 
 class _Reading(NamedTuple):
+    """The kernel's counters for this thread and process, at one moment."""
+
     awake_s: float  # This thread's time running or waiting for a core.
     sleeps: int  # How often it has gone to sleep.
     others_cpu_s: float  # The CPU time of the other threads, and of the children that have ended.

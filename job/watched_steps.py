@@ -1,6 +1,7 @@
 """Names the steps of a task that is suspected of killing pools, and asks the trainer before each one.
 
-The trainer then knows what a worker was doing, even if the whole pool dies at that moment.
+The trainer then knows what a worker was doing, even if the whole pool dies at that moment. A step
+here is a part of a task, such as loading one sample, and not a transform.
 """
 
 from __future__ import annotations

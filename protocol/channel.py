@@ -26,8 +26,8 @@ Received = tuple[Message, int | None]
 
 def is_socket_failure(error: OSError) -> bool:
     """Whether the socket itself raised `error`, and not a signal handler, as with an alarm's timeout."""
-    is_the_systems = type(error) is OSError and error.errno is not None
-    return is_the_systems or isinstance(error, ConnectionError | BlockingIOError)
+    is_from_kernel = type(error) is OSError and error.errno is not None
+    return is_from_kernel or isinstance(error, ConnectionError | BlockingIOError)
 
 
 class Channel:

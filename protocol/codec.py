@@ -98,6 +98,8 @@ def _lay_out(buffers: list[Bytes], arena: Arena) -> tuple[int, ...]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that keeps an array's layout, and sends the job's own classes and functions by index."""
+
     def __init__(
         self,
         stream: io.BytesIO,

@@ -210,6 +210,8 @@ def _is_known_by_name(value: Any) -> bool:
 
 
 class _Sink:
+    """A file that keeps only the checksum of what is written to it."""
+
     checksum = 0
 
     def write(self, data: bytes) -> None:

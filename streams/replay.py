@@ -215,7 +215,7 @@ class Replay:
 
     def _compare_variables(self, saved: WorkerCheckpoint) -> None:
         if saved.variables is None:
-            self._left_out = ["its variables for certain, as the checkpoint is of version 1"]
+            self._left_out = ["variables that can be checked, as the checkpoint is of version 1"]
             return
         OwnStates("stream").take(self.reader.state_owners)  # As the first copy did, since it may set some.
         self._left_out = self.reader.variables_unlike(saved.variables)

@@ -15,7 +15,7 @@ from ...system.device_names import AUTO, CPU, CUDA, describe_size, parse_device
 from ..loaders.front_end import FrontEnd
 from ..loaders.options import LoaderOptions
 from .delivery import Delivery, current_gpu, kind_of, open_delivery
-from .worker_device import Backend
+from .worker_device import WorkerDevice
 
 
 class Devices:
@@ -29,7 +29,7 @@ class Devices:
         self._worded = worded
         self._framework = framework
         self._deliveries: dict[tuple[str, int | None], Delivery] = {}
-        self._backends: dict[tuple[str, bool], Backend] = {}
+        self._worker_devices: dict[tuple[str, bool], WorkerDevice] = {}
 
     def delivery(self, device: Any) -> Delivery | None:
         kind, index = kind_of(self._framework, device)
@@ -40,44 +40,46 @@ class Devices:
             self._deliveries[key] = open_delivery(self._framework, *key)
         return self._deliveries[key]
 
-    def backend(self, front: FrontEnd, job: Job) -> Backend:
-        """Settle `worker_device` once, so that all the loader's epochs come from one back end."""
+    def worker_device(self, front: FrontEnd, job: Job) -> WorkerDevice:
+        """Settle `worker_device` once, so that all the loader's epochs come from one kind of device."""
         on_service = front.service is not None and not (front.in_process or front.threads)
         key = str(front.options.worker_device), on_service
-        if key not in self._backends:
-            self._backends[key] = self._choose_backend(front, job, on_service)
-        return self._backends[key]
+        if key not in self._worker_devices:
+            self._worker_devices[key] = self._choose_worker_device(front, job, on_service)
+        return self._worker_devices[key]
 
-    def _choose_backend(self, front: FrontEnd, job: Job, on_service: bool) -> Backend:
+    def _choose_worker_device(self, front: FrontEnd, job: Job, on_service: bool) -> WorkerDevice:
         kind, index = parse_device("worker_device", front.options.worker_device)
-        backend = Backend(kind, worded=self._worded)
+        worker_device = WorkerDevice(kind, worded=self._worded)
         if kind == CPU:
-            return backend
+            return worker_device
         if job.scaled_decode:
-            backend.do_without_cuda("scaled_decode=True decodes on the CPU")
+            worker_device.do_without_cuda("scaled_decode=True decodes on the CPU")
         elif kind == AUTO and not on_service and (front.threads or front.num_workers <= 0):
-            backend.do_without_cuda("the loader has no worker processes")
+            worker_device.do_without_cuda("the loader has no worker processes")
         elif kind == AUTO and not registry.compiler().gains_from_gpu(job):
-            backend.do_without_cuda("a GPU gains only where image files are read and every step has a kernel")
+            worker_device.do_without_cuda(
+                "a GPU gains only where image files are read and every step has a kernel"
+            )
         elif not on_service:
             if index is None:
                 delivered_on, index = kind_of(self._framework, front.options.device)
                 index = index if delivered_on == CUDA and index is not None else current_gpu()
-            backend.open_stage(index, job.framework)
-        return backend
+            worker_device.open_stage(index, job.framework)
+        return worker_device
 
     def explain(self, front: FrontEnd, job: Job) -> list[Note]:
         """The notes for `explain()`. This opens the devices, so it raises whatever an epoch would."""
-        backend, notes = self.backend(front, job), []
-        if backend.kind == AUTO:
+        worker_device, notes = self.worker_device(front, job), []
+        if worker_device.kind == AUTO:
             notes.append(
                 remark("Workers will use CUDA if the service has a CUDA pool when the first epoch starts.")
             )
-        elif backend.why_not_cuda:
-            notes.append(remark(f"Workers use the CPU and not CUDA, because {backend.why_not_cuda}."))
-        elif backend.kind == CUDA:
+        elif worker_device.why_not_cuda:
+            notes.append(remark(f"Workers use the CPU and not CUDA, because {worker_device.why_not_cuda}."))
+        elif worker_device.kind == CUDA:
             where = "in one process on each CUDA pool"
-            if (stage := backend.stage) and stage.memory_limit:
+            if (stage := worker_device.stage) and stage.memory_limit:
                 limit = describe_size(stage.memory_limit)
                 where = f"in the trainer's process on cuda:{stage.device.index}, within {limit}"
             notes.append(remark(f"CPU workers feed a GPU stage, which runs {where}."))
@@ -87,7 +89,7 @@ class Devices:
         return notes
 
     def close(self) -> None:
-        users: list[Delivery | Backend] = [*self._deliveries.values(), *self._backends.values()]
+        users: list[Delivery | WorkerDevice] = [*self._deliveries.values(), *self._worker_devices.values()]
         for user in users:
             if user.stage is not None:
                 user.stage.close()

@@ -1,4 +1,4 @@
-"""What `worker_device` comes to, given the job and the pools that exist."""
+"""Settles `worker_device` as the CPU or CUDA, given the job and the pools that exist."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ log = logging.getLogger("feedline")
 
 
 @dataclass(eq=False)
-class Backend:
+class WorkerDevice:
     """The kind of device that one loader's workers use: the CPU or CUDA."""
 
     kind: str  # AUTO only until a service has said which pools it has.

@@ -34,7 +34,7 @@ class LoaderCore:
     """Holds one loader's epochs, session and devices, and starts its iterators."""
 
     def __init__(self, framework: str, options: LoaderOptions, worded: Wording = str) -> None:
-        """`worded` is applied to all advice."""
+        """`worded` is applied to all advice. Under `feedline run`, it turns keywords into flags."""
         self.worded = worded
         self.epochs = Epochs()
         self.executor = RemoteExecutor()
@@ -104,7 +104,7 @@ class LoaderCore:
 
     def compiled_here(self, front: FrontEnd, job: Job) -> Job:
         """The job compiled to run in the trainer's own process."""
-        self._devices.backend(front, job)  # With worker_device="auto", this logs why the CPU is used.
+        self._devices.worker_device(front, job)  # With worker_device="auto", this logs why the CPU is used.
         job = compiled(job)
         registry.compiler().follow_changes(job)
         return job
@@ -114,16 +114,17 @@ class LoaderCore:
     ) -> ServiceIterator:
         job = front.job_to_run()
         job = job if job.as_torch else with_labels(job)
-        delivery, backend = self._devices.delivery(front.options.device), self._devices.backend(front, job)
+        delivery = self._devices.delivery(front.options.device)
+        worker_device = self._devices.worker_device(front, job)
         send: Send | None
-        if backend.stage is None:
+        if worker_device.stage is None:
             job, finish, send = self._delivered(front, job, finish)
         else:
             from ..devices.gpu_stage import TrainerStage
 
-            stage = TrainerStage(job, backend.stage, delivery, finish)
+            stage = TrainerStage(job, worker_device.stage, delivery, finish)
             job, finish, send = stage.workers_job, None, stage.send
-        iterator = self.executor.start(front, job, epoch, pacing, backend, finish, send)
+        iterator = self.executor.start(front, job, epoch, pacing, worker_device, finish, send)
         self._give_notices(front)  # This is slow, so the workers are started first.
         self.epochs.note_started(epoch)
         return iterator

@@ -19,7 +19,7 @@ from ...streams.checkpoints import WorkerCheckpoint
 from ...streams.origin import StreamOrigin
 from ..ordering.assignment import AnyWorker, Assignment, StatefulWorkers
 from ..ordering.bucket_cursor import cursor_class
-from ..ordering.checkpoint import FORMAT, Checkpoint, Identity
+from ..ordering.checkpoint import FORMAT, Checkpoint, LoaderIdentity
 from ..ordering.epoch import Epoch, LatestEpoch, Seeds
 from ..ordering.sampler_cursor import Keys
 from ..ordering.sampler_state import SamplerParts, nested_samplers, tell_epoch
@@ -195,11 +195,9 @@ class Epochs:
             )
             if carried and loaded is None and self.latest.record is not None:
                 assignment.to_restore |= self.latest.record.to_restore
-        share = front.options.max_error_share
+        share, takes_cache = front.options.max_error_share, not front.is_adopted
         is_stream, traces = sampling.kind == STREAM, self.latest.traces
-        meter = Meter(
-            number, on_error, share, identity.dataset_length, is_stream, traces, not front.is_adopted
-        )
+        meter = Meter(number, on_error, share, identity.dataset_length, is_stream, traces, takes_cache)
         epoch = Epoch(identity, number, seeds, cursor, assignment, meter, self.latest)
         epoch.mix_epoch = mix_epoch
         epoch.stream_mixes = {key: mix.told for key, mix in front.job().mixes_of_stream().items()} or None
@@ -260,7 +258,9 @@ class Epochs:
         self.checkpoint = None
         epoch.announce()
 
-    def _carried_checkpoints(self, identity: Identity, kept_seed: int | None) -> tuple[WorkerCheckpoint, ...]:
+    def _carried_checkpoints(
+        self, identity: LoaderIdentity, kept_seed: int | None
+    ) -> tuple[WorkerCheckpoint, ...]:
         """The state that stateful workers take into the next epoch, if their datasets live on."""
         record = self.latest.record
         if record is None or record.identity != identity or (identity.workers and kept_seed is None):
@@ -274,7 +274,7 @@ class Epochs:
         return SamplerParts(sampling, dataset, front.generator, seeded=seeded, told=self._told_epoch)
 
 
-def _rank_of(front: FrontEnd, identity: Identity) -> tuple[int, int] | None:
+def _rank_of(front: FrontEnd, identity: LoaderIdentity) -> tuple[int, int] | None:
     ranks = front.ranks()
     return identity.shard if ranks is None else (ranks.rank, ranks.world_size)
 
@@ -294,14 +294,14 @@ def _shuffle_of(front: FrontEnd, sampling: Sampling, named: str | None) -> Shuff
     return shuffle if is_seeded or shuffle.layout else None
 
 
-def _identity_of(front: FrontEnd, sampling: Sampling, shuffle: Shuffle | None) -> Identity:
+def _identity_of(front: FrontEnd, sampling: Sampling, shuffle: Shuffle | None) -> LoaderIdentity:
     shard = None
     if sampling.ranks is None:
         told = front.options.stream_shard or shard_of(nested_samplers(sampling.source).values())
         shard = told or launched_as() or (0, 1)
     length = None if sampling.kind == STREAM else _length_of(front.job().dataset)
     order = sampling.describe() if shuffle is None else shuffle.name
-    return Identity(front.options.seed, length, order, front.stateful_workers, shard)
+    return LoaderIdentity(front.options.seed, length, order, front.stateful_workers, shard)
 
 
 def _length_of(dataset: Any) -> int | None:

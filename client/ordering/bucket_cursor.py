@@ -18,7 +18,10 @@ def cursor_class(sampling: Sampling) -> type[SamplerCursor]:
 
 
 class BucketCursor(SamplerCursor):
-    """Positions count the samples of all ranks, and a checksum covers only the latest batch."""
+    """A cursor that takes its batches, and their spare indices, from a `BucketSampler`.
+
+    Positions count the samples of all ranks, and a checksum covers only the latest batch.
+    """
 
     def _open_source(self) -> None:
         self._epoch: int = self.sampling.source.epoch

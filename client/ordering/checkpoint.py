@@ -18,7 +18,7 @@ from .sampler_state import SamplerState
 FORMAT = "feedline-checkpoint"
 VERSION = 2
 
-# The stored keys and their types. Only one is optional, so damage is noticed.
+# The stored keys and their types. All but "mix" are required, so that damage is noticed.
 _SAMPLERS = {"told": int | None, "epochs": dict, "states": dict, "generators": dict, "rollover": list}
 _PROGRESS = {
     **dict.fromkeys(("batches", "position"), int),
@@ -42,7 +42,7 @@ _SINCE_VERSION_2 = {
     "inexact": str | None,
     "unordered_rank": tuple[int, int] | None,
 }
-_MIX = {"mix": tuple[int, int | None]}  # It is stored only if it says something.
+_MIX = {"mix": tuple[int, int | None]}  # It is left out while it has its default value.
 
 
 class SamplerSnapshot(NamedTuple):
@@ -67,7 +67,7 @@ class Progress(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Identity:
+class LoaderIdentity:
     """What a loader must share with the one whose checkpoint it loads."""
 
     seed: int | None
@@ -81,7 +81,7 @@ class Identity:
 class Checkpoint:
     """A loader's position, with everything that is needed to go on from there."""
 
-    identity: Identity
+    identity: LoaderIdentity
     epoch: int  # The one under way or, if there is no progress, the next.
     samplers: SamplerState  # As that epoch began.
     base_seed: int | None = None
@@ -127,7 +127,7 @@ class Checkpoint:
         field_count = 8 if version == 1 else len(WorkerCheckpoint._fields)
         if any(len(each) != field_count for each in state["lanes"]):
             raise _damaged("state['lanes']")
-        identity = Identity(**{each.name: read.pop(each.name) for each in fields(Identity)})
+        identity = LoaderIdentity(**{each.name: read.pop(each.name) for each in fields(LoaderIdentity)})
         read["samplers"], read["worker_checkpoints"] = SamplerState(**read["samplers"]), read.pop("lanes")
         if progress := read["progress"]:
             snapshot = progress["sampler"]
@@ -170,7 +170,9 @@ class Checkpoint:
         ):
             raise _damaged("state['progress']")
 
-    def why_incompatible(self, own: Identity, batch_size: int | None, *, is_sharded: bool) -> str | None:
+    def why_incompatible(
+        self, own: LoaderIdentity, batch_size: int | None, *, is_sharded: bool
+    ) -> str | None:
         """Why a loader with the identity `own` cannot go on from here, if so."""
         saved, progress = self.identity, self.progress
         if saved.seed != own.seed:
@@ -196,7 +198,7 @@ class Checkpoint:
             )
         return None
 
-    def why_risky(self, own: Identity, rank: tuple[int, int] | None, *, is_sharded: bool) -> str | None:
+    def why_risky(self, own: LoaderIdentity, rank: tuple[int, int] | None, *, is_sharded: bool) -> str | None:
         """Why that loader might repeat or miss samples without any check noticing, if so."""
         saved, in_mid_epoch = self.identity, bool(self.progress and self.progress.position)
         if self.inexact:
@@ -222,7 +224,7 @@ class Checkpoint:
             )
         return None
 
-    def _belongs_to_another_rank(self, own: Identity) -> bool:
+    def _belongs_to_another_rank(self, own: LoaderIdentity) -> bool:
         return bool(self.identity.shard and own.shard and self.identity.shard[0] != own.shard[0])
 
     def _carries_states(self) -> bool:
@@ -246,7 +248,7 @@ class Checkpoint:
             mix=self.mix,
         )
 
-    def adapted_to(self, own: Identity, *, is_sharded: bool) -> Checkpoint:
+    def adapted_to(self, own: LoaderIdentity, *, is_sharded: bool) -> Checkpoint:
         """This checkpoint for another rank or worker count. Lightning gives all ranks that of rank 0."""
         saved, progress = self.identity, self.progress
         if saved.workers != own.workers:

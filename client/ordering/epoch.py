@@ -18,7 +18,7 @@ from ...streams.draws import TrainersDraws
 from ..stats import Meter
 from ..traces import TraceLog
 from .assignment import Assignment
-from .checkpoint import Checkpoint, Identity, Progress
+from .checkpoint import Checkpoint, LoaderIdentity, Progress
 from .sampler_cursor import GlobalBatch, SamplerCursor, as_list
 from .sampler_state import SamplerState
 
@@ -26,8 +26,8 @@ from .sampler_state import SamplerState
 class Seeds(NamedTuple):
     """The numbers that all of an epoch's random draws come from."""
 
-    base_seed: int
-    key: int
+    base_seed: int  # As in torch, stateful worker k is seeded with this plus k.
+    key: int  # Each batch's seed, and each step's draws, are derived from this and a position.
     shared_seed: int | None = None  # For the shufflers in every copy of an IterDataPipe.
 
 
@@ -42,7 +42,7 @@ class Position(NamedTuple):
 class EpochProgress:
     """What a loader keeps of an epoch. It holds no worker, so dropping the iterator still ends the work."""
 
-    identity: Identity
+    identity: LoaderIdentity
     number: int
     seeds: Seeds
     origin: SamplerState | SamplerCursor  # The starting state, or the cursor until its first pull.
@@ -77,7 +77,7 @@ class Epoch:
 
     def __init__(
         self,
-        identity: Identity,
+        identity: LoaderIdentity,
         number: int,
         seeds: Seeds,
         cursor: SamplerCursor,

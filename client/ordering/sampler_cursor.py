@@ -18,7 +18,7 @@ from ...streams.checkpoints import ReplayError
 from .checkpoint import Progress, SamplerSnapshot
 from .sampler_state import SamplerParts, SamplerState
 
-SPARES = 256
+SPARES = 256  # How many nearby indices go with a batch, to replace its bad samples.
 
 _NO_SCOPE = nullcontext()
 _END: Any = object()

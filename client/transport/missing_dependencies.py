@@ -45,7 +45,7 @@ class PartialAnswers:
 
 
 class MissingDependencyRouter:
-    """Learns which of a session's pools miss something, and decides what partial answers come to."""
+    """Learns which of a session's pools miss something, and decides which partial answer to use."""
 
     def __init__(self) -> None:
         self.last_resort: set[str] = set()

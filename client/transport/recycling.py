@@ -34,7 +34,10 @@ class Recycler:
 
 
 class _Owner:
-    """The base of every view, as NumPy would skip a base that is itself a view."""
+    """The base of all arrays in one block, whose collection shows that the block is free.
+
+    An array cannot serve, as NumPy skips a base that is itself a view.
+    """
 
     def __init__(self, memory: Bytes) -> None:
         self._memory = memory

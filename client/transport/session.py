@@ -27,7 +27,7 @@ from ...protocol.errors import MalformedMessageError, ServiceError
 from ...protocol.parts import Frame
 from ...protocol.worker_status import GRACE_S
 from ...system.descriptors import TO_START, explained, require_spare
-from ..devices.worker_device import Backend
+from ..devices.worker_device import WorkerDevice
 from .dialling import SocketDialler
 from .endpoints import Endpoint
 from .run import Run
@@ -57,10 +57,10 @@ def _reconnect_timeout_s() -> float:
 class Session:
     """One loader's connection to a service. Other threads may read `state`, but never change it."""
 
-    def __init__(self, endpoint: Endpoint, backend: Backend) -> None:
+    def __init__(self, endpoint: Endpoint, worker_device: WorkerDevice) -> None:
         require_spare(TO_START, "the trainer")
         self._reconnect_s = _reconnect_timeout_s()
-        self.backend = backend
+        self.worker_device = worker_device
         self.id = secrets.token_hex(8)
         self._pid = os.getpid()
         self.failure: BaseException | None = None
@@ -77,7 +77,7 @@ class Session:
         self._lost_at: float | None = None
         self._fruitless_connections = self._answers_when_lost = self._failed_starts = 0
         self._dialler = SocketDialler(self.id, endpoint, self._context, self._poller, self._send)
-        self.state = SessionState(self.id, backend, self._dialler, time.monotonic)
+        self.state = SessionState(self.id, worker_device, self._dialler, time.monotonic)
         self._thread = threading.Thread(target=self._main, name="feedline-session", daemon=True)
         self._thread.start()
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ...protocol import messages as m
 from ...protocol.connection import PULSE_S
 from ...protocol.parts import Frame, Sender
-from ..devices.worker_device import Backend
+from ..devices.worker_device import WorkerDevice
 from ..workers.template import Template
 from .dialling import SocketDialler
 from .links import Link, Payload
@@ -55,7 +55,7 @@ class SessionState:
     """The client's side of the protocol, as a state machine that tests can drive without sockets."""
 
     def __init__(
-        self, session: str, backend: Backend, dialler: SocketDialler, clock: Callable[[], float]
+        self, session: str, worker_device: WorkerDevice, dialler: SocketDialler, clock: Callable[[], float]
     ) -> None:
         self.answers = 0
         self.pools: PoolLinks = PoolLinks(
@@ -63,7 +63,7 @@ class SessionState:
         )
         self.trials = Trials(self.pools, clock, announce=self._send, fail=self._fail_run)
         self._session = session
-        self._backend = backend
+        self._worker_device = worker_device
         self._clock = clock
         self._runs: dict[str, _RunState] = {}
         self._closing: dict[str, _RunState] = {}  # Closed runs whose workers are still cleaning up.
@@ -175,12 +175,12 @@ class SessionState:
             case m.Relay():
                 self.pools.read_relayed(message, frames)
             case m.Pools():
-                self.pools.add(self._backend.matching(message.pools))
+                self.pools.add(self._worker_device.matching(message.pools))
                 self._listed = True
                 if self._last_loss_at > -math.inf:
                     self._last_loss_at = self._clock()
             case m.PoolJoined():
-                self.pools.add(self._backend.matching((message.pool,)))
+                self.pools.add(self._worker_device.matching((message.pool,)))
             case m.PoolKiller():
                 self.trials.on_killer(message)
             case m.PoolLeft():
@@ -254,7 +254,7 @@ class SessionState:
 
     def _report_progress(self) -> None:
         waited_s = self._closed_runs_waited_s + sum(state.run.waited_s for state in self._runs.values())
-        progress = m.SessionTotals(self._backend.kind, waited_s, self._received_bytes)
+        progress = m.SessionTotals(self._worker_device.kind, waited_s, self._received_bytes)
         if self._listed and progress != self._progress:
             self._progress, self._progress_at = progress, self._clock()
             self._send(progress)

@@ -1,4 +1,7 @@
-"""Notices a forked worker that a library has crashed or deadlocked, when the job hides its use of it."""
+"""Notices a forked worker that has crashed or deadlocked in a library that does not survive a fork.
+
+It is for jobs whose use of such a library could not be seen before the workers were forked.
+"""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ _templates: weakref.WeakSet[Template] = weakref.WeakSet()
 
 
 class Template:
-    """The trainer's handle on a template process. It is to forks what a `PackedJob` is to fresh ones."""
+    """The trainer's handle on a template process, which a run uses in place of a `PackedJob`."""
 
     frameworks: tuple[str, ...] = ()
 

@@ -31,6 +31,8 @@ def watch_imports() -> None:
 
 
 class _Watcher:
+    """An entry of `sys.meta_path` that replaces a framework's loader once its module has run."""
+
     def __init__(self, handed: str) -> None:
         self._handed = handed
         self._finding: set[str] = set()

@@ -52,6 +52,8 @@ def pad_collate(
 
 
 class _Collator(NamedTuple):
+    """The settings of one call of `pad_collate`, which it applies to each field."""
+
     value: float | Mapping[Any, float]
     axis: int
     framework: str

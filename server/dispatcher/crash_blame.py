@@ -26,7 +26,7 @@ class CrashBlame:
         tries = len(self._suspects)
         if tries >= TRIES_TO_BLAME and lost.suspect is not None and self._is_new_culprit(lost.suspect):
             if len(self.crashes) == MAX_CRASHES:
-                return f"{lost.reason}, as {MAX_CRASHES} other samples had made it do,"
+                return f"{lost.reason}, after {MAX_CRASHES} other samples had killed workers too,"
             self.crashes += (m.Crash(lost.suspect, f"{lost.reason}, on the last of {tries} tries"),)
             self._suspects.clear()
         elif tries >= MAX_TRIES:

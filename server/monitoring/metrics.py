@@ -17,6 +17,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class _Series(NamedTuple):
+    """One metric, with the field of a status message that it reports."""
+
     name: str  # A counter's name ends in _total.
     field: str
     meaning: str
@@ -93,6 +95,8 @@ def _families(
 
 
 class _Snapshot(NamedTuple):
+    """A Prometheus collector of metrics that have already been read."""
+
     families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:

@@ -17,6 +17,8 @@ _POLL_S = 0.05
 
 
 class _Turn(NamedTuple):
+    """One trainer's request to run a step alone, and for how long."""
+
     link: TrainerLink
     ticket: int
     seconds: float

@@ -1,4 +1,4 @@
-"""A new kind of data plugs in as a reader, with no edit to the core. The manual's recipe is this one."""
+"""A new kind of data plugs in as a reader, with no edit to the core."""
 
 import threading
 from dataclasses import dataclass, replace

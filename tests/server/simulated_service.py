@@ -104,10 +104,10 @@ class Session:
     closed = always_relays = False
     failure = None
 
-    def __init__(self, world, backend):
-        self.world, self.clock, self.backend = world, world.clock, backend
+    def __init__(self, world, worker_device):
+        self.world, self.clock, self.worker_device = world, world.clock, worker_device
         self.id = f"trainer{len(world.sessions)}"
-        self.state = SessionState(self.id, backend, self, self.clock)
+        self.state = SessionState(self.id, worker_device, self, self.clock)
         self.runs, self.blocked, self.wake = [], False, lambda: None
         self._relays = itertools.count()
         self._dial()

@@ -245,8 +245,8 @@ class Preempted(World):
 
 @pytest.fixture
 def simulated(monkeypatch, caplog):
-    def new_session(endpoint, backend):
-        World.current.sessions.append(Session(World.current, backend))
+    def new_session(endpoint, worker_device):
+        World.current.sessions.append(Session(World.current, worker_device))
         return World.current.sessions[-1]
 
     pack, packed_jobs = starter.pack, []
