@@ -95,6 +95,9 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if options.batch_size % options.ranks:
         parser.error("--ranks must divide --batch-size")
+    if os.path.exists(options.checkpoint) and torch.load(options.checkpoint)["step"] >= options.steps:
+        print(f"The training is finished. To start again, delete {options.checkpoint}.")
+        return
 
     packed = [Packed(Tokens(source), options.length) for source in options.sources]
     dataset = Mix(packed, options.weights or [1] * len(packed), length=options.steps * options.batch_size)

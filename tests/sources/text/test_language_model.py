@@ -27,7 +27,8 @@ def test_the_example_learns_and_goes_on_with_another_number_of_ranks(tmp_path, m
 
         main = runpy.run_path({str(EXAMPLE)!r})["main"]
         shared = "a b --weights 2 1 --vocabulary 20 --length 16 --batch-size 6 --steps 8 --workers 0"
-        for flags in ("--ranks 1 --checkpoint unbroken", "--ranks 2 --stop-after 3", "--ranks 3"):
+        # The last run finds the training finished, and takes no step.
+        for flags in ("--ranks 1 --checkpoint unbroken", "--ranks 2 --stop-after 3", "--ranks 3", ""):
             main(f"{{shared}} {{flags}}".split())
     """
     steps = np.array(re.findall(r"step (\d+): loss (\S+) on (\d+)", run_script(tmp_path, source)), float)
