@@ -48,7 +48,7 @@ def _before_any_command(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Feedline: a streaming data-loading service for model training."""
+    """Feedline: a data-loading service for training on images, tables, tokens, video and speech."""
 
 
 def main() -> None:

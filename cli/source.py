@@ -19,18 +19,22 @@ def open_source(
     """Open a folder, list, .rec or .tar. `list_options` go to ImageFolder, and are None unless given."""
     from ..sources import ImageFolder, RecordIO, TarShards
 
-    name = source.lower().partition("?")[0] if "://" in source else source.lower()
-    if not name.endswith((".rec", ".tar")) or os.path.isdir(source):
+    if not _names_files(source, (".rec", ".tar")):
         return ImageFolder(source, transform, **list_options)
     for option, value in list_options.items():
         if value is not None:
             raise ValueError(f"--{option.replace('_', '-')} is for a list of images, which SRC is not")
-    return TarShards(source, transform) if name.endswith(".tar") else RecordIO(source, transform)
+    return TarShards(source, transform) if _names_files(source, ".tar") else RecordIO(source, transform)
+
+
+def _names_files(source: str, endings: str | tuple[str, ...]) -> bool:
+    name = source.partition("?")[0] if "://" in source else source
+    return name.lower().endswith(endings) and not os.path.isdir(source)
 
 
 def open_images_or_videos(source: str, transform: Any) -> ImageFolder | RecordIO | TarShards | VideoFolder:
-    """Like `open_source`, but a folder or a list that has videos and no images gives clips."""
-    from ..sources import ImageFolder, VideoFolder
+    """Like `open_source`, but shards need no labels, and a folder or a list of only videos gives clips."""
+    from ..sources import ImageFolder, TarShards, VideoFolder
     from ..sources.video.folder import VIDEOS
 
     refusal = None
@@ -40,6 +44,8 @@ def open_images_or_videos(source: str, transform: Any) -> ImageFolder | RecordIO
             return images
     except (FileNotFoundError, ValueError) as error:
         refusal = error
+    if _names_files(source, ".tar"):  # Labels were tried first, as training may have stored that index.
+        return TarShards(source, transform, label=None)
     try:
         videos = VideoFolder(source, transform, allow_empty=True)
     except ImportError as error:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from cluster import FEEDLINE
 from PIL import Image
+from stored_images import tar_bytes
 
 COLOUR = (200, 100, 50)
 GAP = 4
@@ -55,6 +56,12 @@ def test_the_sheet_has_a_row_a_sample_in_its_true_colours(preview, arguments, ce
     sheet = preview(*arguments, "--draws", "2")
     assert sheet.shape == (3 * (cell[0] + GAP) + GAP, 2 * (cell[1] + GAP) + GAP, 3)
     assert (sheet[GAP : GAP + cell[0], GAP : GAP + cell[1]] == COLOUR).all()
+
+
+def test_shards_need_no_labels(preview, tmp_path):
+    image = (tmp_path / "images/class/0.png").read_bytes()
+    (tmp_path / "captioned.tar").write_bytes(tar_bytes([("0.png", image), ("0.txt", b"Plain orange.")]))
+    assert (preview("captioned.tar")[GAP : GAP + 224, GAP : GAP + 224] == COLOUR).all()
 
 
 def test_what_was_packed_can_be_previewed_and_timed(preview, tmp_path):
