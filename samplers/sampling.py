@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ..system.registry import quirks
+from .bucket_sampler import BucketSampler
 from .plain import BatchSampler
 from .ranks import Ranks
 
@@ -77,6 +78,8 @@ def torch_sampling(
 ) -> Sampling:
     groups = batched and _is_stock(source, "BatchSampler")
     sampler = source.sampler if groups else source
+    if groups and isinstance(sampler, BucketSampler):
+        raise ValueError("a BucketSampler yields whole batches: pass it as batch_sampler=, and not sampler=")
     if stream:
         kind = STREAM
     elif _is_stock(sampler, "SequentialSampler"):

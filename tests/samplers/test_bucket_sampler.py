@@ -179,3 +179,10 @@ def test_resuming_pulls_no_earlier_batches_and_notices_another_sampler(monkeypat
 def test_mistaken_arguments_are_refused(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         BucketSampler(*arguments)
+
+
+def test_passing_it_as_the_sampler_of_single_indices_is_refused():
+    sampler = BucketSampler(LENGTHS, 16)
+    with pytest.raises(ValueError, match="pass it as batch_sampler="):
+        next(iter(DataLoader(LENGTHS, sampler=sampler)))
+    assert next(iter(DataLoader(LENGTHS, sampler=sampler, batch_size=None))).ndim == 1
