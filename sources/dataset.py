@@ -22,6 +22,8 @@ from .description import Description, MapOf, SubsetOf
 from .gluon_blocks import for_numpy_samples
 from .ordering.layouts import Layout
 
+_STEP_HOMES = ("feedline.transforms.", "torchvision.transforms.")
+
 
 class Dataset(ABC):
     """A map-style dataset. No method changes it: each returns a new dataset."""
@@ -165,17 +167,34 @@ def check_transform(transform: object, kept_as: str) -> None:
     if inspect.ismethod(transform) and transform.__func__ is Dataset.transform:
         raise TypeError(f"dataset.transform is a method: read dataset.{kept_as} for the transform")
     if transform is not None and not callable(transform):
+        fix = "the second argument is the transform, so pass the others by name"
+        if isinstance(transform, list | tuple) and all(map(callable, transform)):
+            fix = "join several steps with feedline.transforms.Compose"
+        raise TypeError(f"transform must be callable, but got {type(transform).__name__}: {fix}")
+    _refuse_step_classes(transform)
+
+
+def _refuse_step_classes(transform: object) -> None:
+    """A step's class is callable too, and would take each sample for its constructor's argument."""
+    if isinstance(transform, type) and transform.__module__.startswith(_STEP_HOMES):
+        name = transform.__name__
+        raise TypeError(f"the transform has the class {name} in place of a step: write {name}(...)")
+    if isinstance(steps := getattr(transform, "transforms", None), list | tuple):
+        for step in steps:
+            _refuse_step_classes(step)
+
+
+def checked_row(index: SupportsIndex, count: int) -> int:
+    """The row that `index` names among `count`, as in a list."""
+    try:
+        row = operator.index(index)
+    except TypeError:
         raise TypeError(
-            f"transform must be callable, but got {type(transform).__name__}: "
-            "join several steps with feedline.transforms.Compose"
-        )
-
-
-def checked_row(index: SupportsIndex, count: int, noun: str = "samples") -> int:
-    """The row that `index` names among `count`, as in a list. `noun` is what the error calls them."""
-    row = operator.index(index)
+            f"a dataset's index is one integer, but got {type(index).__name__}: "
+            "for several samples, use dataset.take(count) or dataset.sample(indices)"
+        ) from None
     if not -count <= row < count:
-        raise IndexError(f"index {row} is out of range for {count} {noun}")
+        raise IndexError(f"index {row} is out of range for {count} samples")
     return row % count
 
 

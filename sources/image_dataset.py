@@ -106,7 +106,7 @@ class EncodedDataset(ImageDataset):
         return yielded(self._image_of(row, data)), self._stored_label(row)
 
     def _row_of(self, index: SupportsIndex) -> int:
-        return checked_row(index, len(self), "images")
+        return checked_row(index, len(self))
 
     def _image_of(self, row: int, data: bytes) -> Any:
         with ArrayConversion():

@@ -38,7 +38,8 @@ class FileKind(NamedTuple):
 
     @property
     def layout_hint(self) -> str:
-        return f"{self.dataset} expects root/<class>/<{self.noun}>, with one folder for each class"
+        flat = "" if self.needs_labels else f"a folder of {self.noun}s, or "
+        return f"{self.dataset} expects {flat}root/<class>/<{self.noun}>, with one folder for each class"
 
 
 IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -50,9 +51,10 @@ def scan_local(root: Path, classes: list[str] | None, extensions: tuple[str, ...
     if not root.exists():
         raise FileNotFoundError(f"{root} does not exist: check the path. {kind.layout_hint}")
     if not root.is_dir():
+        fix = "if it is an archive, unpack it. TarShards reads .tar, RecordIO .rec, and Table .parquet"
         raise NotADirectoryError(
-            f"{root} is a file: if it is an archive, unpack it, or read it with TarShards or RecordIO. "
-            f"{kind.layout_hint}, or a .lst or .csv file"
+            f"{root} is a file: {'name a folder' if root.name.lower().endswith(extensions) else fix}. "
+            f"{kind.layout_hint}, or a list that ends in {', '.join(kind.list_suffixes)}"
         )
     names = classes or _choose_classes(root, *_local_folders(root), kind)
     return names, [_find_files(root / name, extensions) if (root / name).is_dir() else [] for name in names]
@@ -104,7 +106,7 @@ def _local_folders(root: Path) -> tuple[list[str], set[str]]:
 
 def _choose_classes(root: Path | str, folders: list[str], loops: set[str], kind: FileKind) -> list[str]:
     classes = [name for name in folders if not _is_hidden(name) and name not in loops]
-    if not classes:
+    if not classes and kind.needs_labels:
         raise FileNotFoundError(
             f"no class folders in {root}. {kind.layout_hint}: "
             f"pass the folder above this one, or move the {kind.noun}s into subfolders"

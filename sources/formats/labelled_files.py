@@ -74,7 +74,7 @@ def find_labelled_files(
         return LabelledFiles(storage, as_root(storage, folder), PathTable(paths), *described)
     if (file_root, *columns) != (None, None, None):
         raise ValueError(
-            f"{kind.root_option}, path_column and label_column are for a list, but {name} does not end in "
+            f"{kind.root_option} and the columns' names are for a list, but {name} does not end in "
             f"{', '.join(kind.list_suffixes)}"
         )
     names, groups = _scan(storage, name, names, endings, allow_empty, kind)
@@ -109,8 +109,9 @@ def _scan(
     if len(empty) == len(names):
         if loose:
             return [], [loose]
+        where = f"any class folder of {folder}" if names else folder
         raise FileNotFoundError(
-            f"no file ending in {', '.join(endings)} in any class folder of {folder}: "
+            f"no file ending in {', '.join(endings)} in {where}: "
             f"check the path, or pass extensions=[...]. {kind.layout_hint}"
         )
     if loose:

@@ -128,8 +128,15 @@ class Table(MediaDataset):
 
     def _assign_transform(self, transform: Callable[[Any], Any] | None) -> None:
         if self._images is None:
-            unnamed = next(iter(self._media), None) if _begins_with_a_step(transform) else None
-            self._media_key = unnamed if self._named_column is None else self._named_column
+            key = self._named_column
+            if key is None and _begins_with_a_step(transform):
+                if not self._media:  # Such a step may hand a row on untouched, and raise nothing.
+                    raise ValueError(
+                        "the transform begins with a step that takes one image, waveform or clip, and not a "
+                        f'row: name its column with image="...", audio= or video=, from {self.columns}'
+                    )
+                key = next(iter(self._media))
+            self._media_key = key
         super()._assign_transform(transform)  # This also checks it.
         if self._images is None:
             self.row_transform, self.image_transform = transform if self._media_key is None else None, None

@@ -30,7 +30,10 @@ def find_token_files(pattern: Location | Iterable[Location], options: StorageOpt
     names = [name for name in matched if not name.endswith(_UNFINISHED)] or matched
     parts = list(map(storage.split_suffix, names))
     if odd := [name for name, part in zip(names, parts, strict=True) if part[1].lower() not in _SUFFIXES]:
-        raise ValueError(f"{odd[0]} is not a .bin, .idx or .npy file: name only the files of tokens")
+        raise ValueError(
+            f"{odd[0]} is not a .bin, .idx or .npy file: name only the files of tokens. "
+            "`feedline tokenize` makes those from a table of text"
+        )
     known = dict(zip(matched, infos, strict=True))
     pairs = [(f"{stem}.bin{rest}", f"{stem}.idx{rest}") for stem, end, rest in parts if end.lower() != ".npy"]
     others = [name for pair in pairs for name in pair if name not in known]

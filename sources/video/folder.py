@@ -88,7 +88,7 @@ class VideoFolder(ImageDataset):
         return len(self.files)
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
-        row = checked_row(index, len(self), "videos")
+        row = checked_row(index, len(self))
         return self._describe().sample(row)
 
     def _describe(self) -> VideoReader:

@@ -123,12 +123,23 @@ def test_a_wrong_root_says_what_to_do(tmp_path):
     write_tree(tmp_path, "flat/1.png", "other/a/1.gif")
     with pytest.raises(FileNotFoundError, match="missing does not exist"):
         ImageFolder(tmp_path / "missing")
-    with pytest.raises(NotADirectoryError, match="unpack"):
+    (tmp_path / "all.zip").touch()
+    with pytest.raises(NotADirectoryError, match=r"unpack.*Table \.parquet"):
+        ImageFolder(tmp_path / "all.zip")
+    with pytest.raises(NotADirectoryError, match="name a folder"):
         ImageFolder(tmp_path / "flat/1.png")
     with pytest.raises(FileNotFoundError, match=r"no class folders.*pass the folder above"):
         ImageFolder(tmp_path / "flat")
     with pytest.raises(FileNotFoundError, match="extensions="):
         ImageFolder(tmp_path / "other", allow_empty=True)
+
+
+def test_a_steps_class_is_refused_and_other_classes_are_not(tmp_path):
+    write_tree(tmp_path, "a/1.png")
+    for mistaken in (transforms.ToTensor, transforms.Compose([transforms.Resize(8), transforms.ToTensor])):
+        with pytest.raises(TypeError, match=r"write ToTensor\("):
+            ImageFolder(tmp_path, mistaken)
+    assert ImageFolder(tmp_path, np.float32)[0][0].dtype == np.float32
 
 
 @pytest.mark.parametrize("make_transform", [lambda: None, lambda: np.flipud, lambda: transforms.Resize(8)])

@@ -336,3 +336,11 @@ def test_a_missing_library_names_the_extra(root, monkeypatch):
     monkeypatch.setitem(sys.modules, "soxr", None)
     with pytest.raises(ImportError, match="`audio` extra"):
         AudioFolder(root)
+
+
+def test_a_flat_folder_of_another_format_is_not_said_to_need_classes(tmp_path):
+    (tmp_path / "0.m4a").touch()
+    with web_server(tmp_path) as server:
+        for place in (tmp_path, server.url):
+            with pytest.raises(FileNotFoundError, match=r"no file ending in \.wav.*a folder of audio files"):
+                AudioFolder(place)

@@ -9,6 +9,7 @@ import pytest
 from storage_servers import web_server
 from stored_images import COUNT, IMAGES, LABELS, NAMES, RECIPE, batches, write_folder
 from table_files import ROWS, lines_of, pq, write_arrow, write_every_format, write_parquet
+from torchvision.transforms import v2
 
 import feedline.torch
 from feedline import DataLoader
@@ -119,6 +120,25 @@ def test_a_transform_can_be_assigned_and_its_error_names_the_row(root):
             list(loader)
     assert "rows.parquet, row 7" in caught.value.__notes__[0]
     assert table[8] == next(iter(table)) * -7 == 1
+
+
+@pytest.mark.parametrize("steps", [RECIPE, v2.Compose([v2.RandomResizedCrop(12), v2.ToImage()])])
+def test_steps_for_images_need_their_column_named(root, steps):
+    with pytest.raises(ValueError, match=r"name its column with image=.*'photo'"):
+        Table(root / "structs.parquet", steps)
+    with pytest.raises(ValueError, match="name its column"):
+        Table(root / "structs.parquet").transform = steps
+
+
+def test_mistaken_arguments_and_indices_say_what_to_do(root):
+    with pytest.raises(TypeError, match="pass the others by name"):
+        Table(root / "rows.parquet", ["id"])
+    table = Table(root / "rows.parquet")
+    for index in ("id", slice(2)):
+        with pytest.raises(TypeError, match=r"one integer.*take\(count\)"):
+            table[index]
+    with pytest.raises(IndexError, match=f"for {len(ROWS)} samples"):
+        table[len(ROWS)]
 
 
 def test_iterating_obeys_a_subclass(root):
