@@ -261,6 +261,7 @@ class Mapped(View):
                 f"expected a function to apply to each sample, but got {type(fn).__name__}. "
                 "dataset.transform is a method: the constructor's transform is dataset.image_transform"
             )
+        _refuse_step_classes(fn)
         self.base = base
         self.fn = for_numpy_samples(fn)
         self.first_only = first_only

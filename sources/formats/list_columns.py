@@ -82,10 +82,11 @@ def find_columns(name: str, header: list[str], columns: Columns, kind: FileKind)
     return Positions(paths[0], labels[0], "transcript" if is_text else "label", span)
 
 
-def no_such_columns(name: str, first_row: list[str], columns: Columns) -> ValueError:
+def no_such_columns(name: str, first_row: list[str], columns: Columns, kind: FileKind) -> ValueError:
+    keywords = "label_column=" + " or text_column=" * kind.has_transcripts
     return ValueError(
-        f"{name} has no columns named like {columns[0] or 'path'!r} and {columns[1] or 'label'!r}: "
-        f"its first row is {str(first_row)[:300]}. Name them with path_column= and label_column=, and see "
+        f"{name} needs a column named like {columns[0] or 'path'!r} and one like {columns[1] or 'label'!r}, "
+        f"but its first row is {str(first_row)[:300]}. Name them with path_column= and {keywords}, and see "
         "that the header is the first line"
     )
 

@@ -244,7 +244,7 @@ def _find_layout(name: str, lines: list[str], columns: Columns, kind: FileKind) 
     first = max((rows[0] for rows in tops.values() if rows), key=len)
     if not kind.needs_labels and columns == (None, None) and len(first) == 1 and kind.matches(first[0]):
         return _Layout("\t", [], 1, kind, *Positions(0, 0, "nothing"))
-    raise no_such_columns(name, first, columns)
+    raise no_such_columns(name, first, columns, kind)
 
 
 def _ljspeech_layout(lines: list[str], kind: FileKind) -> _Layout | None:

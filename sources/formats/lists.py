@@ -201,7 +201,7 @@ def _json_entries(name: str, text: str, columns: Columns, kind: FileKind) -> tup
         return [], "nothing"
     found = find_columns(name, keys, columns, kind)
     if found is None:
-        raise no_such_columns(name, keys, columns)
+        raise no_such_columns(name, keys, columns, kind)
 
     def entries() -> Iterator[Entry]:
         for number, row in _json_rows(name, text):

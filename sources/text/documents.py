@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...job.blame import blame_on, note_culprit
 from ...samplers.mix_epoch import in_epoch
 from ...system.faults import NotSamplesFault
+from ..dataset import Dataset
 from ..ordering.interleaving import each_value
 from ..storage.byte_source import Rows, packed_bounds
 from ..tables.table import Table
@@ -152,6 +153,11 @@ class Documents:
             sample = sample[self._column_among(list(sample), "the document")]
         if isinstance(sample, str):
             raise TypeError(f"{self.name(document)} is text: write its tokens with `feedline tokenize` first")
+        if isinstance(sample, Dataset):  # NumPy would load all of it.
+            raise TypeError(
+                f"{self.name(document)} is a whole {type(sample).__name__}: Packed takes one dataset, so "
+                "give Tokens a list of files, or join the datasets with Mix"
+            )
         values = () if sample is None else memoryview(sample) if type(sample) is bytes else sample
         try:
             tokens = np.asarray(values)

@@ -139,6 +139,8 @@ def test_a_steps_class_is_refused_and_other_classes_are_not(tmp_path):
     for mistaken in (transforms.ToTensor, transforms.Compose([transforms.Resize(8), transforms.ToTensor])):
         with pytest.raises(TypeError, match=r"write ToTensor\("):
             ImageFolder(tmp_path, mistaken)
+        with pytest.raises(TypeError, match=r"write ToTensor\("):
+            ImageFolder(tmp_path).transform_first(mistaken)
     assert ImageFolder(tmp_path, np.float32)[0][0].dtype == np.float32
 
 

@@ -344,3 +344,8 @@ def test_a_flat_folder_of_another_format_is_not_said_to_need_classes(tmp_path):
         for place in (tmp_path, server.url):
             with pytest.raises(FileNotFoundError, match=r"no file ending in \.wav.*a folder of audio files"):
                 AudioFolder(place)
+
+
+def test_transcripts_in_an_unusual_column_are_pointed_to_their_keyword(root, tmp_path):
+    with pytest.raises(ValueError, match="text_column="):
+        listed(root, tmp_path, "a.csv", "file,words\ncat/0.wav,yes\n")

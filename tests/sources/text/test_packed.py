@@ -299,3 +299,9 @@ def test_tokens_are_written_straight_into_the_batch(tokens, documents):
     assert is_fused(Packed(tokens, 20), Packed(tokens.take(9), 20, split=False))
     assert not is_fused(Packed(tokens, 20), Packed(documents, 20))
     assert not is_fused(Packed(tokens, 20), ArrayDataset(*np.zeros((2, 3, 20), np.int64)))
+
+
+def test_a_list_of_corpora_is_refused_before_any_is_loaded():
+    corpus = ArrayDataset([[1, 2], [3]]).transform(lambda _: pytest.fail("a document was loaded"))
+    with pytest.raises(TypeError, match="Packed takes one dataset"):
+        Packed([corpus, corpus], 4)
