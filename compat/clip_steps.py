@@ -88,8 +88,7 @@ def compile_for_clips(transform: Transform | None) -> ClipPipeline:
                 kind, count = segment.kind, len(segment.originals)
                 break
     notes = [Note(Outcome.FUSED, ", ".join([_START, *map(name_of, leaves[:count])]))]
-    # The advice is for images, whose steps have close forms.
-    why = why.partition(": pass seed=")[0] or "Feedline has no fused form of it"
+    why = why or "Feedline has no fused form of it"
     for leaf in leaves[count:]:
         is_own = type(leaf) is OwnCall
         notes.append(

@@ -17,7 +17,6 @@ _AS_FLAGS = {
     r"\bworker_device='([^']*)'": r"--worker-device \1",
     r"\bworker_device\b": "--worker-device",
     r"\bloader\.explain\(\)": "`feedline run --explain`",
-    r": pass seed=[^\n;]*": "",  # The command has no flag for this, so the advice is left out.
 }
 
 

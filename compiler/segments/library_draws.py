@@ -119,9 +119,7 @@ class LibraryDraws(PositionDraws):
             step._set_fields(interpolation=TORCH_BILINEAR)
         elif is_bilinear or isinstance(step, _CLOSE_ON_TENSORS if on_tensors else transforms.GaussianBlur):
             if self.exact:
-                raise Unfusable(
-                    "its pixels come from torch's arithmetic: pass seed= for Feedline's close ones"
-                )
+                raise Unfusable("its pixels come from torch's arithmetic, and Feedline's are only close")
             segment.is_close = True
         self._follow_memory_order(segment, step)
         if isinstance(step, _FIXED):

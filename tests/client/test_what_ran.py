@@ -173,13 +173,6 @@ def test_advice_on_the_limit_has_a_wording_with_no_keyword_of_feedlines(report):
     assert "workers" in advice and not re.search(r"=|loader\.", as_flags(advice))
 
 
-def test_advice_to_pass_a_seed_is_left_out_for_the_command(tmp_path):
-    (tmp_path / "class").mkdir()
-    Image.new("RGB", (8, 8)).save(tmp_path / "class" / "0.jpg")
-    report = DataLoader(datasets.ImageFolder(tmp_path, v1.GaussianBlur(3))).explain()
-    assert "seed" in report and "seed" not in as_flags(report)
-
-
 SCRIPT = """
 import torch
 class Squares:
