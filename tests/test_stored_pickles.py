@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline import DataLoader
+from feedline import DataLoader, transforms
 
 # Written by commit 0e951b8, in a folder that it called /proc/self/cwd. It holds that folder's files too.
 STORED = pickle.loads(Path(__file__).with_name("pickles-0e951b8.pickle").read_bytes())
@@ -29,3 +29,7 @@ def test_a_dataset_that_a_release_pickled_gives_the_same_samples(name, tmp_path,
     dataset = pickle.loads(pickled)
     assert [(image.tolist(), label) for image, label in dataset] == samples
     assert [(images[0].tolist(), labels[0]) for images, labels in DataLoader(dataset)] == samples
+
+
+def test_decode_image_opens_under_the_name_that_a_release_pickled():
+    assert pickle.loads(b"cfeedline.transforms.decode\ndecode_image\n.") is transforms.decode_image

@@ -2,6 +2,7 @@
 
 import sys as _sys
 
+from . import decode as _decode
 from .compose import Compose, Lambda
 from .core import plan as _plan
 from .core.step import TransformOrderError
@@ -57,5 +58,6 @@ __all__ = [
     "decode_image",
 ]
 
-# A Compose that was pickled into a model's checkpoint may name this module by its earlier path.
+# A Compose that was pickled into a model's checkpoint may name these by their earlier paths.
 _sys.modules[f"{__name__}.plan"] = _plan
+vars(_decode)["decode_image"] = decode_image
