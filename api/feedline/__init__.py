@@ -1,4 +1,4 @@
-"""Feedline: a streaming data-loading service for model training.
+"""Feedline: a data-loading service for training on images, tables, tokens, video and speech.
 
 `feedline.torch.DataLoader` yields tensors. `feedline.DataLoader` yields NumPy arrays.
 """
