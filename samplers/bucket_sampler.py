@@ -116,11 +116,19 @@ class BucketSampler:
                 "buckets are aspect ratios, so sizes must have a (height, width) for each sample"
             )
         self._shapes = SHAPES if buckets is None else checked_buckets(buckets)
-        self._mix = origin_of(values)
+        self._mix, self._size_count = origin_of(values), len(values)
         self._epoch, self._steps = 0, self._sorted(values)
         self._sorted_epoch = self._mix.noted_in if self._mix else 0
         self._obeyed: Told | None = None
         self._sort_for(self.epoch)
+
+    def check_length(self, length: int | None) -> None:
+        """Refuse a dataset that the sizes are not of, as its batches would be unalike, or leave rows out."""
+        if length not in (None, self._size_count):
+            raise ValueError(
+                f"the BucketSampler has {self._size_count} sizes, but the dataset has {length} samples: give "
+                "it one size for each. For a subset, that is sizes[subset.indices]"
+            )
 
     def _sorted(self, sizes: NDArray[Any]) -> Steps:
         limits = self._limits

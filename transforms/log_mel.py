@@ -39,6 +39,11 @@ class LogMel:
         for name, value in vars(self).items():
             if not (isinstance(value, int | np.integer) and value > 0) and (name, value) != ("pad_to", None):
                 raise ValueError(f"LogMel's {name} must be a positive integer, but got {value!r}")
+        if self.n_mels > (frequencies := self.n_fft // 2 + 1):
+            raise ValueError(
+                f"n_mels={self.n_mels} is more than the {frequencies} frequencies that n_fft={self.n_fft} "
+                "gives. LogMel's first argument is the number of mel bands, and not a sample rate"
+            )
         if self.pad_to is not None and self.pad_to < self.hop:
             raise ValueError(f"pad_to={self.pad_to} gives no frame: it is in samples, so 30 s is 480_000")
 

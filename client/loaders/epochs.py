@@ -300,6 +300,8 @@ def _identity_of(front: FrontEnd, sampling: Sampling, shuffle: Shuffle | None) -
         told = front.options.stream_shard or shard_of(nested_samplers(sampling.source).values())
         shard = told or launched_as() or (0, 1)
     length = None if sampling.kind == STREAM else _length_of(front.job().dataset)
+    if isinstance(sampling.source, BucketSampler):
+        sampling.source.check_length(length)
     order = sampling.describe() if shuffle is None else shuffle.name
     return LoaderIdentity(front.options.seed, length, order, front.stateful_workers, shard)
 

@@ -186,3 +186,9 @@ def test_passing_it_as_the_sampler_of_single_indices_is_refused():
     with pytest.raises(ValueError, match="pass it as batch_sampler="):
         next(iter(DataLoader(LENGTHS, sampler=sampler)))
     assert next(iter(DataLoader(LENGTHS, sampler=sampler, batch_size=None))).ndim == 1
+
+
+@pytest.mark.parametrize("length", [9, 11])
+def test_the_sizes_of_another_dataset_are_refused(length):
+    with pytest.raises(ValueError, match=f"has 10 sizes, but the dataset has {length} samples"):
+        list(DataLoader(range(length), batch_sampler=BucketSampler(LENGTHS[:10], 2)))

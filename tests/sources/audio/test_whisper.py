@@ -105,3 +105,8 @@ def test_the_example_gives_the_text_that_whispers_own_extractor_does(tmp_path, m
     assert capsys.readouterr().out == "".join(
         f"{path}\t{text}\n" for path, text in zip(paths, texts, strict=True)
     )
+
+
+def test_a_sample_rate_is_not_taken_for_a_number_of_bands():
+    with pytest.raises(ValueError, match="not a sample rate"):
+        LogMel(16000)
