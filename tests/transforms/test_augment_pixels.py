@@ -163,6 +163,7 @@ def test_rotation(back_end, interpolation, options):
         {"degrees": 0, "scale": (1.2, 1.2)},
         {"degrees": 0, "scale": (0.4, 0.4), "fill": 77},
         {"degrees": 0, "shear": (45, 45)},  # v1 and v2 round its many ties differently.
+        {"degrees": 0, "shear": (43, 43)},
         {"degrees": (21, 21), "scale": (0.83, 0.83), "shear": (11, 11), "fill": None},
         {"degrees": (-50, -50), "shear": (-7, -7, 25, 25), "center": (5, 2.25), "fill": [255]},
     ],
@@ -170,6 +171,9 @@ def test_rotation(back_end, interpolation, options):
 )
 def test_affine(back_end, interpolation, options):
     images, nearest = images_for(interpolation), interpolation == "nearest"
+    if nearest and options.get("shear") == (45, 45):
+        # Points lie exactly between pixels, and torch's own choice changes with the processor's instructions.
+        images = PICTURES, []
     check("RandomAffine", interpolation=MODES[interpolation], images=images, nearest=nearest, **options)
 
 
