@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..job.batch_maker import LooseFields
+from ..job.blame import blame
 from ..job.reader import Output, Reader, RowSelection
 from ..job.report import Note, Outcome, as_written
 from .formats.fields import ReadDict
@@ -60,10 +60,16 @@ class DictReader(Reader):
 
     def samples(self, selection: RowSelection) -> list[Any]:
         reads = self.started(selection).reads or ()
-        if self.decoder is None and self.transform is None:
-            with suppress(Exception):  # The slower loop below raises it again, and names the sample.
-                return [read() for read in reads]
-        return load_each(selection, lambda at: self.finished(reads[at]()), self.source)
+        if self.decoder is not None or self.transform is not None:
+            return load_each(selection, lambda at: self.finished(reads[at]()), self.source)
+        samples: list[Any] = []  # Nothing draws, so no row pays for a scope of its own.
+        try:
+            for read in reads:
+                samples.append(read())
+        except Exception as error:
+            blame(error, selection.index(len(samples)), self.source.name(int(selection.rows[len(samples)])))
+            raise
+        return samples
 
     def finished(self, sample: dict[str, Any]) -> Any:
         sample = sample if self.decoder is None else self.decoder(sample)
