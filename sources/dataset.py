@@ -184,6 +184,13 @@ def _refuse_step_classes(transform: object) -> None:
             _refuse_step_classes(step)
 
 
+def first_step(transform: object) -> object:
+    """The step that gets the sample itself, however deep it lies in Composes of any library."""
+    while isinstance(steps := getattr(transform, "transforms", None), list | tuple) and steps:
+        transform = steps[0]
+    return transform
+
+
 def checked_row(index: SupportsIndex, count: int) -> int:
     """The row that `index` names among `count`, as in a list."""
     try:

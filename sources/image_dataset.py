@@ -101,12 +101,9 @@ class EncodedDataset(ImageDataset):
         super().__setattr__(name, value)
 
     def __getitem__(self, index: SupportsIndex) -> tuple[Any, Any]:
-        row = self._row_of(index)
+        row = checked_row(index, len(self))
         data = bytes(self._encoded.read(np.array([row]))[0]())
         return yielded(self._image_of(row, data)), self._stored_label(row)
-
-    def _row_of(self, index: SupportsIndex) -> int:
-        return checked_row(index, len(self))
 
     def _image_of(self, row: int, data: bytes) -> Any:
         with ArrayConversion():

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..compat.torchvision.array_steps import yielded
+from .dataset import checked_row
 from .description import Description, ImagesWithFields
 from .dict_reader import DictReader
 from .formats.fields import (
@@ -145,7 +146,7 @@ class TarShards(MediaDataset):
     def __getitem__(self, index: SupportsIndex) -> Any:
         if not isinstance(self._members, TarSamples):
             return super().__getitem__(index)
-        row = self._row_of(index)
+        row = checked_row(index, len(self))
         [read], [fields] = self._members.read(np.array([row])), self._dicts(self._members)(np.array([row]))
         data, sample = bytes(read()), fields()
         if self._members.has_images:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...transforms.log_mel import SAMPLE_RATE, LogMel
+from ..dataset import first_step
 from .framing import Bytes, Stream, checked_stream, stream_in_head
 
 AUDIO_EXTENSIONS = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus")
@@ -33,9 +34,7 @@ def checked_sample_rate(sample_rate: object, transform: object) -> int:
     """The rate of the waveforms that `transform` is to be given."""
     if not isinstance(sample_rate, int | np.integer) or sample_rate < 1:
         raise ValueError(f"sample_rate must be a positive integer, in Hz, but got {sample_rate!r}")
-    while isinstance(steps := getattr(transform, "transforms", None), list | tuple) and steps:
-        transform = steps[0]
-    if isinstance(transform, LogMel) and sample_rate != SAMPLE_RATE:
+    if isinstance(first_step(transform), LogMel) and sample_rate != SAMPLE_RATE:
         raise ValueError(
             f"LogMel needs audio at {SAMPLE_RATE} Hz, but sample_rate={sample_rate} resamples it to another "
             "rate: leave that argument out, whatever rate the files have"

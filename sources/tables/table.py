@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compat.torchvision.array_steps import yielded
+from ..dataset import checked_row, first_step
 from ..description import Description, ImagesWithFields
 from ..dict_reader import DictReader
 from ..formats.fields import AUDIO, VIDEO
@@ -109,7 +110,7 @@ class Table(MediaDataset):
         return len(self._rows)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
-        row = self._row_of(index)
+        row = checked_row(index, len(self))
         rows = np.array([row])
         if self._images is None:
             reader = self._reader()
@@ -224,10 +225,9 @@ def _require_files(rows: TableRows, column: str, argument: str) -> None:
 
 def _begins_with_a_step(transform: Any) -> bool:
     """Whether it begins with one of Feedline's or torchvision's steps, none of which is meant for a row."""
-    while isinstance(steps := getattr(transform, "transforms", None), list | tuple) and steps:
-        transform = steps[0]
-    library = str(type(transform).__module__).partition(".")[0]
-    return library in (__name__.partition(".")[0], "torchvision") and type(transform).__name__ != "Lambda"
+    kind = type(first_step(transform))
+    library = str(kind.__module__).partition(".")[0]
+    return library in (__name__.partition(".")[0], "torchvision") and kind.__name__ != "Lambda"
 
 
 def _measure(rows: TableRows, column: str) -> Arrays:
