@@ -100,6 +100,22 @@ def test_captioned_images_in_buckets_are_decoded_on_the_gpu(gpu, folder, tmp_pat
     assert_same_batches(map(dict.values, batches), map(dict.values, expected))
 
 
+def test_a_tables_images_are_decoded_on_the_gpu(gpu, folder, tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    photos = [path.read_bytes() for path in sorted(folder.rglob("*.jpg"))]
+    pq.write_table(pa.table({"photo": photos, "number": range(len(photos))}), tmp_path / "a.parquet")
+    steps = transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()])
+    dataset, options = (
+        sources.Table(tmp_path / "a.parquet", steps, image="photo"),
+        {"batch_size": 5, "seed": 3},
+    )
+    expected = list(feedline.torch.DataLoader(dataset, **options, fuse=False))
+    with feedline.torch.DataLoader(dataset, **options, **ON_GPU) as loader:
+        batches = list(loader)
+        assert loader.stats()["gpu_decoded"] == 9
+    assert_same_batches(map(dict.values, batches), map(dict.values, expected))
+
+
 def test_only_the_trainers_thread_calls_cuda_and_no_pixels_come_back(stand_in, tmp_path):
     root = write_folder(tmp_path / "large", [picture(0, quality=100)] * 48)
     options = {"batch_size": 8, "persistent_workers": True, "device": "cuda"}
