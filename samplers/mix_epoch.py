@@ -31,7 +31,8 @@ NEVER_SET = (
 
 _being_read: ContextVar[int | None] = ContextVar("mix_epoch", default=None)
 _alive: weakref.WeakSet[MixEpoch] = weakref.WeakSet()
-_cells: list[Any] = []  # None is freed, as its memory would be reused while a child still had the Mix.
+# Cells are never freed, as their memory would be reused while a child process still had the Mix.
+_all_cells: list[Any] = []
 
 
 class in_epoch:
@@ -124,7 +125,7 @@ class MixEpoch:
 def _shared_cell(value: int) -> Any:
     from multiprocessing.sharedctypes import RawValue
 
-    _cells.append(cell := RawValue("q", value))
+    _all_cells.append(cell := RawValue("q", value))
     return cell
 
 

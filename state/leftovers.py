@@ -122,10 +122,11 @@ def _fingerprint(value: Any, earlier: _Fingerprint | None) -> _Fingerprint:
     """
     if _has_attributes(value) or isinstance(value, Iterator):
         return (id(value),)
-    if earlier is None or earlier[0] != id(value) or earlier[1:] != (_length(value),):
+    by_identity = id(value), _length(value)
+    if earlier != by_identity:
         with suppress(UnreadableError):
             return (checksum_of_object(value),)
-    return id(value), _length(value)
+    return by_identity
 
 
 def _length(value: Any) -> int:

@@ -102,10 +102,10 @@ def normalised(name: str) -> str:
 
 def _span_columns(name: str, header: list[str]) -> tuple[int | None, ...]:
     """A duration alone makes no span, as it is the whole file's, and is often rounded."""
-    if any(normalised(cell).startswith("onset") for cell in header):  # An offset is then an end, as in DCASE.
-        found = _span_positions([normalised(cell).replace("offset", "end") for cell in header])
-    else:
-        found = _span_positions(header)
+    words = list(map(normalised, header))
+    if any(word.startswith("onset") for word in words):  # An offset is then an end, as in DCASE.
+        words = [word.replace("offset", "end") for word in words]
+    found = [columns_named(words, [names]) for names in _SPAN_NAMES]
     if not (found[0] or found[1]):
         if odd := next((cell for cell in header if _seems_to_begin_a_span(cell, header)), None):
             raise ValueError(
@@ -123,10 +123,6 @@ def _span_columns(name: str, header: list[str]) -> tuple[int | None, ...]:
     if several := next((each for each in found if len(each) > 1), None):
         raise ValueError(f"{name}: {[header[at] for at in several]} mean the same: rename all but one")
     return tuple(each[0] if each else None for each in found)
-
-
-def _span_positions(header: list[str]) -> list[list[int]]:
-    return [columns_named(header, [names]) for names in _SPAN_NAMES]
 
 
 def _seems_to_begin_a_span(cell: str, header: list[str]) -> bool:

@@ -285,7 +285,7 @@ def test_without_pyav_the_error_names_the_extra(root, tmp_path):
         import sys
 
         sys.modules["av"] = None
-        from feedline.sources import Mix, VideoFolder
+        from feedline.sources import VideoFolder
 
         try:
             VideoFolder({str(root)!r})
