@@ -2,11 +2,12 @@
 
 import sys
 import tarfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from cluster import eventually
+from cluster import eventually, is_gone
 
 sys.path.append(str(Path(__file__).parent.parent / "scripts"))
 
@@ -38,8 +39,9 @@ def test_a_stage_that_fails_or_hangs_is_ended_and_later_stages_run(work):
     assert failed == ["hangs", "fails"]
     assert "out of time" in lines[0] and "exit status 1" in lines[1] and "passed" in lines[2]
     assert (work / "fails.log").read_text().splitlines()[-1] == "the cause"
-    child = int((work / "source/child").read_text())
-    eventually(lambda: not any(p.pid == child and p.status() != "zombie" for p in psutil.process_iter()))
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((work / "source/child").read_text()))
+        eventually(lambda: is_gone(child))
 
 
 @pytest.mark.parametrize(

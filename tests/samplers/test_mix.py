@@ -360,7 +360,8 @@ def test_a_mix_that_torchs_loader_leaves_in_its_first_epoch_says_so(view):
                 list(loader)
     with pytest.warns(UserWarning, match="set_epoch") as caught:
         list(data.DataLoader(dataset, 30))
-    assert len(caught) == 1
+    # The collector may add a ResourceWarning about an earlier test's object.
+    assert sum(each.category is not ResourceWarning for each in caught) == 1
 
 
 def test_a_fused_mix_that_feedline_run_leaves_in_its_first_epoch_says_so(tmp_path):

@@ -56,7 +56,7 @@ def test_hidden_entries_are_skipped_with_a_warning_about_labels(tmp_path):
     with pytest.warns(UserWarning, match=r"\.ipynb_checkpoints.*labels differ") as caught:
         dataset = ImageFolder(tmp_path)
     assert listing(dataset) == [("a/1.png", 0)]
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
 
 
 def test_no_warning_when_the_labels_are_torchvisions(tmp_path):

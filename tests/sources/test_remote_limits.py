@@ -1,5 +1,6 @@
 """What a store is asked when it throttles, redirects, refuses, falls silent, or has a file replaced."""
 
+import asyncio
 import collections
 import itertools
 import logging
@@ -46,14 +47,19 @@ def web(root):
         yield server
 
 
-@pytest.fixture(autouse=True)
-def _new_clients():
-    """A server may get an earlier one's port, and must not get its pace and redirects too."""
-    yield
+def _set_clients_aside():
     clients = remote_client.clients._by_identity
     for identity in list(clients):
         clients[object()] = clients.pop(identity)
     http_client._targets.clear()
+
+
+@pytest.fixture(autouse=True)
+def _new_clients():
+    """A server may get an earlier one's port, and must not get its pace and redirects too."""
+    _set_clients_aside()
+    yield
+    _set_clients_aside()
 
 
 @pytest.fixture
@@ -165,7 +171,7 @@ def test_a_long_wait_is_announced_and_one_of_hours_is_an_error(bucket, monkeypat
     for _ in range(2):
         with caplog.at_level(logging.WARNING), pytest.raises(ConnectionError, match=r"a wait of 7\d{3} s"):
             dataset[0]
-    assert len(bucket.requests) == 2 and len(caplog.records) == 1
+    assert len(bucket.requests) == 2 and sum(bucket.url in message for message in caplog.messages) == 1
 
 
 def test_requests_are_spaced_out_once_the_server_throttles(bucket, monkeypatch):
@@ -193,8 +199,17 @@ def test_requests_are_spaced_out_once_the_server_throttles(bucket, monkeypatch):
 
 def test_pauses_double_and_the_loader_adds_no_tries(bucket, monkeypatch):
     monkeypatch.setattr(pacing, "_STRAY_THROTTLES", 100)
-    dataset, pauses, sleep = open_records(bucket, "http"), [], request_queue.asyncio.sleep
-    monkeypatch.setattr(request_queue.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    dataset, pauses, sleep = open_records(bucket, "http"), [], asyncio.sleep
+    senders = dataset._encoded.storage._client().requests._senders
+
+    def skip_pause(seconds, *arguments, **options):
+        """Every loop in the process gets this, and an earlier test's requests may still be retrying."""
+        if asyncio.current_task() not in senders:
+            return sleep(seconds, *arguments, **options)
+        pauses.append(seconds)
+        return sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", skip_pause)
     bucket.interfere = lambda request: 503
     bucket.requests.clear()
     with pytest.raises(ConnectionError, match=r"gave up on .*a\.rec after 8 tries.*503"):

@@ -72,7 +72,7 @@ def test_a_flat_folder_has_no_labels_and_files_beside_classes_are_not_lost_in_si
     assert [label for _, label in AudioFolder(root / "dog")] == [-1] * 3
     with pytest.warns(UserWarning, match="skipped 2 audio files") as caught:
         assert len(AudioFolder(root / "cat")) == 1
-    assert caught[0].filename == __file__
+    assert caught.pop(UserWarning).filename == __file__
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t", ";"])

@@ -1,13 +1,12 @@
 """A clip's frames are those of decoding the file from its start, or else there is an error that names it."""
 
-import gc
 import os
 import threading
 
 import av
 import numpy as np
-import psutil
 import pytest
+from cluster import run_script
 from video_files import decoded, pictures, remux, write_video
 
 from feedline import DataLoader
@@ -286,19 +285,21 @@ def test_memory_threads_and_descriptors_stay_flat_over_many_files(tmp_path):
     (tmp_path / "many").mkdir()
     for number in range(130):
         (tmp_path / "many" / f"{number}.mp4").symlink_to(source)
-    dataset, process, readings = (
-        VideoFolder(tmp_path / "many", T.CenterCrop(8), frames=2),
-        psutil.Process(),
-        [],
-    )
-    gc.disable()  # A worker's collector seldom runs.
-    try:
+    # In a process of its own, as what earlier tests have left running would move all three readings.
+    script = """
+        import gc
+        import psutil
+        from feedline import transforms
+        from feedline.sources import VideoFolder
+
+        dataset, process = VideoFolder("many", transforms.CenterCrop(8), frames=2), psutil.Process()
+        gc.disable()  # A worker's collector seldom runs.
         for rows in (range(30), range(30, 130)):
             for row in rows:
                 dataset[row]
-            readings.append([process.memory_info().rss, process.num_fds(), process.num_threads()])
-    finally:
-        gc.enable()
+            print(process.memory_info().rss, process.num_fds(), process.num_threads())
+    """
+    readings = np.array(run_script(tmp_path, script).split(), int).reshape(2, 3)
     assert (np.diff(readings, axis=0) <= [8 << 20, 0, 0]).all()  # A decoder that was kept would take 1 MB.
 
 
