@@ -1,8 +1,9 @@
 import hashlib
+import multiprocessing
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -15,30 +16,50 @@ from feedline.protocol.messages import Report
 from feedline.sources import ImageFolder
 
 
+SAMPLE_S = 0.2  # Long beside the time that a worker's other threads wait for a core on a busy machine.
+
+
 class Sleeping:
     def __len__(self):
         return 4
 
     def __getitem__(self, index):
-        time.sleep(0.02)
+        time.sleep(SAMPLE_S)
         return index
 
 
 class Computing(Sleeping):
     def __getitem__(self, index):
-        until = time.thread_time() + 0.02
+        until = time.thread_time() + SAMPLE_S
         while time.thread_time() < until:
             pass
         return index
 
 
-@pytest.mark.parametrize(("dataset", "stage"), [(Sleeping(), "storage"), (Computing(), "load")])
-def test_waiting_for_reads_is_told_from_computing(dataset, stage, anywhere):
-    loader = DataLoader(dataset, **anywhere)
+def stats_of_an_epoch(dataset, **options):
+    loader = DataLoader(dataset, **options)
     list(loader)
-    figures = loader.stats()
+    return loader.stats()
+
+
+def check_stage(figures, stage):
     assert (figures["epoch"], figures["batches"], figures["samples"]) == (0, 4, 4)
-    assert figures["stage_s"][stage] >= 0.04  # Of at least 0.08: a busy machine only adds to it.
+    assert figures["stage_s"][stage] >= 2 * SAMPLE_S  # Half of the least that the four samples take.
+
+
+EACH_STAGE = pytest.mark.parametrize(("dataset", "stage"), [(Sleeping(), "storage"), (Computing(), "load")])
+
+
+@EACH_STAGE
+def test_waiting_for_reads_is_told_from_computing(dataset, stage, on_workers):
+    check_stage(stats_of_an_epoch(dataset, **on_workers), stage)
+
+
+@EACH_STAGE
+def test_waiting_for_reads_is_told_from_computing_without_workers(dataset, stage):
+    """This needs a new process. Sleep counts as work while a child is busy, and other tests leave some."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as trainer:
+        check_stage(trainer.submit(stats_of_an_epoch, dataset).result(), stage)
 
 
 class OnAThread:
@@ -70,9 +91,7 @@ class ReadingOnAThread:
     [(OnAThread(), "workers"), (InAChild(), "workers"), (ReadingOnAThread(), "storage")],
 )
 def test_work_that_is_handed_to_a_thread_or_a_child_is_not_taken_for_storage(stream, verdict):
-    loader = DataLoader(stream, batch_size=2, num_workers=1)
-    list(loader)
-    figures = loader.stats()
+    figures = stats_of_an_epoch(stream, batch_size=2, num_workers=1)
     assert (figures["stage_s"]["storage"] > figures["stage_s"]["load"]) == (verdict == "storage")
     assert "cache" not in figures["advice"] and "fused" not in figures["advice"]
 
@@ -95,7 +114,7 @@ def test_a_cache_is_advised_only_for_a_dataset_that_can_use_one(tmp_path, monkey
     assert advises_cache(images)
     assert not advises_cache(images, cache="encoded")
     assert not advises_cache(images, fuse=False)
-    assert not advises_cache(Sleeping())
+    assert not advises_cache(range(4))
 
 
 def test_stats_are_of_the_latest_epoch():
