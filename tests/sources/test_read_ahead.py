@@ -1,4 +1,6 @@
+import queue
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +8,9 @@ from PIL import Image
 from storage_servers import web_server
 
 from feedline import DataLoader
+from feedline.job.read_ahead import ReadAhead
+from feedline.job.reader import RowSelection
+from feedline.job.spec import BatchRequest
 from feedline.sources import ImageFolder
 
 
@@ -46,3 +51,14 @@ def test_a_task_that_a_free_worker_can_start_is_not_read_ahead_by_a_busy_one(tmp
         loader = DataLoader(dataset, num_workers=2)
         assert len(list(loader)) == 2
         assert len(server.requests) <= 2 + loader.stats()["hedged"]
+
+
+def test_a_hint_that_comes_after_its_batch_was_read_starts_no_reads():
+    started, hints = queue.Queue(), queue.Queue()
+    reader = SimpleNamespace(started=lambda selection: started.put(list(selection.indices)))
+    socket = SimpleNamespace(recv=lambda size: hints.get())
+    read_ahead = ReadAhead(reader, socket, lambda request: request)
+    read_ahead.take(RowSelection.whole([0, 1], 7, [0, 1]))
+    hints.put(BatchRequest(0, 0, key=7, position=0, indices=[0, 1]))
+    hints.put(BatchRequest(0, 0, key=7, position=2, indices=[2, 3]))
+    assert started.get(timeout=60) == [2, 3]
