@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -41,15 +42,17 @@ def epoch_of(loader):
 
 def caches_in(processes):
     """The bytes in use in each distinct cache that they hold."""
-    found = {}
+    # A process may end, or close a descriptor, at any moment. Only root may look into one that has ended.
+    unless_gone = contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError)
+    paths, found = [], {}
     for process in processes:
-        try:
-            for entry in os.scandir(f"/proc/{process.pid}/fd"):
-                if "feedline-cache-" in os.readlink(entry.path):
-                    status = os.stat(entry.path)
-                    found[status.st_ino] = status.st_blocks * 512
-        except (FileNotFoundError, ProcessLookupError):
-            continue
+        with unless_gone:
+            paths += [entry.path for entry in os.scandir(f"/proc/{process.pid}/fd")]
+    for path in paths:
+        with unless_gone:
+            if "feedline-cache-" in os.readlink(path):
+                status = os.stat(path)
+                found[status.st_ino] = status.st_blocks * 512
     return found
 
 

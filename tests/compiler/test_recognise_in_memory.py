@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import sys
 from pathlib import Path
@@ -179,11 +180,13 @@ def test_a_batch_runs_no_python_for_each_sample(make):
             return trace
 
         previous = sys.gettrace()
+        gc.disable()  # A collection would run Hypothesis's callback, and earlier tests' finalizers.
         sys.settrace(trace)
         try:
             batch(fused, indices, range(size))
         finally:
             sys.settrace(previous)
+            gc.enable()
         return len(events)
 
     count_events(100)  # Fills caches.

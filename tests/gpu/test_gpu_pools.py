@@ -8,7 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from cluster import FEEDLINE
+from cluster import FEEDLINE, eventually
 from device_fixtures import OPTIONS, assert_same_batches, cut_short, picture, pictures, write_folder
 
 from feedline import DataLoader, sources, transforms
@@ -107,9 +107,10 @@ def test_only_matching_pools_serve_a_job(stand_in, folder, cluster, caplog):
     cluster.add_pool("--device", "cuda:1")
     list(early)  # It keeps the back end that it began with.
     list(loader("cpu"))
-    assert batches_by_device() == {"cpu": 9, "cuda:1": 0}
+    # The trainer may have a batch before the dispatcher has heard of it.
+    eventually(lambda: batches_by_device() == {"cpu": 9, "cuda:1": 0})
     assert_same_batches(loader("auto"), expected)
-    assert batches_by_device() == {"cpu": 9, "cuda:1": 3}
+    eventually(lambda: batches_by_device() == {"cpu": 9, "cuda:1": 3})
 
 
 def test_a_gpu_that_has_gone_wrong_makes_no_batch_and_starts_no_pool(stand_in, folder, cluster, tmp_path):

@@ -75,7 +75,8 @@ class RayCluster:
         for machine in self.network.machines:
             for process in machine.processes():
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    is_forked = "supervised-command" in str(process.parent().cmdline())
+                    parent = process.parent()  # None if it has just ended.
+                    is_forked = parent is not None and "supervised-command" in str(parent.cmdline())
                     if process.cmdline()[4:5] == [command] and not is_forked:
                         found[process] = machine
         return found
@@ -97,11 +98,13 @@ def _shared_driver(ray_cluster):
 
 
 @pytest.fixture
-def driver(_shared_driver):
+def driver(ray_cluster, _shared_driver):
     yield _shared_driver
     with contextlib.suppress(AttributeError):
         _shared_driver.close()
     eventually(lambda: _shared_driver.in_use("CPU") == 0)
+    # Closing does not wait for an actor that is slow to answer, and the next test counts these processes.
+    eventually(lambda: not ray_cluster.running("serve") and not ray_cluster.running("worker"))
 
 
 def sizes(pools):

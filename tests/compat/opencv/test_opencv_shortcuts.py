@@ -1,5 +1,6 @@
 """OpenCV's own functions under the hooks."""
 
+import gc
 import io
 import os
 import struct
@@ -19,6 +20,14 @@ pytestmark = pytest.mark.filterwarnings("error")
 needs_avx2 = pytest.mark.skipif(vector_level() != "avx2", reason="the resize has only an AVX2 form")
 
 PICTURE = noise(131, 157, 3)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_earlier_garbage():
+    """Warnings are errors here, so a file that an earlier test left open must not be collected meanwhile."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def jpeg(*options, image=PICTURE):
