@@ -106,11 +106,23 @@ def test_a_resumed_epoch_is_checked_with_the_generators_that_it_resumes_from():
         lambda _: (os.getpid(), os.getppid(), os.urandom(4)),
         lambda _: socket.gethostname() if in_fork() else "elsewhere",
         lambda _: get_worker_info().id if in_fork() else 7,
-        lambda _: os.urandom(1)[0] < 64 or not in_fork(),
     ],
-    ids=["seconds", "process", "host", "worker", "a coin"],
+    ids=["seconds", "process", "host", "worker"],
 )
 def test_a_dataset_that_does_not_repeat_itself_is_let_through(look, service):
+    assert "but for the parts of it that differ each time" in outcome(Data(look), service, collate_fn=list)
+
+
+def test_a_dataset_that_seldom_differs_from_itself_is_let_through(service, tmp_path, monkeypatch):
+    def look(_):
+        """The 41st toss comes after the first try, and after two more in each of three repeats."""
+        if not in_fork():
+            return True
+        with open(tmp_path / "tosses", "ab") as tosses:
+            tosses.write(b".")
+            return tosses.tell() == 41
+
+    monkeypatch.setattr("feedline.serialise.first_batch.fork._REPEATING_S", 20)
     assert "but for the parts of it that differ each time" in outcome(Data(look), service, collate_fn=list)
 
 

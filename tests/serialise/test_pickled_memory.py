@@ -1,7 +1,9 @@
+import itertools
 import mmap
 import multiprocessing
 import os
 from multiprocessing import shared_memory
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -189,7 +191,13 @@ def test_a_write_between_batches_is_refused_on_any_system(size, any_system):
             notice()
 
 
-def test_the_trainers_write_to_large_shared_memory_is_seen_within_the_epoch(service):
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Each comparison takes a millisecond. After one in which the trainer was stalled, it would skip some."""
+    monkeypatch.setattr(mirror, "time", SimpleNamespace(monotonic=itertools.count(1000, 0.001).__next__))
+
+
+def test_the_trainers_write_to_large_shared_memory_is_seen_within_the_epoch(service, steady_clock):
     array = np.frombuffer(multiprocessing.RawArray("B", 1 << 21), np.uint8)
     with loader_of(Probe(lambda array: array[[5, -1]].tolist(), array, length=40), service) as loader:
         batches = iter(loader)
@@ -198,7 +206,7 @@ def test_the_trainers_write_to_large_shared_memory_is_seen_within_the_epoch(serv
             assert [next(batches) for _ in range(12)][-1] == values
 
 
-def test_a_change_too_large_to_send_is_reported_and_seen_in_the_next_epoch(service):
+def test_a_change_too_large_to_send_is_reported_and_seen_in_the_next_epoch(service, steady_clock):
     array = np.frombuffer(multiprocessing.RawArray("B", 1 << 21), np.uint8)
     dataset = Probe(lambda array: int(array[-1]), array, length=20)
     with loader_of(dataset, service, persistent_workers=True) as loader:

@@ -90,9 +90,10 @@ def test_a_trainer_that_is_out_of_descriptors_is_told(tmp_path):
         batches = iter(feedline.DataLoader([np.zeros(50_000)] * 50, num_workers=1))
         next(batches)
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        hoard = []
+        hoard, kept = [], []
         try:
             for batch in batches:
+                kept.append(batch)  # So the slots that the trainer has already mapped cannot suffice.
                 with contextlib.suppress(OSError):
                     while True:
                         hoard.append(os.dup(1))

@@ -3,6 +3,7 @@ import subprocess
 from contextlib import closing
 
 import numpy as np
+import psutil
 import pytest
 import zmq
 from cluster import FEEDLINE, eventually
@@ -17,6 +18,17 @@ from feedline.protocol.keys import Key, find_key, write_new_key
 def first_batch(**arguments):
     with DataLoader(Blocks(4), **arguments) as loader:
         return labels_of([next(iter(loader))])
+
+
+def dial_and_ask(stranger, process, address):
+    """Dial once, with the server held until the question is queued. After a refusal, `send` would block."""
+    stranger.linger = 0
+    stranger.reconnect_ivl = -1  # Only so many refusals are logged in a minute.
+    process.suspend()
+    eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+    stranger.connect(address)
+    stranger.send(wire.encode(m.StatusRequest()))
+    process.resume()
 
 
 @pytest.fixture
@@ -87,12 +99,10 @@ def test_every_tcp_port_refuses_a_client_that_knows_only_the_public_key(cluster)
     assert len(listening) == 3
     for process, port in listening:
         with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
-            stranger.linger = 0
             stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
             stranger.curve_serverkey = find_key(cluster.key_file).curve_public
             with stranger.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_AUTH) as refusals:
-                stranger.connect(f"tcp://127.0.0.1:{port}")
-                stranger.send(wire.encode(m.StatusRequest()))
+                dial_and_ask(stranger, process, f"tcp://127.0.0.1:{port}")
                 assert refusals.poll(60_000)
             assert not stranger.poll(0)
         cluster.await_line(process, "wrong key")
@@ -116,9 +126,7 @@ def test_refusals_are_logged_with_their_cause_and_never_with_the_key(cluster):
     key = find_key(cluster.key_file)
     with zmq.Context() as context:
         with context.socket(zmq.DEALER) as keyless:
-            keyless.linger = 0
-            keyless.connect(cluster.address)
-            keyless.send(wire.encode(m.StatusRequest()))
+            dial_and_ask(keyless, server, cluster.address)
             cluster.await_line(server, "refused a connection: no key")
             assert not keyless.poll(0)
         for data, cause in [

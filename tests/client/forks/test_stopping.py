@@ -115,8 +115,9 @@ def test_samples_are_finished_and_nothing_is_left_however_the_trainer_ends(clust
     command = script_command(cluster.folder, TRAINER.format(path=folders))
     trainer = cluster.start(command, stdin=-1, start_new_session=True)
     cluster.await_line(trainer, "ready")
-    journal, family = Journal(cluster.folder), trainer.children(recursive=True)
+    journal = Journal(cluster.folder)
     eventually(lambda: {4, 8} <= set(journal.noted("begin")))
+    family = trainer.children(recursive=True)  # The first batch may come before the second worker exists.
     if ending == "exit":
         trainer.stdin.write(b"\n")
     else:
@@ -153,8 +154,11 @@ def test_a_long_wait_names_the_worker_and_the_sample_once(tmp_path, monkeypatch,
         (tmp_path / "told").touch()
         return True
 
-    monkeypatch.setattr(service_iterator, "_LONG_WAIT_S", 6)
+    batches = iter(DataLoader(Waits(tmp_path, length=8), batch_size=4, num_workers=2))
+    next(batches)
+    eventually(lambda: any(late.sample == 7 for late, _ in batches._run.overdue.copy().values()))
+    monkeypatch.setattr(service_iterator, "_LONG_WAIT_S", 0.5)
     monkeypatch.setattr(logging.getLogger("feedline"), "filters", [release])
-    workers = [batch[0] for batch in DataLoader(Waits(tmp_path, length=8), batch_size=4, num_workers=2)]
+    [(worker, *_)] = batches
     (told,) = caplog.messages
-    assert f"for worker 1 (pid {workers[1]} on " in told and told.endswith("which is loading sample 7")
+    assert f"for worker 1 (pid {worker} on " in told and told.endswith("which is loading sample 7")

@@ -107,7 +107,7 @@ def test_a_hedged_batch_and_those_after_it_are_torchs(tmp_path, impatient):
     assert loader.stats()["hedged"] >= 1
 
 
-def test_fully_fused_work_is_hedged_unasked(tmp_path, impatient):
+def test_fully_fused_work_is_hedged_unasked(tmp_path, request):
     (tmp_path / "a").mkdir()
     for index in range(60):
         pixels = np.random.default_rng(index).integers(0, 255, (20, 20, 3), np.uint8)
@@ -123,6 +123,7 @@ def test_fully_fused_work_is_hedged_unasked(tmp_path, impatient):
     found = [next(batches)[0].tolist() for _ in range(4)]
     (worker,) = (each for each in new_processes(earlier) if each.ppid() != os.getpid())
     worker.suspend()
+    request.getfixturevalue("impatient")  # Any sooner, and a slow batch could have got a second worker.
     found += [images.tolist() for images, _ in batches]
     assert found == expected
     assert loader.stats()["hedged"] >= 1 and loader.stats()["retried"] == 0

@@ -2,17 +2,18 @@
 
 import dataclasses
 import io
+import logging
 import pathlib
 import re
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 import resume_datasets as sets
 import torch
+from cluster import eventually
 from PIL import Image
 from resume_datasets import Fuse, Journal, resumed, rows, saved, take
 
@@ -287,14 +288,19 @@ def test_a_long_replay_shows_its_progress(notices):
     assert notices() == ["1 of 3", "2 of 3", "3 of 3"]
 
 
-def test_the_trainer_says_that_its_worker_is_replaying(notices):
+def test_the_trainer_says_that_its_worker_is_replaying(notices, tmp_path, monkeypatch):
     class Slow(sets.Stream):
         def __iter__(self):
-            time.sleep(0.3)
+            eventually((tmp_path / "told").exists)
             return super().__iter__()
+
+    def release(record):
+        (tmp_path / "told").touch()
+        return True
 
     take(first := DataLoader(sets.Stream(8), 2, seed=0, num_workers=1), 3)
     assert notices() == []
+    monkeypatch.setattr(logging.getLogger("feedline"), "filters", [release])
     rows(resumed(DataLoader(Slow(8), 2, seed=0, num_workers=1), saved(first)))
     assert set(notices()) == {"up to 3"}
 

@@ -84,7 +84,8 @@ def test_it_warns_once_and_gives_the_values_of_an_undisturbed_run(name):
     make, count = LOADERS[name]
     with pytest.warns(RuntimeWarning, match=EXCUSED) as caught:
         assert sets.rows(from_version_1(name)) == sets.rows(make())[count:]
-    assert len(caught) == 1
+    # The collector may come upon something that an earlier test left open.
+    assert len([each for each in caught if each.category is not ResourceWarning]) == 1
 
 
 @pytest.mark.parametrize("name", ["replayed", "own state", "own state after one batch", "shuffle buffer"])

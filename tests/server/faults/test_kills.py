@@ -1,5 +1,6 @@
 """Each part is killed with a batch half made, and the epoch's bytes stay those of an undisturbed one."""
 
+import contextlib
 import os
 import signal
 
@@ -102,8 +103,11 @@ def test_a_terminated_pool_finishes_its_batches_before_it_leaves(cluster, tmp_pa
 
 
 def shared_memory_of(process):
-    folder = f"/proc/{process.pid}/fd"
-    return [link for name in os.listdir(folder) if "memfd:" in (link := os.path.realpath(f"{folder}/{name}"))]
+    folder, links = f"/proc/{process.pid}/fd", []
+    for name in os.listdir(folder):
+        with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+            links.append(os.readlink(f"{folder}/{name}"))
+    return [link for link in links if "memfd:" in link]
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="reads /proc")

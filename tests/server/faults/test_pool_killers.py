@@ -15,6 +15,7 @@ from overlapping import each_of, run_overlapped
 from puppet import Puppet
 
 import feedline
+from feedline.client.transport import killers
 
 
 class Fatal:
@@ -69,6 +70,12 @@ class FatalStream:
 
 
 class Trainer:
+    def __init__(self):
+        """Allow more slack, with holds as long as before. A death that comes late costs one more pool."""
+        killers._LOCAL_SLACK_S *= 4
+        killers._REMOTE_SLACK_S *= 4
+        killers._HOLD_WINDOWS //= 4
+
     def start(self, kind, log, at, slow_s=0.0, **options):
         dataset = kind(log, at, slow_s=slow_s)
         self.loader = feedline.DataLoader(dataset, 2, collate_fn=dataset.collate, **options)
