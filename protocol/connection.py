@@ -104,6 +104,7 @@ class Connection:
         self.socket = new_socket(context, zmq.DEALER, endpoint)
         self.socket.curve_secretkey = key.curve_secret
         self.socket.curve_publickey = self.socket.curve_serverkey = key.curve_public
+        self.socket.sndtimeo = 0
         self.socket.reconnect_ivl = 10
         self.socket.reconnect_ivl_max = 20 if endpoint.startswith("ipc") else 250
         self.monitor = self.socket.get_monitor_socket(
@@ -131,7 +132,9 @@ class Connection:
         return self._checked_at - max(self.heard_at or 0, self._listening_since)
 
     def send(self, message: Message, frames: Sequence[Frame] = ()) -> None:
-        send_frames(self.socket, wire.encode(message), frames)
+        # The queue has no limit, so only a connection that ZeroMQ has ended refuses a message.
+        with contextlib.suppress(zmq.Again):  # The next `check` says why it ended.
+            send_frames(self.socket, wire.encode(message), frames)
 
     def receive(self) -> tuple[Message, Frames] | None:
         frames = receive_frames(self.socket)

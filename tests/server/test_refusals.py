@@ -62,6 +62,21 @@ def test_a_port_that_is_silent_is_told_from_one_that_is_closed(unused_port):
         dialled.ask(m.StatusRequest())
 
 
+def test_a_server_without_encryption_is_named_even_if_it_greets_before_the_first_message(unused_port):
+    greeting = (b"\xff" + bytes(8) + b"\x7f\x03\x01NULL").ljust(64, b"\0")  # That of ZeroMQ's protocol 3.1.
+    unused_port.listen()
+    endpoint = f"tcp://127.0.0.1:{unused_port.getsockname()[1]}"
+    with (
+        zmq.Context() as context,
+        closing(connection.Connection(context, endpoint, Key.generate())) as dialled,
+        unused_port.accept()[0] as server,
+    ):
+        server.sendall(greeting)
+        eventually(lambda: not dialled.socket.poll(0, zmq.POLLOUT))
+        with pytest.raises(ServiceError, match="check that the port is Feedline's"):
+            dialled.ask(m.StatusRequest())
+
+
 def test_a_wrong_key_is_named(service, tmp_path):
     write_new_key(tmp_path / "other")
     with pytest.raises(ServiceError, match=f"did not accept the key from {tmp_path / 'other'}"):
