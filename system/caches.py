@@ -75,11 +75,11 @@ def _deleted_file(name: str) -> int:
 
 
 @contextlib.contextmanager
-def locked(descriptor: int, patience_s: float = _LOCK_PATIENCE_S) -> Iterator[bool]:
+def locked(descriptor: int) -> Iterator[bool]:
     """Hold a file lock. It yields False if the wait runs out, as the lock's holder may be frozen."""
     import fcntl  # Windows has none, and loads in process.
 
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + _LOCK_PATIENCE_S
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

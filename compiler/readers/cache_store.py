@@ -25,7 +25,6 @@ _OFFSET = struct.Struct("<Q")
 _HEADER = struct.Struct("<16sQQIII")  # Key, row, the sizes of the data and the note, height and width.
 _BYTES_PER_SLOT = 256  # Keeps the table to 3% of a cache that is small for its dataset.
 _DEFAULT_SHARE_OF_MEMORY = 0.25
-_LOCK_PATIENCE_S = 0.2
 _REFUSALS_WHEN_FULL = 8
 
 
@@ -89,7 +88,7 @@ class CacheStore:
         return offset if offset + _HEADER.size <= self._size else 0
 
     def _reserve(self, size: int) -> int | None:
-        with self._writing, caches.locked(self._descriptor, _LOCK_PATIENCE_S) as has_lock:
+        with self._writing, caches.locked(self._descriptor) as has_lock:
             offset: int = _OFFSET.unpack_from(self._memory)[0] or self._first_record
             if not has_lock or offset + size > self._size:
                 return None
