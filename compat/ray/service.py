@@ -36,8 +36,8 @@ log = logging.getLogger("feedline")
 
 _LARGEST_DEFAULT_POOL = 8
 _DISPATCHER_START_S = 120.0
-_ANSWER_S = 2.0
-_STOP_S = 10.0
+_ANSWER_S = 2.0  # The wait for an actor that may have no node yet.
+_STOP_S = 10.0  # The wait for one that has served, and may only be on a busy machine.
 _DRAIN_S = 60.0  # Longer than a pool's own limit.
 _POLL_S = 0.1
 
@@ -164,10 +164,11 @@ class Service:
         return f"<Feedline service on Ray at {self.address}>"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Pool:
     workers: int
     actor: Any
+    has_served: bool = False
 
 
 class _Actors:
@@ -191,6 +192,10 @@ class _Actors:
         # After `ray.shutdown()` the actors are gone, and a call to one would start a new cluster.
         return bool(ray.is_initialized()) and ray.get_runtime_context().get_job_id() == self._job
 
+    @property
+    def _patience_s(self) -> float:
+        return _STOP_S if all(pool.has_served for pool in self._pools) else _ANSWER_S
+
     def scale(self, workers: int, timeout_s: float) -> None:
         with self._lock:
             if self._closed or not self._connected:
@@ -208,9 +213,11 @@ class _Actors:
             with self._lock:
                 self._pools = [pool for pool in self._pools if pool not in added]
                 if self._connected:
-                    _stop([pool.actor for pool in added], drain=False)
+                    _stop([pool.actor for pool in added], _ANSWER_S, drain=False)
             raise
-        if late := sum(pool.workers for pool, serves in zip(added, serving, strict=True) if not serves):
+        for pool, serves in zip(added, serving, strict=True):
+            pool.has_served = serves
+        if late := sum(pool.workers for pool in added if not pool.has_served):
             log.warning(
                 "%d of %d workers have not started after %g s, and will join when Ray has room for them: "
                 "see `ray status`, or try a smaller pool_size than %d",
@@ -220,7 +227,7 @@ class _Actors:
     def _shrink_to(self, workers: int) -> None:
         if self.workers <= workers:
             return
-        states = _states([pool.actor for pool in self._pools], "a pool", strict=False)
+        states = _states([pool.actor for pool in self._pools], "a pool", self._patience_s, strict=False)
         serving = {pool: state.serving for pool, state in zip(self._pools, states, strict=True)}
         # Pools that are not serving leave first, and then the newest.
         staying = sorted(self._pools, key=lambda pool: not serving[pool])
@@ -231,12 +238,13 @@ class _Actors:
         for pool in leaving:
             if not serving[pool]:
                 ray.kill(pool.actor)
-        _stop([pool.actor for pool in leaving if serving[pool]], drain=True)
+        _stop([pool.actor for pool in leaving if serving[pool]], _STOP_S, drain=True)
 
     def close(self) -> None:
         with self._lock:
             if not self._closed and self._connected:
-                _stop([*(pool.actor for pool in self._pools), self._dispatcher], drain=False)
+                actors = [*(pool.actor for pool in self._pools), self._dispatcher]
+                _stop(actors, self._patience_s, drain=False)
             self._closed, self._pools = True, []
 
 
@@ -276,10 +284,10 @@ def _actor(kind: type, **options: Any) -> Any:
     return ray.remote(kind).options(max_restarts=-1, **options)
 
 
-def _states(actors: Sequence[Any], what: str, *, strict: bool) -> list[State]:
+def _states(actors: Sequence[Any], what: str, patience_s: float, *, strict: bool) -> list[State]:
     """An actor that is not placed yet, or is restarting, is not serving."""
     asked = [actor.state.remote() for actor in actors]
-    answered = set(ray.wait(asked, num_returns=len(asked), timeout=_ANSWER_S)[0])
+    answered = set(ray.wait(asked, num_returns=len(asked), timeout=patience_s)[0])
     states = []
     for answer in asked:
         state = State()
@@ -299,18 +307,18 @@ def _states(actors: Sequence[Any], what: str, *, strict: bool) -> list[State]:
 def _await_serving(actors: Sequence[Any], what: str, timeout_s: float) -> list[bool]:
     deadline = time.monotonic() + timeout_s
     while True:
-        serving = [state.serving for state in _states(actors, what, strict=True)] if actors else []
+        serving = [state.serving for state in _states(actors, what, _ANSWER_S, strict=True)] if actors else []
         if all(serving) or time.monotonic() > deadline:
             return serving
         time.sleep(_POLL_S)
 
 
-def _stop(actors: Sequence[Any], *, drain: bool) -> None:
+def _stop(actors: Sequence[Any], patience_s: float, *, drain: bool) -> None:
     if not actors:
         return
     # An actor that does not answer is not waited for: it may have no node.
     asked = {actor.state.remote(): actor for actor in actors}
-    answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=_ANSWER_S)
+    answered, _ = ray.wait(list(asked), num_returns=len(asked), timeout=patience_s)
     if stops := [asked[answer].stop.remote(drain=drain) for answer in answered]:
         ray.wait(stops, num_returns=len(stops), timeout=_DRAIN_S if drain else _STOP_S)
     for actor in actors:
