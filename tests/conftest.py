@@ -1,10 +1,16 @@
 import os
+import signal
 
 import pytest
 from cluster import Cluster
 
 # Few tests to a file, and long ones. Left until last, they would keep one process busy and the rest idle.
 _STARTED_FIRST = {"on_ray", "faults", "autopatch", "trainers", "server"}
+
+
+def pytest_configure():
+    # A shell's background jobs ignore Ctrl-C, and so would the programs that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
