@@ -21,4 +21,6 @@ def run_overlapped(request, tmp_path_factory):
 
 
 def each_of(scenarios):
-    return pytest.mark.parametrize("scenario", scenarios, ids=lambda scenario: scenario.__name__)
+    """The first test waits while all the scenarios share the cores, so each has longer than usual."""
+    cases = [pytest.param(each, id=each.__name__, marks=pytest.mark.timeout(400)) for each in scenarios]
+    return pytest.mark.parametrize("scenario", cases)
