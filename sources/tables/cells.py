@@ -48,7 +48,16 @@ def decoder_for(kind: Kind) -> Decode | None:
         if isinstance(kind, _Uneven):
             return partial(_filled, dict.fromkeys(kind), decoders)
         return partial(decode_fields, decoders) if decoders else None
-    return {"json": parse_json, "number": float}.get(kind)
+    return {"json": parse_json, "number": _as_float}.get(kind)
+
+
+def _as_float(number: float) -> float:
+    if isinstance(number, int) and float(number) != number:
+        raise ValueError(
+            f"{number} is in a column that also has floats, and no float is equal to it: "
+            "write all the column's values as integers or as text, or leave it out with columns=[...]"
+        )
+    return float(number)
 
 
 def _decode_items(decode: Decode, items: list[Any]) -> list[Any]:

@@ -173,6 +173,17 @@ def test_json_rows_all_have_every_key_and_numbers_have_one_type(tmp_path):
     assert third == {"a": None, "b": 2, "c": None}
 
 
+def test_a_large_integer_among_floats_is_never_rounded(tmp_path):
+    (tmp_path / "a.jsonl").write_text(f'{{"id": 0.5}}\n{{"id": {2**60}}}\n{{"id": {2**60 + 1}}}\n')
+    table = Table(tmp_path / "a.jsonl")
+    assert table[1] == {"id": 2**60}
+    for read in (lambda: table[2], lambda: list(DataLoader(table, 3))):
+        with pytest.raises(
+            OSError, match=rf"row 2 \(line 3\): {2**60 + 1} is in a column that also has floats"
+        ):
+            read()
+
+
 @pytest.mark.parametrize("line", [b'{"id": 1', b"[1]", b'{"id": "\xe9"}'])
 def test_a_bad_line_is_named_and_can_be_skipped(tmp_path, line):
     (tmp_path / "a.jsonl").write_text('{"id": 0}\n')
