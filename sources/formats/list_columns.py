@@ -36,7 +36,7 @@ _SPAN_NAMES = tuple(
     for words in (("start", "begin", "onset", "offset"), ("end", "stop"), ("duration",))
 )
 _OTHER_UNIT = re.compile(r"(start|begin|offset)(ms|msec|millis\w*|frames?|samples?)|framestart")
-_LIKE_A_START = re.compile(r"start|begin|onset|^from")
+_LIKE_A_START = re.compile(r"start|begin|onset|^from|from$")
 _LIKE_AN_END = re.compile(r"^(end|stop|dur|len)|(end|stop|duration|length|frames|samples)$|^to$")
 # A column called `y` may be a coordinate or a year, so it is the label only if no other column could be.
 _NEVER_LABELS = {"", "unnamed0", "index", "split", "fold"}.union(*_PATH_NAMES)
@@ -128,5 +128,5 @@ def _span_columns(name: str, header: list[str]) -> tuple[int | None, ...]:
 def _seems_to_begin_a_span(cell: str, header: list[str]) -> bool:
     """Whether it names another unit, or is one of a pair such as `clip_start` and `clip_end`."""
     own = normalised(cell)
-    partners = {re.sub("start|begin|onset", end, own) for end in ("end", "stop", "offset")} - {own}
+    partners = {_LIKE_A_START.sub(end, own) for end in ("end", "stop", "offset", "to", "until")} - {own}
     return bool(_OTHER_UNIT.fullmatch(own) or columns_named(header, [partners]))

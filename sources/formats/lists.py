@@ -20,6 +20,7 @@ from .list_columns import Columns, Entry, Role, find_columns, no_such_columns
 from .list_tables import DELIMITERS, table_entries
 
 _TIME = re.compile(r"(\d+:){0,2}(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?")
+_MAY_BE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 # Three words, or five letters of Thai, Japanese or Chinese, which have no spaces.
 _SENTENCE = re.compile(r"\S\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{5}")
 
@@ -85,6 +86,7 @@ def _collect(
 ) -> FileList:
     paths, lines, codes, times = [], array("q"), array("q"), array("d")
     distinct: dict[str | tuple[str, ...], int] = {}
+    times_with_commas: dict[str, int] = {}
     for line, path, label, span in entries:
         if not path:
             raise ValueError(f"{name}, line {line}: the path is empty")
@@ -93,8 +95,10 @@ def _collect(
         codes.append(distinct.setdefault(label, len(distinct)))
         if span:
             times.extend(_span(f"{name}, line {line}", *span))
+            times_with_commas |= {cell: line for cell in span if "," in cell}
     if not paths:
         raise ValueError(f"{name} lists no {kind.noun}s")
+    _require_decimal_commas(name, times_with_commas)
     numbers, spans = np.array(lines, np.int64), np.array(times).reshape(-1, 2) if times else None
     if role == "label" and kind.has_transcripts and _are_sentences(distinct, len(paths)):
         role = "transcript"
@@ -129,6 +133,16 @@ def _span(where: str, *cells: str) -> tuple[float, float]:
     if end <= start:
         raise ValueError(f"{where}: the span ends at {end:g} s, which is not after its start at {start:g} s")
     return start, end
+
+
+def _require_decimal_commas(name: str, lines_of_times: dict[str, int]) -> None:
+    """A comma is a decimal point only if one of the list's times, such as 0,25, shows it to be."""
+    if lines_of_times and all(map(_MAY_BE_THOUSANDS.fullmatch, lines_of_times)):
+        time, line = next(iter(lines_of_times.items()))
+        raise ValueError(
+            f"{name}, line {line}: the time {time!r} may mean {time.replace(',', '')} or "
+            f"{time.replace(',', '.')} seconds: write it in one of those ways"
+        )
 
 
 def _labels(

@@ -167,6 +167,10 @@ def test_other_lists(root, tmp_path, name, text, options, label):
         ("a.csv", "path,text,clip_start,clip_end\ncat/0.wav,a,0,1", "'clip_start' seems to begin a span"),
         ("a.csv", "path,text,start,length\ncat/0.wav,a,0,1", "'length' seems to give the other end"),
         ("a.csv", "path,text,start_ms,end\ncat/0.wav,a,0,1", "'start_ms' seems to give the other end"),
+        ("a.csv", "path,text,from,to\ncat/0.wav,a,0,1", "'from' seems to begin a span"),
+        ("a.csv", "path,text,from_s,to_s\ncat/0.wav,a,0,1", "'from_s' seems to begin a span"),
+        ("a.csv", "path,text,time_from,time_to\ncat/0.wav,a,0,1", "'time_from' seems to begin a span"),
+        ("a.csv", 'path,start,end\ncat/0.wav,0,"1,200"', "line 2: the time '1,200' may mean 1200 or 1.200"),
         ("a.jsonl", '{"path": "cat/0.wav", "caption": ["a", "b"]}', "line 1: its 'caption' is a list"),
     ],
 )
@@ -179,7 +183,7 @@ def test_a_bad_list_is_refused_with_its_line(root, tmp_path, name, text, fault):
 def test_a_list_may_give_spans(root, tmp_path, cache):
     rows = [{"offset": 0.5, "duration": 1}, {"offset": 2}, {"duration": 0.25}]
     nemo = as_json_lines({"audio_filepath": NAMES[5], "text": "a", **row} for row in rows)
-    table = f"path;text;start;end\n{NAMES[5]};a;0,5;00:01.5\n{NAMES[5]};a;2;\n{NAMES[5]};a;;.25"
+    table = f"path;text;start;end\n{NAMES[5]};a;0,5;00:01.5\n{NAMES[5]};a;2,000;\n{NAMES[5]};a;;.25"
     whole, _ = AudioFolder(root, sample_rate=48000)[5]
     for name, text in (("a.json", nemo), ("a.csv", table)):
         dataset = listed(root, tmp_path, name, text, sample_rate=48000)
