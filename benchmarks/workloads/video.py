@@ -120,7 +120,8 @@ def encode_once(source: Path, folder: Path) -> None:
             streams.append(output.add_stream(encoder, 30, options, width=width, height=height))
             streams[-1].thread_type = "FRAME"  # PyAV would have x264 cut each frame into slices.
         for number, frame in enumerate(container.decode(video)):
-            small = frame.reformat(width, height, "yuv420p", interpolation="BICUBIC")
+            # PyAV shares this converter. If it had threads, a peer's forked worker would wait for them.
+            small = frame.reformat(width, height, "yuv420p", interpolation="BICUBIC", threads=1)
             small.pts, small.time_base, small.pict_type = number, 1 / streams[0].codec_context.framerate, 0
             for stream in streams:
                 stream.container.mux(stream.encode(small))
