@@ -15,7 +15,6 @@ from feedline.job.stopwatch import Stopwatch
 from feedline.protocol.messages import Report
 from feedline.sources import ImageFolder
 
-
 SAMPLE_S = 0.2  # Long beside the time that a worker's other threads wait for a core on a busy machine.
 
 
