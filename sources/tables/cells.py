@@ -48,7 +48,8 @@ def decoder_for(kind: Kind) -> Decode | None:
         if isinstance(kind, _Uneven):
             return partial(_filled, dict.fromkeys(kind), decoders)
         return partial(decode_fields, decoders) if decoders else None
-    return {"json": parse_json, "number": _as_float}.get(kind)
+    by_word: dict[str, Decode] = {"json": parse_json, "number": _as_float}
+    return by_word.get(kind)
 
 
 def _as_float(number: float) -> float:
